@@ -1,0 +1,44 @@
+"""Post-training of language models by reinforcement and supervised learning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rlcore.errors import RunError, UsageError
+from rlcore.hookspecs import Component, hookimpl
+
+if TYPE_CHECKING:
+    from rlcore.api import Result, evaluate, run
+    from rlcore.episodes import Episode, Generation, Group, Prompt, Request, Sampling, Score, Trajectory
+    from rlcore.objective import Scored, Tokens
+    from rlcore.policy import Policy
+
+__version__ = "0.1.0"
+__all__ = [
+    "Component",
+    "Episode",
+    "Generation",
+    "Group",
+    "Policy",
+    "Prompt",
+    "Request",
+    "Result",
+    "RunError",
+    "Sampling",
+    "Score",
+    "Scored",
+    "Tokens",
+    "Trajectory",
+    "UsageError",
+    "evaluate",
+    "hookimpl",
+    "run",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `import rlcore` does not pay for torch.
+    if name in __all__:
+        for module in ("episodes", "policy", "objective", "api"):
+            if name in (names := vars(import_module(f"rlcore.{module}"))):
+                return names[name]
+    raise AttributeError(f"module 'rlcore' has no attribute {name!r}")

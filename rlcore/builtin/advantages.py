@@ -1,0 +1,28 @@
+"""The group-relative advantage."""
+
+from dataclasses import dataclass
+
+import torch
+
+from rlcore.config import Positive
+from rlcore.objective import Scored
+
+
+@dataclass
+class Grpo:
+    """(reward - group's mean) / (group's standard deviation + eps), with Bessel's correction.
+
+    Shao et al., 2024, "DeepSeekMath". An episode that is alone in its group gets 0.
+    """
+
+    eps: Positive = 1e-6
+
+    needs = frozenset({"groups"})
+
+    def __call__(self, scored: Scored) -> torch.Tensor:
+        # In fp32, the rounding of a mean of equal rewards, divided by eps, would pass for an advantage.
+        rewards, group = scored.rewards.double(), scored.group
+        count = group.bincount()
+        centred = rewards - (group.bincount(rewards) / count)[group]
+        std = (group.bincount(centred**2) / (count - 1).clamp(min=1)).sqrt()
+        return (centred / (std[group] + self.eps)).float()[scored.episode]

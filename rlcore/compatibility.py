@@ -1,0 +1,48 @@
+"""Refuses combinations of components that cannot work, before any model loads."""
+
+from rlcore import contracts
+from rlcore.config import Config
+from rlcore.contracts import needs, supports
+from rlcore.errors import UsageError, suggest
+
+_MEETABLE = {
+    "loss": {"entropy", "old_logprobs", "ref_logprobs", "sampler_logprobs"},
+    "advantage": {"groups", "old_logprobs", "ref_logprobs", "sampler_logprobs"},
+}
+_CONTRACTS = {
+    "device": contracts.Device,
+    "launcher": contracts.Launcher,
+    "source": contracts.Source,
+    "sampler": contracts.Sampler,
+    "engine": contracts.Engine,
+    "rollout": contracts.Rollout,
+    "agent": contracts.Agent,
+    "reward": contracts.RewardManager,
+    "advantage": contracts.Advantage,
+    "loss": contracts.Loss,
+}
+
+
+def check_combination(config: Config) -> None:
+    parts = config.components
+    chosen = {group: f"{group}={name}" for group, name in config.names.items()}
+    for group, contract in _CONTRACTS.items():
+        members = [name for name in vars(contract) if name == "__call__" or not name.startswith("_")]
+        if missing := [name for name in members if not hasattr(getattr(parts, group), name)]:
+            raise UsageError(f"{chosen[group]} lacks {', '.join(missing)}. See rlcore.contracts.{contract.__name__}.")
+    for group, meetable in _MEETABLE.items():
+        for need in sorted(needs(getattr(parts, group)) - meetable):
+            raise UsageError(f"{chosen[group]} needs {need!r}, which nothing provides. {suggest(need, meetable)}")
+    if "entropy" in needs(parts.loss) and not supports(parts.engine, "entropy"):
+        raise UsageError(f"{chosen['loss']} needs the entropy's gradient, which {chosen['engine']} lacks. Change one.")
+    if "groups" in needs(parts.advantage) and config.rollout.n < 2:
+        raise UsageError(f"{chosen['advantage']} compares a prompt's episodes. Set rollout.n to 2 or more.")
+    if config.rollout.top_k or config.rollout.top_p < 1:
+        for group in ("rollout", "engine"):
+            if not supports(getattr(parts, group), "kept_ids"):
+                raise UsageError(
+                    f"With top-k or top-p, training must renormalise over the ids that the sampler kept, and "
+                    f"{chosen[group]} does not support that. Set rollout.top_k=0 and rollout.top_p=1."
+                )
+    if (config.algorithm.mini_batch_size or 0) > config.data.train_batch_size:
+        raise UsageError("algorithm.mini_batch_size exceeds data.train_batch_size. Both count prompts: lower it.")

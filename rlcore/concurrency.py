@@ -1,0 +1,33 @@
+"""Two things that asyncio does not do as a run needs them."""
+
+import asyncio
+from collections.abc import Awaitable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """The results in order. The first failure cancels the rest, and is raised as itself."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
+
+
+def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine on this thread, also inside a notebook's running loop, which waits meanwhile.
+
+    Another thread would not do: reward functions may use signals, which only the main thread can.
+    """
+    outer = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            return runner.run(coroutine)
+    finally:
+        asyncio._set_running_loop(outer)

@@ -1,0 +1,19 @@
+"""A run's settings: a recipe and overrides, checked against dataclasses."""
+
+from rlcore.config.compose import compose
+from rlcore.config.options import Count, Fraction, NonNegative, Positive, Text, Whole
+from rlcore.config.schema import Config, DataConfig, ModelConfig, OptimConfig
+
+__all__ = [
+    "Config",
+    "Count",
+    "DataConfig",
+    "Fraction",
+    "ModelConfig",
+    "NonNegative",
+    "OptimConfig",
+    "Positive",
+    "Text",
+    "Whole",
+    "compose",
+]

@@ -1,0 +1,112 @@
+"""Turns settings into a checked Config, with its components built."""
+
+import dataclasses
+import functools
+import logging
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlcore.config.options import Spelled, build, option_names
+from rlcore.config.recipe import Overrides, read_settings
+from rlcore.config.schema import GROUPS, SECTIONS, Components, Config
+from rlcore.errors import UsageError, suggest
+from rlcore.registry import Registry
+
+log = logging.getLogger("rlcore")
+
+
+def compose(recipe: str | Path, overrides: Overrides = (), registry: Registry | None = None) -> Config:
+    registry = registry or Registry()
+    tree = read_settings(recipe, overrides)
+    _refuse_unknown({key: tree[key] for key in tree if key not in SECTIONS and key not in GROUPS}, {})
+    interpolate = functools.partial(_interpolate, tree)
+    names, classes = {}, {}
+    for group in GROUPS:
+        choice = tree.setdefault(group, {}).pop("name", None)
+        names[group], classes[group] = _choose(registry, group, choice)
+        if dataclasses.is_dataclass(choice) and not isinstance(choice, type):
+            tree[group] = {name: getattr(choice, name) for name in option_names(classes[group])} | tree[group]
+    _refuse_unknown(tree, classes)
+    sections = {name: build(cls, tree.get(name, {}), name, interpolate) for name, cls in SECTIONS.items()}
+    components = {group: build(cls, tree[group], group, interpolate) for group, cls in classes.items()}
+    loggers = [
+        build(registry.load("logger", name), {}, "logger", interpolate)
+        for name in dict.fromkeys(["file", *sections["trainer"].logger])
+    ]
+    return Config(**sections, components=Components(**components, loggers=loggers), names=names)
+
+
+def _choose(registry: Registry, group: str, choice: Any) -> tuple[str, type]:
+    if choice is None:
+        installed = registry.names(group)
+        choice = installed[0] if len(installed) == 1 else GROUPS[group]
+    if isinstance(choice, str):
+        name = _detect_device(registry) if (group, choice) == ("device", "auto") else str(choice)
+        cls = registry.load(group, name)
+    else:
+        cls = type(choice) if dataclasses.is_dataclass(choice) and not isinstance(choice, type) else choice
+        name = f"{getattr(cls, '__module__', '')}:{getattr(cls, '__name__', cls)}"
+    if not isinstance(cls, type):
+        raise UsageError(f"{group} must name a class, whose dataclass fields are its options, not {cls!r}.")
+    return name, cls
+
+
+def _detect_device(registry: Registry) -> str:
+    for name in sorted(set(registry.names("device")) - {"cpu"}):
+        try:
+            if registry.load("device", name).available():
+                return name
+        except Exception as error:
+            log.warning("The device %s is passed over: %s", name, error)
+    return "cpu"
+
+
+def _refuse_unknown(tree: dict[str, Any], classes: dict[str, type]) -> None:
+    known = {f"{name}.{option}" for name, cls in (*SECTIONS.items(), *classes.items()) for option in option_names(cls)}
+    for section, values in tree.items():
+        for key in [f"{section}.{name}" for name in values] if isinstance(values, dict) else [section]:
+            if key not in known:
+                raise UsageError(f"Unknown key {key}. {_nearest(key, known)}")
+
+
+def _nearest(key: str, known: set[str]) -> str:
+    section, _, name = key.rpartition(".")
+    if section and section not in SECTIONS and section not in GROUPS:
+        return suggest(key, {*known, *(f"{group}.{name}" for group in GROUPS)})
+    if elsewhere := [other for other in known if other.endswith(f".{name}")]:
+        return f"Did you mean {' or '.join(sorted(elsewhere))}?"
+    if not section:
+        return suggest(key, {*SECTIONS, *GROUPS})
+    siblings = [other for other in known if other.startswith(f"{section}.")]
+    # Spelled-out names, such as learning_rate for lr, share little with the key but their initials.
+    initials = f"{section}.{''.join(word[:1] for word in name.split('_'))}"
+    return suggest(initials if initials in siblings else key, siblings)
+
+
+def _interpolate(tree: dict[str, Any], text: str, key: str) -> Any:
+    """Resolves ${section.key} and ${oc.env:NAME} as Hydra does."""
+    scope: dict[str, dict[str, Any]] = {}
+    for section in {*SECTIONS, *tree}:
+        fields = dataclasses.fields(SECTIONS[section]) if section in SECTIONS else ()
+        values = {field.name: field.default for field in fields} | tree.get(section, {})
+        scope[section] = {
+            name: value.parse() if isinstance(value, Spelled) else value
+            for name, value in values.items()
+            if isinstance(value, str | int | float) and _is_wellformed(value)
+        }
+    try:
+        return OmegaConf.create({**scope, "value": text})["value"]
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        raise UsageError(f"{key}: {text!r} cannot be resolved: {cause}. Write \\${{ for plain text.") from None
+
+
+def _is_wellformed(value: Any) -> bool:
+    try:
+        OmegaConf.create([str(value)])
+    except OmegaConfBaseException:
+        return False
+    return True

@@ -1,0 +1,132 @@
+"""Reads a recipe and its overrides into one tree of settings, and writes a config back as a recipe."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlcore.config.options import Spelled, is_verbatim, option_names
+from rlcore.config.schema import GROUPS, SECTIONS, Config
+from rlcore.errors import UsageError, suggest
+from rlcore.recipes import shipped_recipes
+
+Overrides = Mapping[str, Any] | Sequence[str]
+
+
+def read_settings(recipe: str | Path, overrides: Overrides) -> dict[str, Any]:
+    """Settings by section. A group's choice of component stands under "name"."""
+    pairs = list(overrides.items()) if isinstance(overrides, Mapping) else list(map(_split, overrides))
+    tree: dict[str, Any] = {}
+    for layer in [*_layers(str(recipe), Path(), ()), pairs]:
+        leaves = [leaf for key, value in layer for leaf in _leaves(str(key), value)]
+        # Choices go first, because a new choice discards the options that earlier layers gave the old one.
+        for key, value in sorted(leaves, key=lambda leaf: not leaf[0].endswith(".name")):
+            _assign(tree, key, value)
+    return tree
+
+
+def write_recipe(config: Config, versions: Mapping[str, str]) -> str:
+    """YAML that `read_settings` takes again. Python objects stand in it by name only."""
+    tree: dict[str, Any] = {}
+    for section in {**SECTIONS, **GROUPS}:
+        tree[section] = {"name": config.names[section]} if section in GROUPS else {}
+        for holder in filter(None, (getattr(config, section, None), getattr(config.components, section, None))):
+            for name in option_names(type(holder)):
+                escape = not is_verbatim(type(holder), name)
+                tree[section][name] = _plain(getattr(holder, name), escape)
+    return yaml.dump({**tree, "versions": dict(versions)}, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+for _dialect in (_Loader, _Dumper):  # YAML 1.1 takes 1e-5 for text
+    _dialect.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+    )
+
+
+def _layers(recipe: str, base: Path, parents: tuple[Path, ...]) -> Iterator[list[tuple[str, Any]]]:
+    """The settings of each recipe under `defaults`, then the recipe's own."""
+    shipped = shipped_recipes()
+    candidates = [shipped.get(recipe), base / Path(recipe).expanduser(), base / f"{recipe}.yaml"]
+    path = next((path.resolve() for path in candidates if path and path.is_file()), None)
+    if path is None:
+        raise UsageError(f"{recipe} is neither a YAML file nor a shipped recipe. {suggest(recipe, shipped)}")
+    if path in parents:
+        raise UsageError(f"{path} includes itself through `defaults`. Remove that entry.")
+    try:
+        with path.open("rb") as file:
+            settings = yaml.load(file, _Loader)
+    except (yaml.YAMLError, OSError, RecursionError) as error:
+        raise UsageError(f"{path} cannot be read as YAML in UTF-8. Correct it: {error}") from None
+    if not isinstance(settings, dict):
+        raise UsageError(f"{path} must hold sections of keys, such as `model: {{path: ...}}`.")
+    settings.pop("versions", None)
+    defaults = settings.pop("defaults", None) or []
+    for entry in defaults if isinstance(defaults, list) else [defaults]:
+        if isinstance(entry, dict):
+            yield [(str(group).removeprefix("override "), name) for group, name in entry.items()]
+        elif entry != "_self_":
+            yield from _layers(str(entry), path.parent, (*parents, path))
+    yield list(settings.items())
+
+
+def _split(override: str) -> tuple[str, Any]:
+    key, equals, value = override.lstrip("+").partition("=")
+    if not equals or not key:
+        raise UsageError(f"{override!r} is not an override. Write key=value, with no spaces around the =.")
+    return key, Spelled(value) if "." in key else Spelled(value).parse()
+
+
+def _leaves(key: str, value: Any) -> list[tuple[str, Any]]:
+    if "." in key:
+        return [(key, value)]
+    if isinstance(value, Mapping):
+        return [(f"{key}.{name}", item) for name, item in value.items()]
+    if value is None and (key in GROUPS or key in SECTIONS):
+        return []
+    if key in SECTIONS and key not in GROUPS:
+        raise UsageError(f"{key} is a section. Set a key in it, as in {key}.{option_names(SECTIONS[key])[0]}.")
+    return [(f"{key}.name" if key in GROUPS else key, value)]
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    node = tree
+    for parent in parents:
+        node[parent] = dict(node[parent]) if isinstance(node.get(parent), dict) else {}
+        node = node[parent]
+    if last == "name" and len(parents) == 1 and node.get("name", GROUPS.get(parents[0])) not in (value, "auto"):
+        shared = option_names(SECTIONS[parents[0]]) if parents[0] in SECTIONS else []
+        for option in set(node) - set(shared):
+            del node[option]
+    node[last] = value
+
+
+def _plain(value: Any, escape: bool) -> Any:
+    if isinstance(value, str | PathLike):
+        text = str(fspath(value))
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", text) if escape else text
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, dict):
+        return {str(key): _plain(item, escape=False) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not any(isinstance(v, dict) and "path" not in v for v in value):
+        return [_plain(item, escape) for item in value]
+    return f"<Python object {getattr(value, '__name__', type(value).__name__)}>"

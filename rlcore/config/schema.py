@@ -1,0 +1,171 @@
+"""The keys that the core reads. A component's own options are the fields of its dataclass."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from rlcore.config.options import Count, Fraction, NonNegative, Positive, Text, Whole
+
+if TYPE_CHECKING:
+    from rlcore import contracts
+
+Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean"]
+
+
+@dataclass
+class ModelConfig:
+    path: str  # a folder or a hub name
+    trust_remote_code: bool = False
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # of compute; auto is the device's
+    max_length: Count | None = None  # tokens of context; the model's own limit if unset
+
+
+@dataclass
+class DataConfig:
+    train_files: Any = None
+    val_files: Any = None
+    train_batch_size: Count = 32  # rows a step
+    prompt_key: str | None = None
+    answer_key: str | None = None
+    messages_key: str | None = None
+    prompt_format: Literal["auto", "chat", "plain"] = "auto"
+    system_prompt: Text | None = None
+    prompt_template: Text | None = None
+    chat_template: Text | None = None  # Jinja, or a file that holds it
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    max_prompt_length: Count | None = None  # tokens
+    truncation: Literal["drop", "error", "left", "right"] = "drop"
+
+
+@dataclass
+class RolloutConfig:
+    n: Count = 8  # episodes a prompt
+    max_new_tokens: Count = 512  # sampled tokens an episode
+    temperature: Positive = 1.0
+    top_k: Whole = 0  # 0 keeps every token
+    top_p: Fraction = 1.0
+    stop: list[str] | Text = field(default_factory=list)
+    stop_token_ids: list[Whole] = field(default_factory=list)  # beside the model's end tokens
+
+    def __post_init__(self) -> None:
+        self.stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        if "" in self.stop:
+            raise ValueError("stop holds an empty string, which would end every episode. Remove it.")
+
+
+@dataclass
+class ValConfig:
+    n: Count = 1
+    max_new_tokens: Count | None = None  # rollout.max_new_tokens if unset
+    temperature: NonNegative = 0.0  # 0 is greedy
+    top_k: Whole = 0
+    top_p: Fraction = 1.0
+
+
+@dataclass
+class AlgorithmConfig:
+    mini_batch_size: Count | None = None  # prompts an update; the whole batch if unset
+    epochs: Count = 1  # passes over a batch
+    kl_coef: NonNegative = 0.0
+    aggregation: Aggregation = "token-mean"
+    max_logprob_gap: Positive = 0.25  # a larger mean gap between sampler and trainer stops the run
+
+
+@dataclass
+class OptimConfig:
+    lr: NonNegative = 1e-6
+    lr_warmup_steps: Whole = 0
+    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
+    min_lr_ratio: Fraction = 0.0  # the share of lr at which the decay ends
+    weight_decay: NonNegative = 0.0  # of matrices; norms and biases do not decay
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    clip_grad: NonNegative = 1.0  # 0 does not clip
+
+    def __post_init__(self) -> None:
+        if max(self.betas) == 1:
+            raise ValueError("betas must be below 1.")
+
+    def lr_at(self, step: int, total_steps: int) -> float:
+        """The rate of a step, counted from 1. Neither the first step nor the last has a rate of 0."""
+        warmup = self.lr_warmup_steps
+        if step <= warmup:
+            return self.lr * step / warmup
+        done = (step - 1 - warmup) / (total_steps - warmup)
+        left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left[self.lr_decay_style])
+
+
+@dataclass
+class EngineConfig:
+    max_tokens_per_micro_batch: Count | Literal["auto"] = "auto"
+
+
+@dataclass
+class TrainerConfig:
+    total_steps: Count | None = None  # takes the place of total_epochs
+    total_epochs: Count = 1
+    seed: Whole = 0
+    output_dir: str | None = None  # a new folder under runs/ if unset
+    test_freq: Whole = 0  # steps between validations; the last step is always validated
+    val_before_train: bool = True
+    samples_per_step: Whole = 256  # episodes written to samples/
+    logger: list[str] = field(default_factory=lambda: ["console"])
+
+
+SECTIONS: dict[str, type] = {
+    "model": ModelConfig,
+    "data": DataConfig,
+    "rollout": RolloutConfig,
+    "val": ValConfig,
+    "algorithm": AlgorithmConfig,
+    "optim": OptimConfig,
+    "engine": EngineConfig,
+    "trainer": TrainerConfig,
+}
+# The sections that choose a component, each with its default.
+GROUPS = {
+    "device": "auto",
+    "launcher": "inline",
+    "source": "rollout",
+    "sampler": "shuffled",
+    "engine": "fsdp",
+    "rollout": "native",
+    "agent": "single_turn",
+    "reward": "function",
+    "advantage": "grpo",
+    "loss": "clipped",
+}
+
+
+@dataclass
+class Components:
+    """The chosen components, built from their options and not yet started."""
+
+    device: contracts.Device
+    launcher: contracts.Launcher
+    source: contracts.Source
+    sampler: contracts.Sampler
+    engine: contracts.Engine
+    rollout: contracts.Rollout
+    agent: contracts.Agent
+    reward: contracts.RewardManager
+    advantage: contracts.Advantage
+    loss: contracts.Loss
+    loggers: list[contracts.Logger]
+
+
+@dataclass
+class Config:
+    model: ModelConfig
+    data: DataConfig
+    rollout: RolloutConfig
+    val: ValConfig
+    algorithm: AlgorithmConfig
+    optim: OptimConfig
+    engine: EngineConfig
+    trainer: TrainerConfig
+    components: Components
+    names: dict[str, str]  # of the components, by group

@@ -1,0 +1,106 @@
+"""Finds the prompt and the answer among a data set's columns."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlcore.config import DataConfig
+from rlcore.data.datasets import Dataset
+from rlcore.episodes import Message
+from rlcore.errors import UsageError, suggest
+
+_PROMPTS = ("prompt", "messages", "question", "problem", "query")
+_ANSWERS = ("reward_model.ground_truth", "ground_truth", "answer", "solution", "completion")
+# The braces of a LaTeX command, as in \boxed{answer}, are no placeholder.
+_PLACEHOLDER = re.compile(r"\{\{(?P<escaped>\w*)\}\}|\\[A-Za-z]+\{(?!\{)|\{(?P<column>[A-Za-z_][\w.]*)\}")
+
+
+@dataclass(frozen=True)
+class Columns:
+    prompt: str
+    answer: str | None
+
+    @classmethod
+    def find(cls, dataset: Dataset, data: DataConfig) -> "Columns":
+        prompt = _find(dataset, "prompt_key", data.prompt_key or data.messages_key, _PROMPTS)
+        if prompt is None:
+            raise UsageError(
+                f"{dataset.name} has no column named {', '.join(_PROMPTS)}. Set data.prompt_key to one "
+                f"of its columns: {', '.join(map(repr, dataset.rows[0]))}."
+            )
+        return cls(prompt, _find(dataset, "answer_key", data.answer_key, _ANSWERS))
+
+    def read(self, row: dict[str, Any], template: str | None) -> tuple[str | list[Message], Any]:
+        """A row's prompt, as text or as messages, and its answer. ValueError if it has no prompt."""
+        content = lookup(row, self.prompt)
+        answer = lookup(row, self.answer) if self.answer else None
+        if isinstance(content, str) and content.strip():
+            return fill(template, row, content) if template else content, answer
+        messages = as_messages(content, self.prompt)
+        if self.prompt.lower() != "prompt" and messages[-1]["role"] == "assistant" and len(messages) > 1:
+            last = messages.pop()  # a whole conversation: its last turn is the reference
+            answer = last.get("content") if answer is None else answer
+        users = [message for message in messages if message["role"] == "user"]
+        if template and not (users and isinstance(users[-1]["content"], str)):
+            raise ValueError("data.prompt_template needs a user message of plain text")
+        if template:
+            users[-1]["content"] = fill(template, row, users[-1]["content"])
+        return messages, answer
+
+
+def lookup(row: Any, key: str) -> Any:
+    """A column's value. Dots lead into nested objects."""
+    if key in row:
+        return row[key]
+    for part in key.split("."):
+        row = row.get(part) if isinstance(row, Mapping) else None
+    return row
+
+
+def as_messages(value: Any, column: str) -> list[Message]:
+    """A copy of a list of messages, checked."""
+    value = decoded(value)
+    if isinstance(value, str) or not isinstance(value, Sequence) or not value:
+        raise ValueError(f"{column} must be text or a list of messages, but is {value!r:.80}")
+    for message in value:
+        is_message = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+        if not is_message or not (isinstance(message.get("content"), str | list) or message.get("tool_calls")):
+            raise ValueError(f"each message in {column} needs a role and a content, unlike {message!r:.80}")
+    return [{"role": None, "content": ""} | {k: v for k, v in m.items() if v is not None} for m in value]
+
+
+def decoded(value: Any) -> Any:
+    """A list that was stored as JSON text or as an array, as a list."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        return json.loads(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def fill(template: str, row: dict[str, Any], prompt: str) -> str:
+    """Replaces {prompt} and {column}. Other braces stay, and {{x}} gives {x}."""
+
+    def replacement(match: re.Match[str]) -> str:
+        if not (column := match["column"]):
+            return match[0] if match["escaped"] is None else match[0][1:-1]
+        value = prompt if column == "prompt" else lookup(row, column)
+        if value is None:
+            raise ValueError(f"data.prompt_template asks for {{{column}}}, and the row has only {', '.join(row)}")
+        return str(value)
+
+    if not any(match["column"] for match in _PLACEHOLDER.finditer(template)):
+        raise UsageError("data.prompt_template would give every row the same prompt. Put {prompt} into it.")
+    return _PLACEHOLDER.sub(replacement, template)
+
+
+def _find(dataset: Dataset, setting: str, given: str | None, usual: Sequence[str]) -> str | None:
+    spellings = {str(column).strip().lower(): column for column in dataset.rows[0]}
+    for name in [given] if given else usual:
+        key = name if name in dataset.rows[0] else spellings.get(name.lower(), name)
+        if key.split(".")[0] in dataset.rows[0] or key in dataset.rows[0]:
+            if any(lookup(row, key) is not None for row in dataset.rows):
+                return key
+    if given:
+        raise UsageError(f"data.{setting}: {dataset.name} has no column {given}. {suggest(given, spellings.values())}")
+    return None

@@ -1,0 +1,110 @@
+"""The data of a run, from a prompt to a scored group. Tokens are the truth: text is only ever derived."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ids = NDArray[np.int32]
+Message = dict[str, Any]
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(slots=True)
+class Prompt:
+    """A row of data, ready for the model."""
+
+    token_ids: Ids
+    row: dict[str, Any] = field(default_factory=dict)  # every column, as it was read
+    origin: str = ""  # its file and line, for messages
+    content: str | list[Message] = ""  # text or messages, as in the row, with data.prompt_template applied
+    messages: list[Message] | None = None  # what the chat template rendered; None for a plain prompt
+    answer: Any = None
+    data_source: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0  # applied after top_k
+    stop_token_ids: tuple[int, ...] = ()
+    stop: tuple[str, ...] = ()
+    return_kept_ids: bool = False
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    token_ids: Ids
+    sampling: Sampling
+    seed: int  # from 0 to 2**63 - 1
+
+
+@dataclass(slots=True)
+class Generation:
+    """A rollout's answer to a request. The token that caused a stop is part of it."""
+
+    token_ids: list[int]
+    logprobs: list[float]  # after temperature, and renormalised over the kept ids
+    versions: list[int]  # of the weights that sampled each token
+    finish_reason: FinishReason
+    kept_ids: list[Ids] | None = None  # for each token, those that top-k and top-p left to choose from
+
+
+class Trajectory:
+    """One context as the model saw it. `logprobs`, `versions` and `kept_ids` cover its trained tokens."""
+
+    def __init__(self, token_ids: ArrayLike) -> None:
+        self.token_ids: Ids = np.asarray(token_ids, np.int32)
+        self.trained = np.zeros(len(self.token_ids), bool)
+        self.logprobs = np.zeros(0, np.float32)
+        self.versions = np.zeros(0, np.int32)
+        self.kept_ids: list[Ids] = []
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def add_tokens(self, token_ids: ArrayLike, trained: bool = False) -> None:
+        """Appends tokens that the model did not sample, such as a tool's output."""
+        added = np.asarray(token_ids, np.int32)
+        self.token_ids = np.concatenate([self.token_ids, added])
+        self.trained = np.concatenate([self.trained, np.full(len(added), trained)])
+
+    def add_generation(self, generation: Generation) -> None:
+        self.add_tokens(generation.token_ids, trained=True)
+        self.logprobs = np.concatenate([self.logprobs, np.asarray(generation.logprobs, np.float32)])
+        self.versions = np.concatenate([self.versions, np.asarray(generation.versions, np.int32)])
+        self.kept_ids = self.kept_ids + (generation.kept_ids or [])
+
+
+@dataclass(slots=True)
+class Score:
+    reward: float | None  # None: the episode has failed, and is left out of training
+    parts: dict[str, float] = field(default_factory=dict)  # logged, and seen by the advantage
+    error: str | None = None  # the traceback or the time limit behind a failure
+
+
+@dataclass(slots=True)
+class Episode:
+    """One attempt at a prompt: one trajectory, or several if the agent rewrote its context."""
+
+    trajectories: list[Trajectory]
+    response: str = ""  # the text that rewards judge
+    finish_reason: FinishReason = "stop"
+    score: Score = field(default_factory=lambda: Score(None))
+
+
+@dataclass(slots=True)
+class Group:
+    """The episodes of one prompt."""
+
+    prompt: Prompt
+    episodes: list[Episode]
+    step: int = 0  # for which it was drawn
+    temperature: float = 1.0  # at which it was sampled

@@ -1,0 +1,20 @@
+"""The errors whose message is the whole story, so the command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """Bad usage or input: exit status 2. The message names the cause and the remedy."""
+
+
+class RunError(Exception):
+    """A run cannot go on, for a known reason: exit status 1."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or all of them where none is near."""
+    known = sorted(known)
+    if near := difflib.get_close_matches(word, known, n=1):
+        return f"Did you mean {near[0]}?"
+    return f"Choose from: {', '.join(known)}." if known else "There is none to choose from."

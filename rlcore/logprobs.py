@@ -1,0 +1,172 @@
+"""Log-probabilities and entropy from hidden states, a chunk of tokens at a time: full logits never exist."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlcore.compiling import compile_over_rows
+
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**23, 2**29  # logits at a time
+
+
+@dataclass(frozen=True)
+class Head:
+    """A model's output layer: softcap * tanh(scale * (hidden @ weight.T + bias) / softcap)."""
+
+    weight: Tensor  # [vocabulary, hidden]
+    bias: Tensor | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.shape(_linear(hidden, self.weight, self.bias))
+
+    def shape(self, raw: Tensor) -> Tensor:
+        """The logits, from the linear layer's output."""
+        return _shape(raw, self.scale, self.softcap)
+
+
+@dataclass(frozen=True)
+class Targets:
+    ids: Tensor  # [tokens]
+    temperature: Tensor  # [tokens]
+    kept_counts: Tensor | None = None  # [tokens], on the CPU
+    kept_ids: Tensor | None = None  # [kept_counts.sum()]
+
+    def chunks(self, size: int, vocabulary: int) -> Iterator[tuple[slice, Tensor | None]]:
+        """Slices of the tokens, each with a [tokens, vocabulary] mask of its kept ids."""
+        taken = 0
+        for start in range(0, len(self.ids), size):
+            rows, keep = slice(start, start + size), None
+            if self.kept_counts is not None and self.kept_ids is not None:
+                owners = torch.repeat_interleave(self.kept_counts[rows]).to(self.ids.device)
+                keep = self.ids.new_zeros(len(self.ids[rows]), vocabulary, dtype=torch.bool)
+                keep[owners, self.kept_ids[taken : taken + len(owners)]] = True
+                taken += len(owners)
+            yield rows, keep
+
+
+def logprobs_and_entropy(hidden: Tensor, head: Head, targets: Targets, compiled: bool = False) -> tuple[Tensor, Tensor]:
+    """Of the distribution that was sampled from: after temperature, and over the kept ids. In fp32."""
+    return _Chunked.apply(hidden, head.weight, head.bias, head, targets, compiled)
+
+
+def from_logits(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+    """The same from whole logits, for a model whose output layer is no Head."""
+    _, keep = next(targets.chunks(max(len(logits), 1), logits.shape[1]), (None, None))
+    return _statistics(logits.float(), targets.ids, targets.temperature, keep, 1.0, None)[:2]
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, targets: Targets, compiled: bool
+    ) -> tuple[Tensor, Tensor]:
+        statistics = compile_over_rows(_statistics) if compiled else _statistics
+        logprobs, entropy, normalizer = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
+        for rows, keep in targets.chunks(_chunk_rows(weight), len(weight)):
+            raw = _linear(hidden[rows], weight, bias)
+            logprobs[rows], entropy[rows], normalizer[rows] = statistics(
+                raw, targets.ids[rows], targets.temperature[rows], keep, head.scale, head.softcap
+            )
+        ctx.save_for_backward(hidden, weight, bias, entropy, normalizer)
+        ctx.head, ctx.targets, ctx.compiled = head, targets, compiled
+        ctx.set_materialize_grads(False)
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, entropy, normalizer = ctx.saved_tensors
+        head, targets = ctx.head, ctx.targets
+        gradient = compile_over_rows(_raw_gradient) if ctx.compiled else _raw_gradient
+        d_logprobs = torch.zeros_like(entropy) if d_logprobs is None else d_logprobs
+        d_hidden = torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        for rows, keep in targets.chunks(_chunk_rows(weight), len(weight)):
+            d_raw = gradient(
+                _linear(hidden[rows], weight, bias),
+                targets.ids[rows],
+                targets.temperature[rows],
+                keep,
+                head.scale,
+                head.softcap,
+                normalizer[rows],
+                entropy[rows],
+                d_logprobs[rows],
+                None if d_entropy is None else d_entropy[rows],
+                weight.dtype,
+            )
+            torch.mm(d_raw, weight, out=d_hidden[rows])
+            if d_weight is not None:
+                _add_product(d_weight, d_raw.T, hidden[rows])
+            if d_bias is not None:
+                d_bias += d_raw.sum(0, dtype=torch.float32)
+        return d_hidden, d_weight, d_bias, None, None, None
+
+
+def _statistics(
+    raw: Tensor, ids: Tensor, temperature: Tensor, keep: Tensor | None, scale: float, softcap: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    scores = _shape(raw, scale, softcap) * (1 / temperature[:, None])
+    kept = scores if keep is None else scores.masked_fill(~keep, -torch.inf)
+    normalizer = kept.logsumexp(1, keepdim=True)
+    entropy = ((kept - normalizer).exp() * (normalizer - scores)).sum(1)
+    return (scores.gather(1, ids[:, None]) - normalizer)[:, 0], entropy, normalizer[:, 0]
+
+
+def _raw_gradient(
+    raw: Tensor,
+    ids: Tensor,
+    temperature: Tensor,
+    keep: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    normalizer: Tensor,
+    entropy: Tensor,
+    d_logprobs: Tensor,
+    d_entropy: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    logits, inverse = _shape(raw, scale, softcap), 1 / temperature[:, None]
+    logprobs = logits * inverse - normalizer[:, None]
+    probs = logprobs.exp() if keep is None else torch.where(keep, logprobs.exp(), 0)
+    is_target = torch.arange(raw.shape[1], device=raw.device) == ids[:, None]
+    d_scores = (is_target.float() - probs) * d_logprobs[:, None]
+    if d_entropy is not None:
+        d_scores = d_scores - d_entropy[:, None] * probs * (logprobs + entropy[:, None])
+    if softcap:
+        d_scores = d_scores * (1 - (logits / softcap) ** 2)
+    return (d_scores * (scale * inverse)).to(dtype)
+
+
+def _shape(raw: Tensor, scale: float, softcap: float | None) -> Tensor:
+    scaled = raw if scale == 1 else raw * scale
+    return softcap * (scaled / softcap).tanh() if softcap else scaled
+
+
+def _linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # Rounded to bf16, a logit near 20 is off by up to 0.06. CUDA can keep the product's fp32 sums.
+    raw = torch.mm(hidden, weight.T, out_dtype=torch.float32) if _widens(weight) else (hidden @ weight.T).float()
+    return raw if bias is None else raw + bias
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if _widens(left):
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    elif left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
+
+
+def _widens(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.dtype != torch.float32
+
+
+def _chunk_rows(weight: Tensor) -> int:
+    rows = (_CPU_CHUNK if weight.is_cpu else _ACCELERATOR_CHUNK) // len(weight)
+    return rows // 128 * 128 or 128

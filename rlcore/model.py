@@ -1,0 +1,73 @@
+"""All that a run knows of its model without loading a weight."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from rlcore.config import ModelConfig
+from rlcore.errors import UsageError
+
+_UNSTATED_CONTEXT = 32768  # for architectures without a limit of their own
+
+
+@dataclass
+class Model:
+    settings: ModelConfig
+    config: Any  # transformers'
+    tokenizer: Any
+    generation_config: Any = None
+
+    @classmethod
+    def open(cls, settings: ModelConfig) -> "Model":
+        path, trust = settings.path, settings.trust_remote_code
+        if not Path(path).is_dir() and (path.startswith((".", "/")) or path.count("/") > 1):
+            raise UsageError(f"model.path: there is no folder {path}. Give a model's folder or hub name.")
+        try:
+            config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
+            model = cls(settings, config, AutoTokenizer.from_pretrained(path, trust_remote_code=trust))
+        except Exception as error:
+            remedy = (
+                "It needs its own code: read that, then set model.trust_remote_code=true."
+                if "trust_remote_code" in str(error)
+                else "Give a Hugging Face folder with a config and a tokenizer, or a hub name you can reach."
+            )
+            raise UsageError(f"model.path: {path} cannot be opened. {remedy}\n{error}") from error
+        if len(model.tokenizer) <= len(model.tokenizer.all_special_ids):
+            raise UsageError(f"model.path: {path} holds no tokenizer. Save the model's tokenizer there.")
+        with suppress(OSError):
+            model.generation_config = GenerationConfig.from_pretrained(path)
+        return model
+
+    @property
+    def context_length(self) -> int:
+        stated = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return self.settings.max_length or (stated if stated and stated > 0 else _UNSTATED_CONTEXT)
+
+    @property
+    def end_token_ids(self) -> set[int]:
+        holders = (self.tokenizer, self.generation_config, self.config.get_text_config())
+        stated = [getattr(holder, "eos_token_id", None) for holder in holders]
+        return {i for ids in stated for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
+
+    def save_metadata(self, folder: Path, dtype: torch.dtype) -> None:
+        """Writes every file of a model folder but the weights."""
+        self.config.dtype = dtype
+        self.config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        if self.generation_config is not None:
+            # Its save_pretrained refuses combinations that many published models have.
+            self.generation_config.to_json_file(folder / "generation_config.json")
+        if self.settings.trust_remote_code:
+            for code in self._folder_with("*.py").glob("*.py"):
+                shutil.copyfile(code, folder / code.name)
+
+    def _folder_with(self, pattern: str) -> Path:
+        from huggingface_hub import snapshot_download
+
+        path = self.settings.path
+        return Path(path if Path(path).is_dir() else snapshot_download(path, allow_patterns=pattern))

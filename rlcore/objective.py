@@ -1,0 +1,120 @@
+"""What advantages and losses see, and how a loss becomes the scalar that an engine differentiates."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rlcore.batches import per_token
+from rlcore.config.schema import Aggregation
+from rlcore.contracts import Loss, Metrics, needs
+from rlcore.episodes import Group
+from rlcore.errors import RunError
+
+
+@dataclass
+class Scored:
+    """A whole batch without its failed episodes, as an advantage sees it."""
+
+    groups: list[Group]  # with their rows, and each episode's named rewards
+    rewards: Tensor  # [episodes]
+    group: Tensor  # [episodes], an index into groups
+    episode: Tensor  # [trained tokens], an index into rewards
+    tokens: TensorDict  # [trained tokens]: sampler_logprobs, and what the advantage needs
+
+
+@dataclass
+class Tokens:
+    """The trained tokens of some whole sequences, as a loss sees them. Every tensor is [trained tokens]."""
+
+    logprobs: Tensor  # with its gradient
+    old_logprobs: Tensor  # under the weights before this step's first update
+    advantages: Tensor
+    sequence: Tensor  # which sequence a token is in, counted from 0 in this call
+    entropy: Tensor | None = None  # with its gradient, if the loss needs "entropy"
+    ref_logprobs: Tensor | None = None  # if the loss needs "ref_logprobs"
+    sampler_logprobs: Tensor | None = None
+    extras: dict[str, Tensor] = field(default_factory=dict)  # the advantage's other tensors
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+
+    def log(self, name: str, values: Tensor) -> None:
+        """Reports the mean of `values` over the step's trained tokens, or the maximum for "name/max"."""
+        self.metrics[name] = values.detach().float().expand_as(self.logprobs)
+
+
+def sequence_weights(trained: Tensor, aggregation: Aggregation) -> Tensor:
+    """The weight of each sequence's tokens in the loss, from the trained counts of a whole mini-batch."""
+    sequences = int(trained.count_nonzero())
+    divisor = {
+        "token-mean": torch.full_like(trained, int(trained.sum())),
+        "seq-mean-token-sum": torch.full_like(trained, sequences),
+        "seq-mean-token-mean": trained * sequences,
+    }[aggregation]
+    return 1 / divisor.clamp(min=1)
+
+
+@dataclass
+class Objective:
+    """A micro-batch's share of the mini-batch's loss. Shares are only ever added, so no split matters."""
+
+    loss: Loss
+    kl_coef: float = 0.0
+
+    @property
+    def needs(self) -> set[str]:
+        return needs(self.loss) | ({"ref_logprobs"} if self.kl_coef else set())
+
+    def __call__(self, batch: TensorDict, outputs: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
+        """The scalar to differentiate, and totals for `add_totals`, which stay on the device."""
+        logprobs = outputs["logprobs"]
+        if not len(logprobs):
+            return logprobs.sum(), {}
+        tokens = self._tokens(batch, outputs)
+        values = self.loss(tokens)
+        if not isinstance(values, Tensor) or values.shape != logprobs.shape or not values.requires_grad:
+            raise RunError(
+                f"{type(self.loss).__name__} must return one value per trained token, computed from "
+                f"tokens.logprobs: a tensor of shape {tuple(logprobs.shape)} with a gradient. Do not reduce it."
+            )
+        if self.kl_coef:
+            assert tokens.ref_logprobs is not None
+            log_ratio = (tokens.ref_logprobs - logprobs).clamp(max=20)
+            kl = log_ratio.expm1() - log_ratio  # Schulman's k3 estimator
+            tokens.log("kl", kl)
+            values = values + self.kl_coef * kl
+        tokens.log("entropy", outputs["entropy"])
+        if tokens.sampler_logprobs is not None:
+            gap = (tokens.old_logprobs - tokens.sampler_logprobs).abs()
+            tokens.log("logprob_gap/mean", gap)
+            tokens.log("logprob_gap/max", gap)
+        weights = per_token(batch, batch["sequences", "weight"]).to(logprobs.device, non_blocking=True)
+        loss = (values * weights).sum()
+        totals = {name: v.max() if name.endswith("/max") else v.sum() for name, v in tokens.metrics.items()}
+        return loss, {**totals, "loss": loss.detach()}
+
+    def _tokens(self, batch: TensorDict, outputs: TensorDict) -> Tokens:
+        logprobs = outputs["logprobs"]
+        columns = {**batch["trained"], "sequence": per_token(batch, torch.arange(len(batch["sequences"])))}
+        known = {name: column.to(logprobs.device, non_blocking=True) for name, column in columns.items()}
+        known.pop("kept", None)
+        return Tokens(
+            logprobs=logprobs,
+            old_logprobs=known.pop("old_logprobs", logprobs.detach()),
+            advantages=known.pop("advantages"),
+            sequence=known.pop("sequence"),
+            entropy=outputs["entropy"] if "entropy" in self.needs else None,
+            ref_logprobs=known.pop("ref_logprobs", None),
+            sampler_logprobs=known.pop("sampler_logprobs", None),
+            extras=known,
+        )
+
+
+def add_totals(parts: Iterable[Metrics]) -> Metrics:
+    totals: Metrics = {}
+    for part in parts:
+        for name, value in part.items():
+            peak = name.endswith("/max")
+            totals[name] = max(totals.get(name, value), value) if peak else totals.get(name, 0.0) + value
+    return totals

@@ -1,0 +1,7 @@
+"""The recipes that run by name."""
+
+from pathlib import Path
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}

@@ -1,0 +1,137 @@
+"""Calls a reward function in verl's form or in TRL's, and reads what it returns."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+from rlcore.episodes import Group, Prompt, Score
+from rlcore.errors import UsageError, suggest
+from rlcore.rewards.scorers import SCORERS
+from rlcore.targets import is_target, load_target
+
+_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+def load_function(spec: Any) -> Callable[..., Any]:
+    if isinstance(spec, str) and spec.endswith(".py"):
+        spec += ":compute_score"  # verl's default
+    if isinstance(spec, str) and spec not in SCORERS and not is_target(spec):
+        raise UsageError(f"reward.function={spec} is neither shipped nor file.py:name. {suggest(spec, SCORERS)}")
+    function = (SCORERS.get(spec) or load_target(spec)) if isinstance(spec, str) else spec
+    if not callable(function):
+        raise UsageError(f"reward.function must be a function, which {spec!r} is not.")
+    return function
+
+
+@dataclass
+class RewardFunction:
+    """A user's function, which is given only the arguments that it takes."""
+
+    function: Callable[..., Any]
+    parameters: Mapping[str, inspect.Parameter] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.parameters = dict(inspect.signature(self.function).parameters)
+
+    @property
+    def name(self) -> str:
+        function = getattr(self.function, "func", self.function)  # of a functools.partial
+        return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+    @property
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self.function) or inspect.iscoroutinefunction(type(self.function).__call__)
+
+    @property
+    def takes_group(self) -> bool:
+        return bool({"prompts", "completions", "completion_ids"} & set(self.parameters))
+
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        required = [
+            name
+            for name, parameter in self.parameters.items()
+            if parameter.default is parameter.empty and parameter.kind.name not in ("VAR_KEYWORD", "VAR_POSITIONAL")
+        ]
+        for prompt in prompts:
+            given = (*_TRL, *prompt.row) if self.takes_group else _VERL
+            if missing := [name for name in required if name not in given]:
+                raise UsageError(
+                    f"The reward {self.name} requires {missing[0]}, which {prompt.origin} cannot supply. Write it as "
+                    f"({', '.join(_VERL)}), or as (prompts, completions, **columns) with the row's columns: "
+                    f"{', '.join(prompt.row)}."
+                )
+            if self.function in SCORERS.values() and prompt.answer in (None, ""):
+                raise UsageError(
+                    f"{prompt.origin} has no answer for the reward {self.name} to compare with. Add one, or "
+                    f"set data.answer_key to one of its columns: {', '.join(prompt.row)}."
+                )
+
+    def calls(self, group: Group, total_steps: int) -> list[dict[str, Any]]:
+        """Arguments for one call on the whole group in TRL's form, or for a call an episode in verl's."""
+        prompt, episodes = group.prompt, group.episodes
+        if not self.takes_group:
+            extra_info = prompt.row.get("extra_info") or {}
+            values = [(prompt.data_source, e.response, prompt.answer, extra_info) for e in episodes]
+            return [self._taken(dict(zip(_VERL, each, strict=True))) for each in values]
+        as_text = isinstance(prompt.content, str)
+        arguments: dict[str, Any] = {name: [value] * len(episodes) for name, value in prompt.row.items()}
+        arguments.pop("prompt", None)
+        arguments |= {
+            "prompts": [prompt.content] * len(episodes),
+            "completions": [
+                e.response if as_text else [{"role": "assistant", "content": e.response}] for e in episodes
+            ],
+            "completion_ids": [[i for t in e.trajectories for i in t.token_ids[t.trained].tolist()] for e in episodes],
+            "trainer_state": SimpleNamespace(global_step=max(group.step - 1, 0), max_steps=total_steps),
+        }
+        return [self._taken(arguments)]
+
+    def __call__(self, arguments: dict[str, Any], count: int) -> list[Score]:
+        logged = _Logged(count)
+        return self._scores(self.function(**arguments, **self._loggers(logged)), logged)
+
+    async def call_async(self, arguments: dict[str, Any], count: int) -> list[Score]:
+        logged = _Logged(count)
+        return self._scores(await self.function(**arguments, **self._loggers(logged)), logged)
+
+    def _taken(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
+        return {name: value for name, value in arguments.items() if takes_all or name in self.parameters}
+
+    def _loggers(self, logged: "_Logged") -> dict[str, Any]:
+        return self._taken({"log_metric": logged.metric, "log_extra": logged.extra}) if self.takes_group else {}
+
+    def _scores(self, result: Any, logged: "_Logged") -> list[Score]:
+        if self.takes_group and (not hasattr(result, "__len__") or len(result) != len(logged.fields)):
+            raise TypeError(f"{self.name} must return a list of {len(logged.fields)} rewards, not {result!r:.80}")
+        scores = []
+        for value, fields in zip(result if self.takes_group else [result], logged.fields, strict=True):
+            if isinstance(value, Mapping) and "score" in value:
+                fields, value = fields | {k: v for k, v in value.items() if k != "score"}, value["score"]
+            if value is not None and not _is_number(value):
+                raise TypeError(f"{self.name} must give a number, None or a dict with a score, not {value!r:.80}")
+            parts = {name: float(item) for name, item in fields.items() if _is_number(item) and math.isfinite(item)}
+            scores.append(Score(None if value is None or not math.isfinite(value) else float(value), parts))
+        return scores
+
+
+class _Logged:
+    """What a function reports through TRL's log_metric and log_extra."""
+
+    def __init__(self, count: int) -> None:
+        self.fields: list[dict[str, Any]] = [{} for _ in range(count)]
+
+    def metric(self, name: str, value: float) -> None:
+        self.extra(name, [value] * len(self.fields))
+
+    def extra(self, column: str, values: Sequence[Any]) -> None:
+        for fields, value in zip(self.fields, values, strict=True):
+            fields[column] = value
+
+
+def _is_number(value: Any) -> bool:
+    return hasattr(value, "__float__") and not isinstance(value, str) and getattr(value, "ndim", 0) == 0

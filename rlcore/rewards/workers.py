@@ -1,0 +1,112 @@
+"""Processes that run reward functions: each on a main thread, where signals work, and each killable."""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+import cloudpickle
+
+from rlcore.episodes import Score
+from rlcore.errors import RunError
+from rlcore.rewards.forms import RewardFunction, load_function
+
+
+class WorkerPool:
+    """Starts a process only when all the others are busy, up to `size`."""
+
+    def __init__(self, specs: list[Any], size: int) -> None:
+        self._specs = cloudpickle.dumps(specs)
+        self._room = asyncio.Semaphore(size)
+        self._idle: list[_Worker] = []
+
+    async def call(self, index: int, arguments: dict[str, Any], count: int, timeout_s: float | None) -> list[Score]:
+        async with self._room:
+            worker = self._idle.pop() if self._idle else await _Worker.start(self._specs)
+            try:
+                scores = await asyncio.wait_for(worker.ask((index, arguments, count)), timeout_s)
+            except (asyncio.IncompleteReadError, ConnectionError):
+                return [Score(None, error=f"Its process died with status {worker.kill()}.")] * count
+            except BaseException:
+                worker.kill()
+                raise
+            self._idle.append(worker)
+            return scores
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().kill()
+
+
+class _Worker:
+    def __init__(self, process: subprocess.Popen[bytes], streams: tuple[Any, Any]) -> None:
+        self._process, (self._reader, self._writer) = process, streams
+
+    @classmethod
+    async def start(cls, specs: bytes) -> "_Worker":
+        ours, theirs = socket.socketpair()
+        with theirs:
+            streams = await asyncio.open_connection(sock=ours)
+            process = subprocess.Popen(
+                [sys.executable, "-u", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # Ctrl-C is the controller's to handle, and a kill takes the function's children
+            )
+        worker = cls(process, streams)
+        try:
+            await worker.ask((sys.path, specs))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            worker.kill()
+            raise RunError("A reward worker did not start (see above). reward.workers=0 does without.") from None
+        except BaseException:
+            worker.kill()
+            raise
+        return worker
+
+    async def ask(self, message: Any) -> Any:
+        self._writer.write(pickle.dumps(message))
+        size = int.from_bytes(await self._reader.readexactly(8))
+        return pickle.loads(await self._reader.readexactly(size))
+
+    def kill(self) -> int:
+        self._writer.close()
+        os.killpg(self._process.pid, signal.SIGKILL)
+        return self._process.wait()
+
+
+def _serve(descriptor: int, parent: int) -> None:
+    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as incoming:
+        connection.setblocking(True)
+        sys.path[:], specs = pickle.load(incoming)
+        functions = [None if spec is None else RewardFunction(load_function(spec)) for spec in pickle.loads(specs)]
+        reply: list[Score] = []
+        while True:
+            data = pickle.dumps(reply)
+            connection.sendall(len(data).to_bytes(8) + data)
+            if not incoming.peek(1):
+                return
+            index, arguments, count = pickle.load(incoming)
+            try:
+                reply = functions[index](arguments, count)  # type: ignore[misc]
+            except Exception:
+                reply = [Score(None, error=traceback.format_exc())] * count
+
+
+def _follow(parent: int) -> None:
+    """Ends this process with its parent, even in the middle of a call."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,59 @@
+"""Imports what a "module:name" or "file.py:name" string points at."""
+
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rlcore.errors import UsageError, suggest
+
+_TARGET = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):[A-Za-z_]\w*")
+
+
+def is_target(text: str) -> bool:
+    return _TARGET.fullmatch(text) is not None
+
+
+def load_target(target: str) -> Any:
+    where, _, name = target.rpartition(":")
+    path = Path(where).expanduser().resolve() if where.endswith(".py") else None
+    if path and not path.is_file():
+        raise UsageError(f"{target}: there is no file {path}. Check the path.")
+    try:
+        module = _import_file(path) if path else importlib.import_module(where)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{target} cannot be imported. Fix or install it:\n{describe(error)}") from error
+    if not hasattr(module, name):
+        defined = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        raise UsageError(f"{where} does not define {name}. {suggest(name, defined)}")
+    return getattr(module, name)
+
+
+def describe(error: BaseException) -> str:
+    """The error, and the line that raised it unless that is the import machinery's."""
+    text = "".join(traceback.format_exception_only(error)).strip()
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return text if "importlib" in frame.filename else f"{text} ({frame.filename}, line {frame.lineno})"
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Named by content too, so that a notebook's next run sees an edit.
+    digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]
+    name = f"{path.stem.replace('.', '_')}_{digest}"
+    if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # for imports of its neighbours
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
