@@ -43,8 +43,7 @@ def _execute(recipe: str | Path, overrides: Overrides, training: bool) -> Result
     with show_logs():
         registry = Registry()
         config = compose(recipe, overrides, registry)
-        if training:
-            check_combination(config)
+        check_combination(config, training)
         model = Model.open(config.model)
         total_steps = config.components.source.prepare(config, model, training)
         folder = claim_folder(config.trainer.output_dir, Path(recipe).stem, training)

@@ -83,6 +83,12 @@ def per_token(batch: TensorDict, values: Tensor) -> Tensor:
     return torch.from_numpy(np.repeat(values.numpy(), batch["sequences", "trained"].numpy()))
 
 
+def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the work that the device has queued."""
+    tensor = torch.as_tensor(values)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
 def _join(arrays: list[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.concatenate(arrays))
 

@@ -23,13 +23,17 @@ _CONTRACTS = {
 }
 
 
-def check_combination(config: Config) -> None:
+def check_combination(config: Config, training: bool) -> None:
     parts = config.components
     chosen = {group: f"{group}={name}" for group, name in config.names.items()}
     for group, contract in _CONTRACTS.items():
         members = [name for name in vars(contract) if name == "__call__" or not name.startswith("_")]
         if missing := [name for name in members if not hasattr(getattr(parts, group), name)]:
             raise UsageError(f"{chosen[group]} lacks {', '.join(missing)}. See rlcore.contracts.{contract.__name__}.")
+    if not parts.device.available():
+        raise UsageError(f"{chosen['device']} is not available here. Check its driver and torch, or set device=auto.")
+    if not training:
+        return
     for group, meetable in _MEETABLE.items():
         for need in sorted(needs(getattr(parts, group)) - meetable):
             raise UsageError(f"{chosen[group]} needs {need!r}, which nothing provides. {suggest(need, meetable)}")

@@ -81,7 +81,7 @@ class Logger(Protocol):
 
 
 class Device(Protocol):
-    """May support "compile", "flex_attention", "triton" and "cuda_graphs"."""
+    """May support "compile", "flex_attention", "grouped_mm", "triton" and "cuda_graphs"."""
 
     @staticmethod
     def available() -> bool: ...

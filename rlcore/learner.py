@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-import torch
 from tensordict import TensorDict
 
 from rlcore import batches
@@ -56,17 +55,7 @@ class Learner:
             trained["old_logprobs"] = (await self.policy.forward(batch))["logprobs"]
         if self.reference:
             trained["ref_logprobs"] = (await self.reference.forward(batch))["logprobs"]
-        episodes = [(index, episode) for index, group in enumerate(groups) for episode in group.episodes]
-        owners = [index for index, (_, episode) in enumerate(episodes) for _ in episode.trajectories]
-        result = advantage(
-            Scored(
-                groups=groups,
-                rewards=torch.tensor([episode.score.reward for _, episode in episodes], dtype=torch.float32),
-                group=torch.tensor([index for index, _ in episodes]),
-                episode=batches.per_token(batch, torch.tensor(owners)),
-                tokens=trained.copy(),
-            )
-        )
+        result = advantage(Scored.of(groups, batch))
         columns = result if isinstance(result, dict) else {"advantages": result}
         if getattr(columns.get("advantages"), "shape", None) != trained.shape:
             raise RunError(

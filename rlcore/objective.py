@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlcore.batches import per_token
+from rlcore.batches import per_token, to_device
 from rlcore.config.schema import Aggregation
 from rlcore.contracts import Loss, Metrics, needs
 from rlcore.episodes import Group
@@ -23,6 +23,18 @@ class Scored:
     group: Tensor  # [episodes], an index into groups
     episode: Tensor  # [trained tokens], an index into rewards
     tokens: TensorDict  # [trained tokens]: sampler_logprobs, and what the advantage needs
+
+    @classmethod
+    def of(cls, groups: list[Group], batch: TensorDict) -> "Scored":
+        episodes = [(index, episode) for index, group in enumerate(groups) for episode in group.episodes]
+        owners = [index for index, (_, episode) in enumerate(episodes) for _ in episode.trajectories]
+        return cls(
+            groups=groups,
+            rewards=torch.tensor([episode.score.reward for _, episode in episodes], dtype=torch.float32),
+            group=torch.tensor([index for index, _ in episodes]),
+            episode=per_token(batch, torch.tensor(owners)),
+            tokens=batch["trained"].copy(),
+        )
 
 
 @dataclass
@@ -89,7 +101,7 @@ class Objective:
             gap = (tokens.old_logprobs - tokens.sampler_logprobs).abs()
             tokens.log("logprob_gap/mean", gap)
             tokens.log("logprob_gap/max", gap)
-        weights = per_token(batch, batch["sequences", "weight"]).to(logprobs.device, non_blocking=True)
+        weights = to_device(per_token(batch, batch["sequences", "weight"]), logprobs.device)
         loss = (values * weights).sum()
         totals = {name: v.max() if name.endswith("/max") else v.sum() for name, v in tokens.metrics.items()}
         return loss, {**totals, "loss": loss.detach()}
@@ -97,7 +109,7 @@ class Objective:
     def _tokens(self, batch: TensorDict, outputs: TensorDict) -> Tokens:
         logprobs = outputs["logprobs"]
         columns = {**batch["trained"], "sequence": per_token(batch, torch.arange(len(batch["sequences"])))}
-        known = {name: column.to(logprobs.device, non_blocking=True) for name, column in columns.items()}
+        known = {name: to_device(column, logprobs.device) for name, column in columns.items()}
         known.pop("kept", None)
         return Tokens(
             logprobs=logprobs,

@@ -50,7 +50,8 @@ class Cuda:
     @property
     def supports(self) -> set[str]:
         fast = self._is_recent() and find_spec("triton") is not None
-        return {"compile", "flex_attention", "triton", "cuda_graphs"} if fast else set()
+        grouped = {"grouped_mm"} if torch.cuda.get_device_capability()[0] in (9, 10) else set()
+        return {"compile", "flex_attention", "triton", "cuda_graphs", *grouped} if fast else set()
 
     @property
     def dtype(self) -> torch.dtype:

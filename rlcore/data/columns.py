@@ -98,9 +98,9 @@ def _find(dataset: Dataset, setting: str, given: str | None, usual: Sequence[str
     spellings = {str(column).strip().lower(): column for column in dataset.rows[0]}
     for name in [given] if given else usual:
         key = name if name in dataset.rows[0] else spellings.get(name.lower(), name)
-        if key.split(".")[0] in dataset.rows[0] or key in dataset.rows[0]:
-            if any(lookup(row, key) is not None for row in dataset.rows):
-                return key
+        is_column = key in dataset.rows[0] or key.split(".")[0] in dataset.rows[0]
+        if is_column and any(lookup(row, key) is not None for row in dataset.rows):
+            return key
     if given:
         raise UsageError(f"data.{setting}: {dataset.name} has no column {given}. {suggest(given, spellings.values())}")
     return None

@@ -1,0 +1,117 @@
+"""Triton kernels for decoding: one over a prompt for all its samples together, one over a sample's own tokens.
+
+Both keep a running softmax as (top, total, sums): the highest score so far, and the weights and the
+weighted values, each added up relative to that score.
+"""
+# mypy: allow-untyped-defs
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _load(rows, valid, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    columns = tl.arange(0, WIDTH)[None, :]
+    if SIZE == WIDTH:
+        return tl.load(rows[:, None] + columns, valid[:, None], 0.0)
+    else:
+        return tl.load(rows[:, None] + columns, valid[:, None] & (columns < SIZE), 0.0)
+
+
+@triton.jit
+def _store(rows, valid, data, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    columns = tl.arange(0, WIDTH)[None, :]
+    tl.store(rows[:, None] + columns, data, valid[:, None] & (columns < SIZE))
+
+
+@triton.jit
+def _pools(anchor, distances):
+    return anchor + tl.multiple_of(tl.load(distances), 8), anchor + tl.multiple_of(tl.load(distances + 1), 8)
+
+
+@triton.jit
+def _scan(
+    q, top, total, sums, keys, values, pages, begin, end, earliest, scale, HEADS: tl.constexpr,
+    KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr,
+):  # fmt: skip
+    """Adds tokens `begin` to `end` of a span. Each row of `q` sees none before its `earliest`."""
+    for page in range(begin // PAGE, tl.cdiv(end, PAGE)):
+        index = page * PAGE + tl.arange(0, PAGE)
+        slots = (tl.load(pages + page).to(tl.int64) * PAGE + tl.arange(0, PAGE)) * HEADS
+        k = _load(keys + slots * KEY, index < end, KEY, KEY_WIDTH)
+        v = _load(values + slots * VALUE, index < end, VALUE, VALUE_WIDTH)
+        visible = (index[None, :] < end) & (index[None, :] >= earliest[:, None])
+        scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, float("-inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+        total = total * shrink + tl.sum(weights, 1)
+        sums = sums * shrink[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        top = higher
+    return top, total, sums
+
+
+@triton.jit(do_not_specialize=["window"])
+def attend_to_prompts(
+    queries, part_sums, part_stats, anchor, distances, rows, tiles, pages, scale, window,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr,
+):  # fmt: skip
+    """A program for each key head and tile. A tile is some rows with one prompt, and a part of that prompt."""
+    head, tile = tl.program_id(0), tiles + tl.program_id(1) * 6
+    count = tl.load(tile + 1)
+    if count > 0:
+        line = tl.arange(0, LINES)
+        valid, row = line < count * GROUP, tl.load(tile) + line // GROUP
+        at = (row * HEADS + head) * GROUP + line % GROUP
+        earliest = tl.load(rows + row * 6, valid, 2**30) - window + 1
+        keys, values = _pools(anchor, distances)
+        top, total, sums = _scan(
+            _load(queries + at * KEY, valid, KEY, KEY_WIDTH), tl.full([LINES], -1e30, tl.float32),
+            tl.zeros([LINES], tl.float32), tl.zeros([LINES, VALUE_WIDTH], tl.float32),
+            keys + head * KEY, values + head * VALUE, pages + tl.load(tile + 2),
+            tl.maximum(tl.load(tile + 3), tl.min(earliest)), tl.load(tile + 4), earliest, scale,
+            HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE,
+        )  # fmt: skip
+        at = at * PARTS + tl.load(tile + 5)
+        _store(part_sums + at * VALUE, valid, sums, VALUE, VALUE_WIDTH)
+        tl.store(part_stats + at * 2, top, valid)
+        tl.store(part_stats + at * 2 + 1, total, valid)
+
+
+@triton.jit(do_not_specialize=["window"])
+def attend_to_own(
+    queries, new_keys, new_values, out, part_sums, part_stats, anchor, distances, rows, pages, scale, window,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr,
+):  # fmt: skip
+    """A program for each key head and row. It stores the new token, and joins the prompt's parts in."""
+    head, row = tl.program_id(0), tl.program_id(1)
+    earlier, table, parts = tl.load(rows + row * 6 + 1), tl.load(rows + row * 6 + 2), tl.load(rows + row * 6 + 3)
+    line, once = tl.arange(0, LINES), tl.arange(0, 1)
+    valid, at = line < GROUP, (row * HEADS + head) * GROUP + line
+    q = _load(queries + at * KEY, valid, KEY, KEY_WIDTH)
+
+    keys, values = _pools(anchor, distances)
+    keys, values = keys + head * KEY, values + head * VALUE
+    slot = (tl.load(pages + table + earlier // PAGE).to(tl.int64) * PAGE + earlier % PAGE + once) * HEADS
+    k = _load(new_keys + (row * HEADS + head + once) * KEY, once == 0, KEY, KEY_WIDTH)
+    v = _load(new_values + (row * HEADS + head + once) * VALUE, once == 0, VALUE, VALUE_WIDTH)
+    _store(keys + slot * KEY, once == 0, k, KEY, KEY_WIDTH)
+    _store(values + slot * VALUE, once == 0, v, VALUE, VALUE_WIDTH)
+
+    top = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale
+    total, sums = tl.full([LINES], 1.0, tl.float32), tl.zeros([LINES, VALUE_WIDTH], tl.float32) + v.to(tl.float32)
+    for part in range(parts):
+        part_top = tl.load(part_stats + (at * PARTS + part) * 2, valid, 0.0)
+        higher = tl.maximum(top, part_top)
+        weight, shrink = tl.exp(part_top - higher), tl.exp(top - higher)
+        total = total * shrink + weight * tl.load(part_stats + (at * PARTS + part) * 2 + 1, valid, 0.0)
+        added = _load(part_sums + (at * PARTS + part) * VALUE, valid, VALUE, VALUE_WIDTH)
+        sums = sums * shrink[:, None] + weight[:, None] * added
+        top = higher
+    earliest = tl.maximum(earlier - window + 1, 0)
+    top, total, sums = _scan(
+        q, top, total, sums, keys, values, pages + table, earliest, earlier, tl.full([LINES], 0, tl.int32) + earliest,
+        scale, HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE,
+    )  # fmt: skip
+    _store(out + at * VALUE, valid, (sums / total[:, None]).to(out.dtype.element_ty), VALUE, VALUE_WIDTH)

@@ -1,0 +1,173 @@
+"""The rollout's asynchronous face. The model runs on a thread of its own, so the event loop stays free."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rlcore import Generation, Request, RunError
+from rlcore.config import Count, Fraction
+from rlcore.contracts import Bucket, RolloutSetup, supports
+from rlcore_fsdp.engine import FsdpEngine
+from rlcore_fsdp.loading import load_model
+from rlcore_fsdp.native.cache import Cache, pages_for
+from rlcore_fsdp.native.runner import Decoder, TorchRunner
+from rlcore_fsdp.native.scheduler import Scheduler
+from rlcore_fsdp.native.sequence import Sequence
+from rlcore_fsdp.native.unpacked import UnpackedScheduler
+from rlcore_fsdp.probe import probe
+from rlcore_fsdp.transformer import Transformer
+
+_QUIET_TURNS = 8  # of the event loop without a new request, after which the requests so far go in together
+
+
+@dataclass
+class NativeRollout:
+    max_sequences: Count = 512  # decoded at once
+    memory_fraction: Fraction = 0.7  # of the device's free memory, for keys and values at most
+    max_cache_tokens: Count | None = None  # takes the place of memory_fraction
+    compile: bool = True  # where the device can
+    cuda_graphs: bool = True  # likewise
+
+    supports = frozenset({"kept_ids"})
+
+    async def start(self, setup: RolloutSetup) -> None:
+        self._setup, self._version, self._loop = setup, 0, asyncio.get_running_loop()
+        self._answers: dict[Sequence, asyncio.Future[Generation]] = {}
+        self._arriving: list[Sequence] = []
+        self._inbox: deque[list[Sequence]] = deque()
+        self._open, self._interrupted = asyncio.Event(), threading.Event()
+        self._failure: BaseException | None = None
+        self._open.set()
+        self._thread = ThreadPoolExecutor(1, "rlcore-rollout", initializer=setup.device.activate)
+        await self._on_thread(self._load)
+
+    async def generate(self, request: Request) -> Generation:
+        while not self._open.is_set():
+            await self._open.wait()
+        self._check(request)
+        sequence = Sequence(request, self._setup.model.tokenizer, self._version)
+        self._answers[sequence] = answer = self._loop.create_future()
+        self._arriving.append(sequence)
+        if len(self._arriving) == 1:
+            self._submit_when_quiet(0, 0)
+        try:
+            return await answer
+        finally:
+            sequence.done = True  # which also ends a cancelled request
+            del self._answers[sequence]
+
+    async def update_weights(self, buckets: Iterable[Bucket], version: int) -> None:
+        if not self._shares_weights:
+            await self._on_thread(self._transformer.names.refill, self._transformer.model, buckets)
+        self._version = version
+
+    async def pause(self) -> None:
+        self._open.clear()
+        self._interrupted.set()
+        self._submit()
+        await self._on_thread(self._interrupted.clear)
+
+    async def resume(self) -> None:
+        self._open.set()
+
+    async def sleep(self) -> None:
+        await self._on_thread(self._scheduler.release_memory)
+
+    async def wake(self) -> None:
+        pass  # the cache grows with the first requests
+
+    async def close(self) -> None:
+        if hasattr(self, "_thread"):
+            await self.pause()
+            self._thread.shutdown()
+            for name in ("_thread", "_scheduler", "_transformer", "_setup"):
+                vars(self).pop(name, None)
+
+    def _load(self) -> None:
+        setup = self._setup
+        device, engine = setup.device, setup.engine
+        self._shares_weights = isinstance(engine, FsdpEngine) and engine.transformer.dtype == setup.dtype
+        if isinstance(engine, FsdpEngine) and self._shares_weights:
+            self._transformer = engine.transformer
+        else:
+            model = load_model(setup.model.settings, setup.dtype).to(device.activate()).requires_grad_(False)
+            self._transformer = Transformer(model, device, setup.dtype)
+            probe(self._transformer)
+        self._scheduler = self._new_scheduler(self._transformer)
+
+    def _new_scheduler(self, transformer: Transformer) -> Scheduler | UnpackedScheduler:
+        if not transformer.packs:
+            return UnpackedScheduler(transformer, self.max_sequences, self._interrupted)
+        device, cache = self._setup.device, Cache(transformer)
+        compiled = self.compile and supports(device, "compile")
+        decode: Decoder
+        decode = prefill = TorchRunner(transformer, cache, compiled)
+        if supports(device, "triton"):
+            from rlcore_fsdp.native.triton_decoder import TritonDecoder
+
+            graphs = self.cuda_graphs and supports(device, "cuda_graphs") and transformer.is_static
+            decode = TritonDecoder(transformer, cache, self.max_sequences, compiled, graphs)
+
+        def page_budget() -> int:
+            if self.max_cache_tokens:
+                return pages_for(self.max_cache_tokens)
+            return int(self.memory_fraction * (cache.size + device.memory()[0] / cache.page_bytes))
+
+        return Scheduler(transformer, cache, prefill, decode, page_budget, self.max_sequences, compiled)
+
+    def _check(self, request: Request) -> None:
+        if self._failure:
+            raise self._failure
+        ids, vocabulary = request.token_ids, self._transformer.config.vocab_size
+        if not len(ids) or request.sampling.max_new_tokens < 1:
+            raise RunError("A request needs a token to start from, and max_new_tokens of 1 or more.")
+        if ids.min() < 0 or ids.max() >= vocabulary:
+            raise RunError(f"A prompt has a token id outside the model's {vocabulary}. Use the model's own tokenizer.")
+
+    def _submit_when_quiet(self, seen: int, turns: int) -> None:
+        """Rounding depends on what shares a batch, so that must not depend on a race between threads."""
+        if len(self._arriving) > seen:
+            self._loop.call_soon(self._submit_when_quiet, len(self._arriving), 0)
+        elif turns < _QUIET_TURNS:
+            self._loop.call_soon(self._submit_when_quiet, seen, turns + 1)
+        elif self._arriving:
+            self._submit()
+
+    def _submit(self) -> None:
+        if self._arriving:
+            self._inbox.append(self._arriving)
+            self._arriving = []
+            self._thread.submit(self._work)
+
+    @torch.no_grad()
+    def _work(self) -> None:
+        scheduler = self._scheduler
+        try:
+            while not self._failure and (self._inbox or scheduler.busy):
+                while self._inbox:
+                    scheduler.add(self._inbox.popleft())
+                if ended := scheduler.abort() if self._interrupted.is_set() else scheduler.step():
+                    self._loop.call_soon_threadsafe(self._answer, ended)
+        except BaseException as error:
+            self._failure = error
+        if self._failure:
+            self._loop.call_soon_threadsafe(self._fail, self._failure)
+
+    def _answer(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if (answer := self._answers.get(sequence)) and not answer.done():
+                answer.set_result(sequence.output)
+
+    def _fail(self, error: BaseException) -> None:
+        for answer in self._answers.values():
+            if not answer.done():
+                answer.set_exception(error)
+
+    async def _on_thread(self, function: Callable[..., Any], *args: Any) -> Any:
+        return await asyncio.wrap_future(self._thread.submit(function, *args))

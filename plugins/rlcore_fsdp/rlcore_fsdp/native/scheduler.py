@@ -1,0 +1,183 @@
+"""Continuous batching: each step admits what fits, decodes a token for every sequence, and lets finished ones go."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rlcore import RunError
+from rlcore.batches import to_device
+from rlcore_fsdp.native.cache import PAGE, Cache, Span, pages_for
+from rlcore_fsdp.native.paged_attention import Block
+from rlcore_fsdp.native.runner import Decoder, Flight
+from rlcore_fsdp.native.sampling import sample
+from rlcore_fsdp.native.sequence import Sequence
+from rlcore_fsdp.transformer import Transformer
+
+_PREFILL_TOKENS = 8192  # a forward pass
+
+
+@dataclass(eq=False)
+class _Group:
+    """The running samples of a prompt. Its last token is each sample's first own one, so all start alike."""
+
+    prompt: Span
+    own: dict[Sequence, Span] = field(default_factory=dict)
+
+
+@dataclass
+class Scheduler:
+    transformer: Transformer
+    cache: Cache
+    prefill: Decoder
+    decode: Decoder
+    page_budget: Callable[[], int]
+    max_sequences: int
+    compiled: bool
+
+    def __post_init__(self) -> None:
+        self._waiting: deque[Sequence] = deque()
+        self._groups: dict[bytes, _Group] = {}
+        self._running: dict[Sequence, bytes] = {}  # oldest first, each with its group's key
+        self._flying: dict[Sequence, int] = {}  # with their rows in the flight
+        self._flight: Flight | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, sequences: list[Sequence]) -> None:
+        """Grows the cache to what all could need at their longest, within the budget."""
+        self._waiting += sequences
+        everyone = [*self._running, *self._waiting]
+        prompts = {_key(sequence): len(sequence.request.token_ids) - 1 for sequence in everyone}
+        own = sorted(pages_for(sequence.sampling.max_new_tokens) for sequence in everyone)
+        shared = sorted(map(pages_for, prompts.values()))
+        needed = sum(own[-self.max_sequences :]) + sum(shared[-self.max_sequences :])
+        if needed > self.cache.size:
+            size = min(max(needed, self.cache.size * 3 // 2), self.page_budget())
+            if size > self.cache.size:
+                self.cache.grow(size)
+
+    def step(self) -> list[Sequence]:
+        """Returns the sequences that are done."""
+        finished = self._land() if self._lacks_pages() else []
+        while self._lacks_pages():  # the youngest yields its pages, and is computed again later
+            youngest = next(reversed(self._running))
+            self._leave(youngest)
+            self._waiting.appendleft(youngest)
+        finished += self._admit()
+        rows, flight = self._launch()
+        finished += self._land()
+        self._flying, self._flight = rows, flight
+        # An accelerator works on this step while the host deals with the one before.
+        return finished + self._land() if self.transformer.device.type == "cpu" else finished
+
+    def abort(self) -> list[Sequence]:
+        ended = [*self._land(), *self._running, *self._waiting]
+        for sequence in list(self._running):
+            self._leave(sequence)
+        self._waiting.clear()
+        return ended
+
+    def release_memory(self) -> None:
+        self.cache.clear()
+
+    def _lacks_pages(self) -> bool:
+        """For the next token of every running sequence."""
+        free = len(self.cache.free)
+        pairs = (pair for group in self._groups.values() for pair in group.own.items())
+        return free < len(self._running) and free < sum(s.length % PAGE == 0 and _goes_on(q, s) for q, s in pairs)
+
+    def _admit(self) -> list[Sequence]:
+        """Returns the sequences that were cancelled while they waited."""
+        cancelled, work, taken = [], [], 0
+        while self._waiting and len(self._running) < self.max_sequences:
+            sequence = self._waiting[0]
+            if sequence.done:
+                cancelled.append(self._waiting.popleft())
+                continue
+            ids, key = sequence.request.token_ids, _key(sequence)
+            own = np.append(ids[-1], sequence.output.token_ids[:-1])[: len(sequence.output.token_ids)]
+            prompt = ids[:0] if key in self._groups else ids[:-1]
+            # A page to spare for each keeps a newcomer from pushing another out at once.
+            if pages_for(len(prompt)) + pages_for(len(own) + 1) + len(self._running) + taken > len(self.cache.free):
+                if self._running:
+                    break
+                raise RunError(
+                    f"A sequence of {len(ids) + len(own)} tokens does not fit into the rollout's cache of "
+                    f"{self.cache.size * PAGE}. Raise rollout.memory_fraction, or lower rollout.max_new_tokens."
+                )
+            group = self._groups.setdefault(key, _Group(Span(0)))
+            group.own[self._waiting.popleft()] = span = Span(len(ids) - 1)
+            self._running[sequence] = key
+            taken += pages_for(len(prompt)) + pages_for(len(own))
+            work += [job for job in ((Span(0), group.prompt, prompt), (group.prompt, span, own)) if len(job[2])]
+        self._fill(work)
+        return cancelled
+
+    def _fill(self, work: list[tuple[Span, Span, np.ndarray]]) -> None:
+        """Caches the tokens of each span, which comes after the span before it."""
+        pending = deque(work)
+        while pending:
+            blocks, parts, room = [], [], _PREFILL_TOKENS
+            while pending and (not blocks or len(pending[0][2]) <= room):
+                before, span, tokens = pending.popleft()
+                if len(tokens) > room:
+                    pending.appendleft((before, span, tokens[room:]))
+                parts.append(tokens[:room])
+                self.cache.extend(span, len(parts[-1]))
+                blocks.append(Block(before, [span], len(parts[-1])))
+                room -= len(parts[-1])
+            self.prefill(to_device(np.concatenate(parts).astype(np.int64), self.transformer.device), blocks)
+
+    def _launch(self) -> tuple[dict[Sequence, int], Flight | None]:
+        rows: list[Sequence] = []
+        blocks, indices, size = [], [], self.decode.rows_per_block
+        for group in self._groups.values():
+            spans = []
+            for sequence, span in group.own.items():
+                if _goes_on(sequence, span):
+                    rows.append(sequence)
+                    spans.append(span)
+                    indices.append(span.length)
+                    self.cache.extend(span, 1)
+            blocks += [Block(group.prompt, spans[start : start + size], 1) for start in range(0, len(spans), size)]
+        if not rows:
+            return {}, None
+        flying, device = self._flying, self.transformer.device
+        last = [~flying[s] if s in flying else (s.output.token_ids or s.request.token_ids)[-1] for s in rows]
+        ids = self._flight.continued(last) if self._flight else to_device(np.array(last, np.int64), device)
+        logits = self.transformer.head.logits(self.decode(ids, blocks))
+        samples = sample(logits, [s.sampling for s in rows], [s.request.seed for s in rows], indices, self.compiled)
+        return {sequence: row for row, sequence in enumerate(rows)}, Flight(samples)
+
+    def _land(self) -> list[Sequence]:
+        finished = []
+        if self._flight:
+            ids, logprobs, kept = self._flight.land()
+            for sequence, row in self._flying.items():
+                if sequence in self._running:  # else it stopped while this step was under way
+                    if not sequence.done:
+                        sequence.append(ids[row], logprobs[row], kept.get(row))
+                    if sequence.done:
+                        self._leave(sequence)
+                        finished.append(sequence)
+        self._flying, self._flight = {}, None
+        return finished
+
+    def _leave(self, sequence: Sequence) -> None:
+        key = self._running.pop(sequence)
+        group = self._groups[key]
+        self.cache.release(group.own.pop(sequence))
+        if not group.own:
+            self.cache.release(self._groups.pop(key).prompt)
+
+
+def _key(sequence: Sequence) -> bytes:
+    return sequence.request.token_ids.tobytes()
+
+
+def _goes_on(sequence: Sequence, span: Span) -> bool:
+    return span.length < sequence.sampling.max_new_tokens

@@ -1,0 +1,125 @@
+"""Decodes with the Triton kernels, as one captured graph for each size of batch where that is possible."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from rlcore.batches import to_device
+from rlcore_fsdp.native import kernels
+from rlcore_fsdp.native.cache import PAGE, Cache, pages_for
+from rlcore_fsdp.native.paged_attention import Block, forward
+from rlcore_fsdp.transformer import Transformer
+
+_FIELDS = 6  # of a row or a tile in the tables below, as the kernels read them
+_PARTS = 8  # into which a prompt is cut at most, so that a few long ones still fill the device
+_BUSY_TILES = 32  # enough for that
+_NO_WINDOW = 2**30
+
+
+class TritonDecoder:
+    def __init__(self, transformer: Transformer, cache: Cache, max_rows: int, compiled: bool, graphs: bool) -> None:
+        self._transformer, self._cache, self._compiled = transformer, cache, compiled
+        group = max(shape.heads // shape.key_heads for shape in transformer.attention_shapes)
+        self.rows_per_block = min(16, max(64 // group, 1))
+        self._capacity = max(_padded(max_rows), _BUSY_TILES)
+        self._ids = torch.zeros(self._capacity, dtype=torch.long, device=transformer.device)
+        self._tables = self._ids.new_zeros(0, dtype=torch.int32)
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._capturing = (torch.cuda.Stream(), torch.cuda.graph_pool_handle()) if graphs else None
+
+    def __call__(self, ids: Tensor, blocks: list[Block]) -> Tensor:
+        """The hidden states of one new token for each span of the blocks."""
+        tables, size = self._describe(blocks), _padded(len(ids))
+        if len(tables) > len(self._tables):
+            self._tables = self._tables.new_zeros(2 * len(tables) + 2**18)
+            self._stale, self._graphs = self._graphs, {}  # kept, so that their memory pool lives on
+        self._tables[: len(tables)] = to_device(tables, ids.device)
+        self._ids[: len(ids)] = ids
+        if not self._capturing:
+            return self._forward(size)[: len(ids)]
+        if size not in self._graphs:
+            self._graphs[size] = self._capture(size, *self._capturing)
+        graph, hidden = self._graphs[size]
+        graph.replay()
+        return hidden[: len(ids)]
+
+    def _describe(self, blocks: list[Block]) -> np.ndarray:
+        """Rows, tiles and page numbers, in one array. Rows of zeros pad the batch, and write to page 0."""
+        rows: list[tuple[int, ...]] = []  # position, earlier own tokens, start in pages, parts
+        tiles: list[tuple[int, ...]] = []  # first row, rows, start in pages, begin, end, part
+        pages, most_parts = [0], min(max(_BUSY_TILES // len(blocks), 1), _PARTS)
+        for block in blocks:
+            length = block.prompt.length
+            stride = max(-(-pages_for(length) // most_parts), 2) * PAGE
+            begins = range(0, length, stride)
+            for part, begin in enumerate(begins):
+                tiles.append((len(rows), len(block.spans), len(pages), begin, min(begin + stride, length), part))
+            pages += block.prompt.pages
+            for span in block.spans:
+                rows.append((length + span.length - 1, span.length - 1, len(pages), len(begins), 0, 0))
+                pages += span.pages
+        head = np.zeros((2, self._capacity, _FIELDS), np.int32)
+        head[0, : len(rows)] = rows
+        head[1, : len(tiles)] = np.reshape(tiles, (-1, _FIELDS))
+        return np.concatenate([head.ravel(), np.array(pages, np.int32)])
+
+    def _forward(self, size: int) -> Tensor:
+        positions = self._tables[: size * _FIELDS : _FIELDS].long()
+        return forward(self._transformer, self._ids[:size], positions, self._attend, self._compiled)
+
+    def _capture(self, size: int, stream: torch.cuda.Stream, pool: tuple) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            self._forward(size)  # compiles. Storing a token twice does no harm.
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+            hidden = self._forward(size)
+            graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+        return graph, hidden
+
+    def _attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
+        (size, heads, key), (_, key_heads, value) = queries.shape, values.shape
+        rows, tiles, pages = self._tables.tensor_split([self._capacity * _FIELDS, 2 * self._capacity * _FIELDS])
+        out = queries.new_empty(size, heads, value)
+        parts = [queries.new_empty(size, heads, _PARTS, width, dtype=torch.float32) for width in (value, 2)]
+        common = (*parts, self._cache.anchor, self._cache.distances[layer], rows)
+        group, window = heads // key_heads, window or _NO_WINDOW
+        shape = (key_heads, group, key, _width(key), value, _width(value), PAGE, _PARTS)
+        page_bytes = PAGE * (_width(key) + _width(value)) * queries.itemsize
+        stages = 2 if page_bytes <= 2**15 else 1  # what fits into the smallest shared memory
+        kernels.attend_to_prompts[key_heads, max(size, _BUSY_TILES)](
+            queries,
+            *common,
+            tiles,
+            pages,
+            scale,
+            window,
+            *shape,
+            _width(self.rows_per_block * group),
+            num_stages=stages,
+        )
+        kernels.attend_to_own[key_heads, size](
+            queries,
+            keys,
+            values,
+            out,
+            *common,
+            pages,
+            scale,
+            window,
+            *shape,
+            _width(group),
+            num_warps=2,
+            num_stages=stages,
+        )
+        return out
+
+
+def _padded(rows: int) -> int:
+    return max(next_power_of_2(rows), 8) if rows <= 32 else -(-rows // 32) * 32
+
+
+def _width(size: int) -> int:
+    return max(next_power_of_2(size), 16)  # as tl.dot needs

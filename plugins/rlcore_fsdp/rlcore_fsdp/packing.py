@@ -1,0 +1,45 @@
+"""Packs sequences into one row as a prefix tree, so that what they share is computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Tokens in depth-first order. Token i attends to token j where j <= i < ends[j]."""
+
+    ids: Ints
+    positions: Ints
+    ends: Ints
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def padded(self, size: int) -> "Tree":
+        """With more tokens, each of which sees only itself."""
+        zeros = np.zeros(size - len(self), np.int64)
+        ends = np.arange(len(self), size) + 1
+        return Tree(np.append(self.ids, zeros), np.append(self.positions, zeros), np.append(self.ends, ends))
+
+
+def pack(sequences: Sequence[NDArray[np.integer]]) -> tuple[Tree, list[Ints]]:
+    """The tree, and where each sequence's tokens are in it."""
+    ids, positions, ends = (np.zeros(sum(map(len, sequences)), np.int64) for _ in range(3))
+    paths: dict[int, Ints] = {}
+    size, path = 0, ids[:0]
+    # In sorted order, a sequence shares no more with any earlier one than with the one just before it.
+    for index in sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes()):
+        sequence = sequences[index]
+        overlap = min(len(path), len(sequence))
+        shared = int(np.append(ids[path[:overlap]] != sequence[:overlap], True).argmax())
+        new = np.arange(size, size + len(sequence) - shared)
+        ids[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
+        size += len(new)
+        paths[index] = path = np.append(path[:shared], new)
+        ends[path] = size
+    return Tree(ids[:size], positions[:size], ends[:size]), [paths[index] for index in range(len(sequences))]

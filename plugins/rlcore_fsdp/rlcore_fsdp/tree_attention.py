@@ -1,0 +1,93 @@
+"""Attention over a prefix tree: flex_attention where the device has it, and plain torch elsewhere."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from rlcore.batches import to_device
+from rlcore.compiling import many_variants
+from rlcore_fsdp.attention import masked_attention
+from rlcore_fsdp.packing import Tree
+
+_BLOCK = 128  # tokens
+
+
+class BlockedAttention:
+    """A block of queries at a time, against the keys that any of them sees."""
+
+    def __init__(self, tree: Tree, device: torch.device, window: int | None) -> None:
+        self.blocks = []
+        for start in range(0, len(tree), _BLOCK):
+            queries = np.arange(start, min(start + _BLOCK, len(tree)))[:, None]
+            keys = np.flatnonzero(tree.ends[: start + _BLOCK] > start)
+            visible = (keys <= queries) & (queries < tree.ends[keys])
+            if window:
+                visible &= tree.positions[queries] - tree.positions[keys] < window
+            seen = visible.any(0)
+            self.blocks.append((to_device(keys[seen], device), to_device(visible[:, seen], device)))
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        parts = [
+            masked_attention(block, keys.index_select(2, seen), values.index_select(2, seen), scale, visible)
+            for block, (seen, visible) in zip(queries.split(_BLOCK, 2), self.blocks, strict=True)
+        ]
+        return torch.cat(parts, 1)
+
+
+class FlexAttention:
+    """Holds only plain tensors, so that a layer compiled around it serves trees of every size."""
+
+    @staticmethod
+    def padded(tree: Tree) -> Tree:
+        return tree.padded(max(-(-len(tree) // _BLOCK), 2) * _BLOCK)  # one block would compile apart
+
+    def __init__(self, tree: Tree, device: torch.device, window: int | None) -> None:
+        ends, positions = tree.ends.reshape(-1, _BLOCK), tree.positions.reshape(-1, _BLOCK)
+        key = np.arange(len(ends))
+        query = key[:, None]
+        some = (key <= query) & (ends.max(1) > query * _BLOCK)
+        full = (key < query) & (ends.min(1) >= (query + 1) * _BLOCK)
+        if window:
+            some &= positions.min(1)[:, None] - positions.max(1) < window
+            full &= positions.max(1)[:, None] - positions.min(1) < window
+
+        def dynamic(array: np.ndarray, *dims: int) -> Tensor:
+            tensor = to_device(np.ascontiguousarray(array, np.int32), device)
+            for dim in dims:
+                torch._dynamo.maybe_mark_dynamic(tensor, dim)
+            return tensor
+
+        self.window, self.ends, self.positions = window, dynamic(tree.ends, 0), dynamic(tree.positions, 0)
+        self.tables: list[Tensor] = []  # in the order of BlockMask's arguments
+        for blocks in (some & ~full, full, (some & ~full).T, full.T):
+            listed = np.argsort(~blocks, axis=1, kind="stable")
+            self.tables += [dynamic(blocks.sum(1)[None, None], 2), dynamic(listed[None, None], 2, 3)]
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self._attend(queries, keys, values, scale)
+        for tensor in (queries, keys, values):
+            torch._dynamo.maybe_mark_dynamic(tensor, 2)
+        with many_variants():  # flex_attention has no kernel until it is compiled
+            return _compiled()(self, queries, keys, values, scale)
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        window, ends, positions = self.window, self.ends, self.positions
+
+        def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            ancestor = (key <= query) & (query < ends[key])
+            return ancestor & (positions[query] - positions[key] < window) if window else ancestor
+
+        mask = BlockMask((queries.shape[2], keys.shape[2]), *self.tables, (_BLOCK, _BLOCK), visible)  # type: ignore
+        options: Any = {"IS_DIVISIBLE": True}  # which the compiler cannot tell of a dynamic size
+        out = flex_attention(queries, keys, values, None, mask, scale, enable_gqa=True, kernel_options=options)
+        return out.transpose(1, 2)
+
+
+@functools.cache
+def _compiled() -> Any:
+    return torch.compile(FlexAttention._attend, dynamic=False)

@@ -1,0 +1,34 @@
+"""A conformance suite for each contract. Subclass one under a name that pytest collects:
+
+class TestScaled(rlcore.testing.LossSuite):
+    component = Scaled(scale=2)
+"""
+
+import pkgutil
+
+import pytest
+
+pytest.register_assert_rewrite(*(f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)))
+
+from rlcore.testing.algorithms import AdvantageSuite, AgentSuite, LossSuite, RewardManagerSuite, SamplerSuite
+from rlcore.testing.engines import EngineSuite
+from rlcore.testing.models import ARCHITECTURES, tiny_model
+from rlcore.testing.rollouts import RolloutSuite
+from rlcore.testing.runtime import CheckpointFormatSuite, DeviceSuite, LauncherSuite, LoggerSuite, SourceSuite
+
+__all__ = [
+    "ARCHITECTURES",
+    "AdvantageSuite",
+    "AgentSuite",
+    "CheckpointFormatSuite",
+    "DeviceSuite",
+    "EngineSuite",
+    "LauncherSuite",
+    "LoggerSuite",
+    "LossSuite",
+    "RewardManagerSuite",
+    "RolloutSuite",
+    "SamplerSuite",
+    "SourceSuite",
+    "tiny_model",
+]

@@ -1,0 +1,130 @@
+"""The contracts of losses, advantages, agents, reward managers and samplers."""
+
+import asyncio
+import math
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rlcore import batches
+from rlcore.concurrency import gather
+from rlcore.config import ModelConfig
+from rlcore.episodes import Generation, Group, Prompt, Request, Sampling
+from rlcore.model import Model
+from rlcore.objective import Objective, Scored, sequence_weights
+from rlcore.policy import Policy
+from rlcore.testing.base import Suite, ragged_groups
+from rlcore.testing.models import tiny_model
+
+
+def _batch(groups: list[Group]) -> TensorDict:
+    """With every tensor that a loss or an advantage may need."""
+    batch = batches.collate(groups)
+    index = torch.arange(len(batch["trained"]))
+    for shift, name in enumerate(("old_logprobs", "ref_logprobs", "sampler_logprobs")):
+        batch["trained", name] = -2 + index.cos() + 0.3 * (index * (shift + 2)).sin()
+    return batch
+
+
+class LossSuite(Suite):
+    def test_gradient_is_finite_and_not_zero(self) -> None:
+        gradient = self._gradient([list(range(12))])
+        assert gradient.isfinite().all()
+        assert gradient.any()
+
+    def test_gradient_is_the_same_in_any_micro_batches(self) -> None:
+        whole = self._gradient([list(range(12))])
+        for size in (1, 2, 4):
+            torch.testing.assert_close(self._gradient(np.arange(12).reshape(-1, size).tolist()), whole)
+
+    def _gradient(self, selections: list[list[int]]) -> Tensor:
+        batch = _batch(ragged_groups())
+        batch["sequences", "weight"] = sequence_weights(batch["sequences", "trained"], "token-mean")
+        batch["trained", "advantages"] = batches.per_token(batch, torch.arange(12.0).cos())
+        logprobs = (-2 + torch.arange(len(batch["trained"])).cos()).requires_grad_()
+        parts = batches.split(batch, selections)
+        for part, values in zip(parts, logprobs.split([len(part["trained"]) for part in parts]), strict=True):
+            loss, _ = Objective(self.fresh())(part, TensorDict({"logprobs": values, "entropy": -values}))
+            loss.backward(retain_graph=True)
+        assert logprobs.grad is not None
+        return logprobs.grad
+
+
+class AdvantageSuite(Suite):
+    def test_gives_a_finite_value_for_each_trained_token(self) -> None:
+        groups = ragged_groups()
+        for episode in groups[1].episodes:
+            episode.score.reward = 0.1
+        del groups[2].episodes[1:]  # as when the others have failed
+        assert self._advantages(groups).isfinite().all()
+
+    def test_higher_reward_gives_higher_advantage(self) -> None:
+        groups = ragged_groups(responses=(1, 1, 1, 1))
+        before = self._advantages(groups)[0]
+        groups[0].episodes[0].score.reward = 5.0
+        assert self._advantages(groups)[0] > before
+
+    def _advantages(self, groups: list[Group]) -> Tensor:
+        batch = _batch(groups)
+        result = self.fresh()(Scored.of(groups, batch))
+        advantages = result["advantages"] if isinstance(result, dict) else result
+        assert advantages.shape == batch["trained"].shape
+        return advantages
+
+
+class AgentSuite(Suite):
+    def test_trains_on_exactly_the_sampled_tokens_within_the_budget(self, tmp_path: Path) -> None:
+        tokenizer, sampled = Model.open(ModelConfig(str(tiny_model(tmp_path)))).tokenizer, list[int]()
+
+        async def answer(request: Request) -> Generation:
+            """Is interrupted after six tokens, as by a weight update."""
+            budget = request.sampling.max_new_tokens
+            ids = np.random.default_rng(request.seed).integers(2, 258, min(budget, 6)).tolist()
+            sampled.extend(ids)
+            return Generation(ids, [-i / 100 for i in ids], [0] * len(ids), "abort" if budget > 6 else "length")
+
+        messages = [{"role": "user", "content": "Hello"}]
+        ids = np.array(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"], np.int32)
+        prompt = Prompt(ids, {"prompt": messages}, content=messages, messages=messages)
+        episode = asyncio.run(self.fresh()(prompt, Policy(answer, tokenizer, Sampling(10), 1024, seed=0)))
+        assert 0 < len(sampled) <= 10
+        assert [i for t in episode.trajectories for i in t.token_ids[t.trained]] == sampled
+        np.testing.assert_allclose(np.concatenate([t.logprobs for t in episode.trajectories]), np.divide(sampled, -100))
+
+
+class RewardManagerSuite(Suite):
+    groups: ClassVar[list[Group]] = ragged_groups(responses=(7, 3, 9))  # "7" is the answer
+
+    def test_scores_each_episode_alike_alone_and_concurrently(self) -> None:
+        async def rewards() -> tuple[list[list[float]], ...]:
+            manager = self.fresh()
+            manager.prepare([group.prompt for group in self.groups], 1)
+            try:
+                runs = [await manager.score(g) for g in self.groups], await gather(map(manager.score, self.groups))
+            finally:
+                await manager.close()
+            return tuple([[score.reward for score in scores] for scores in run] for run in runs)
+
+        alone, together = asyncio.run(rewards())
+        assert alone == together
+        assert list(map(len, alone)) == [len(group.episodes) for group in self.groups]
+        assert all(math.isfinite(reward) for rewards in alone for reward in rewards)
+
+
+class SamplerSuite(Suite):
+    def test_draws_as_many_rows_as_asked_and_the_same_for_one_seed(self) -> None:
+        groups = ragged_groups([3] * 7)
+        runs = []
+        for sampler in (self.fresh(), self.fresh()):
+            sampler.start([group.prompt for group in groups], 5)
+            runs.append(drawn := list[int]())
+            for count in (3, 5, 20):
+                drawn += sampler.draw(count)
+                sampler.observe([groups[index] for index in drawn[-count:]])
+        assert runs[0] == runs[1]
+        assert len(runs[0]) == 28
+        assert set(runs[0]) <= set(range(7))

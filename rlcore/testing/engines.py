@@ -1,0 +1,133 @@
+"""The engine contract."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rlcore import batches
+from rlcore.config import ModelConfig, OptimConfig
+from rlcore.contracts import Bucket, Engine, EngineSetup, supports
+from rlcore.episodes import Group
+from rlcore.objective import Objective, Tokens, sequence_weights
+from rlcore.testing.base import ModelSuite, ragged_groups, trajectories_of
+from rlcore.testing.oracle import Oracle, assert_tensors_agree
+
+_OPTIM = OptimConfig(lr=1e-2, eps=1e-3, weight_decay=0.1, clip_grad=0.05)
+
+
+@dataclass
+class _Loss:
+    needs: tuple[str, ...] = ()
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        return -tokens.advantages * tokens.logprobs - (0 if tokens.entropy is None else 0.3 * tokens.entropy)
+
+
+class EngineSuite(ModelSuite):
+    @contextmanager
+    def started(self, folder: Path, optim: OptimConfig | None = _OPTIM) -> Iterator[Engine]:
+        with closing(self.fresh()) as engine:
+            engine.start(EngineSetup(ModelConfig(str(folder)), self.device, self.dtype, optim))
+            yield engine
+
+    def test_gradient_is_that_of_a_padded_forward_pass(self, each_model: Path) -> None:
+        self._compare(each_model, ragged_groups(temperature=0.6), [list(range(12))])
+
+    @pytest.mark.parametrize("size", [1, 2])
+    def test_gradient_is_the_same_in_any_micro_batches(self, model: Path, size: int) -> None:
+        self._compare(model, ragged_groups(), [[], *np.arange(12).reshape(-1, size).tolist()])
+
+    def test_gradient_over_kept_ids(self, model: Path) -> None:
+        if not supports(self.component, "kept_ids"):
+            pytest.skip("kept_ids is not declared")
+        groups, draw = ragged_groups(temperature=0.8), np.random.default_rng(1)
+        for t in trajectories_of(groups):
+            t.kept_ids = [np.union1d(draw.integers(0, 258, i % 7), i).astype(np.int32) for i in t.token_ids[t.trained]]
+        self._compare(model, groups, [[0, 5, 6], [1, 2, 3, 4, 7, 8, 9, 10, 11]])
+
+    def test_frozen_model_scores_tokens_in_order(self, model: Path) -> None:
+        groups = ragged_groups()
+        with self.started(model, None) as engine:
+            outputs = torch.cat(engine.forward(batches.split(_batch(groups), [[0, 1], [], list(range(2, 12))])))
+        for name, expected in zip(("logprobs", "entropy"), Oracle(model).score(trajectories_of(groups)), strict=True):
+            self.assert_logprobs_agree(outputs[name], expected)
+
+    def test_weights_are_those_of_the_files_in_bounded_buckets(self, each_model: Path) -> None:
+        with self.started(each_model) as engine:
+            assert all(len(b) == 1 or sum(t.nbytes for t in b.values()) <= 20000 for b in engine.weights(20000))
+            found = _joined(engine.weights(20000))
+        assert_tensors_agree(found, Oracle(each_model).weights(), 0 if self.dtype == torch.float32 else 2**-8)
+
+    def test_steps_are_those_of_adamw_with_clipping(self, model: Path) -> None:
+        groups, oracle = ragged_groups(), Oracle(model)
+        before, parameters = oracle.weights(), list(oracle.model.parameters())
+        decays = [{"params": [p], "weight_decay": _OPTIM.weight_decay * (p.ndim > 1)} for p in parameters]
+        adam = torch.optim.AdamW(decays, 0.02, _OPTIM.betas, _OPTIM.eps)
+        with self.started(model) as engine:
+            for _ in range(2):
+                engine.forward_backward([_batch(groups)], self._objective())
+                adam.zero_grad()
+                self._oracle_loss(oracle, groups).backward()
+                norm = torch.nn.utils.clip_grad_norm_(parameters, _OPTIM.clip_grad).item()
+                adam.step()
+                assert engine.step(0.02) == pytest.approx(norm, self._tolerance)
+            found = _joined(engine.weights(2**20))
+        expected = oracle.weights() if self.dtype == torch.float32 else None
+        if expected:
+            changes = [{name: after[name] - before[name] for name in before} for after in (found, expected)]
+            assert_tensors_agree(changes[0], changes[1], 1e-3)
+        else:
+            assert_tensors_agree(found, oracle.weights(), 0.01)
+
+    def test_gradient_that_is_not_finite_changes_nothing(self, model: Path) -> None:
+        batch = _batch(ragged_groups())
+        batch["trained", "advantages"][3] = math.nan
+        with self.started(model) as engine:
+            before = _joined(engine.weights(2**20))
+            engine.forward_backward([batch], self._objective())
+            assert not math.isfinite(engine.step(0.01))
+            assert_tensors_agree(_joined(engine.weights(2**20)), before, 0)
+            engine.forward_backward([_batch(ragged_groups())], self._objective())
+            assert math.isfinite(engine.step(0.01))
+
+    @property
+    def _tolerance(self) -> float:
+        return 1e-5 if self.dtype == torch.float32 else 0.25
+
+    def _objective(self) -> Objective:
+        return Objective(_Loss(("entropy",) if supports(self.component, "entropy") else ()))
+
+    def _oracle_loss(self, oracle: Oracle, groups: list[Group]) -> Tensor:
+        logprobs, entropy = oracle.score(trajectories_of(groups), groups[0].temperature)
+        bonus = 0.3 * entropy if supports(self.component, "entropy") else 0
+        return (-_batch(groups)["trained", "advantages"] * logprobs - bonus).mean()
+
+    def _compare(self, folder: Path, groups: list[Group], selections: list[list[int]]) -> None:
+        oracle = Oracle(folder)
+        loss = self._oracle_loss(oracle, groups)
+        loss.backward()
+        with self.started(folder) as engine:
+            totals = engine.forward_backward(batches.split(_batch(groups), selections), self._objective())
+            assert_tensors_agree(_joined(engine.gradients(2**20)), oracle.gradients(), self._tolerance)
+        assert sum(part.get("loss", 0) for part in totals) == pytest.approx(loss.item(), self._tolerance)
+
+
+def _batch(groups: list[Group]) -> TensorDict:
+    batch = batches.collate(groups)
+    batch["trained", "advantages"] = torch.arange(len(batch["trained"])).sin()
+    batch["sequences", "weight"] = sequence_weights(batch["sequences", "trained"], "token-mean")
+    return batch
+
+
+def _joined(buckets: Iterable[Bucket]) -> dict[str, Tensor]:
+    pairs = [(name, tensor.to("cpu", copy=True)) for bucket in buckets for name, tensor in bucket.items()]
+    assert len(pairs) == len(dict(pairs)), "a name comes twice"
+    return dict(pairs)

@@ -1,0 +1,61 @@
+"""What the suites compare with: transformers' plain forward pass, in fp32 on the CPU, with whole logits."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+
+from rlcore.episodes import Trajectory
+
+
+class Oracle:
+    def __init__(self, folder: Path) -> None:
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+    def logits(self, sequences: Sequence[Any]) -> Tensor:
+        """[sequences, longest, vocabulary], padded on the right."""
+        rows = [torch.as_tensor(ids).long() for ids in sequences]
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+        return self.model(input_ids=pad_sequence(rows, batch_first=True), attention_mask=mask, use_cache=False).logits
+
+    def score(self, trajectories: Sequence[Trajectory], temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+        """The log-probabilities and the entropy of the trained tokens."""
+        logprobs, entropy = [], []
+        for trajectory, logits in zip(trajectories, self.logits([t.token_ids for t in trajectories]), strict=True):
+            for index, place in enumerate(trajectory.trained.nonzero()[0]):
+                kept = trajectory.kept_ids[index].tolist() if trajectory.kept_ids else list(range(logits.shape[1]))
+                distribution = torch.distributions.Categorical(logits=logits[place - 1, kept] / temperature)
+                logprobs.append(distribution.logits[kept.index(trajectory.token_ids[place])])
+                entropy.append(distribution.entropy())
+        return torch.stack(logprobs), torch.stack(entropy)
+
+    def weights(self) -> dict[str, Tensor]:
+        return self._as_saved({})
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Buffers have none, and are left out."""
+        state = self.model.state_dict(keep_vars=True)
+        filled = {name: torch.full_like(t, 0 if t.requires_grad else torch.nan) for name, t in state.items()}
+        saved = self._as_saved({name: filled[name] if t.grad is None else t.grad for name, t in state.items()})
+        return {name: saved[name] for name in self.weights() if not saved[name].isnan().all()}
+
+    def _as_saved(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.model.save_pretrained(folder, state_dict=state or None)
+            return {name: tensor.clone() for name, tensor in load_file(f"{folder}/model.safetensors").items()}
+
+
+def assert_tensors_agree(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> None:
+    """By each tensor's relative L2 error."""
+    assert sorted(found) == sorted(expected)
+    # A tensor that is 0 by symmetry holds only the rounding of the others.
+    floor = 1e-3 * max(tensor.double().norm().item() for tensor in expected.values())
+    for name, tensor in expected.items():
+        error = (found[name].cpu().double() - tensor).norm().item() / max(tensor.double().norm().item(), floor)
+        assert error <= tolerance, f"{name} is off by {error:.2g}"

@@ -1,0 +1,70 @@
+import json
+import logging
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import rlcore
+from rlcore import testing
+from rlcore.builtin.devices import Cpu
+from rlcore.config import ModelConfig, OptimConfig
+from rlcore.contracts import EngineSetup
+from rlcore_fsdp.engine import FsdpEngine
+
+
+class TestEngine(testing.EngineSuite):
+    component = FsdpEngine()
+
+    def test_packs(self, each_model):
+        assert start(each_model).shares_prefixes
+
+
+class TestRecomputing(testing.EngineSuite):
+    component = FsdpEngine(gradient_checkpointing=True)
+    architectures = {"gemma3_text": {}}
+
+
+class TestBfloat16(testing.EngineSuite):
+    component = FsdpEngine()
+    architectures = {"qwen3": {}}
+    dtype = torch.bfloat16
+
+    def test_updates_below_bf16s_precision_add_up(self, model):
+        with self.started(model, OptimConfig()) as engine:
+            norm = engine.transformer.model.model.norm.weight
+            before = norm.detach().clone()
+            for _ in range(40):
+                norm.sum().backward()
+                engine.step(5e-4)  # bf16 has steps of 4e-3 or 8e-3 near 1
+            torch.testing.assert_close(norm.detach(), before - 0.02, atol=8e-3, rtol=0)
+
+
+def start(folder, engine=None):
+    return (engine or FsdpEngine()).start(EngineSetup(ModelConfig(str(folder)), Cpu(), torch.float32, OptimConfig()))
+
+
+def test_missing_weight_is_named(tmp_path):
+    file = testing.tiny_model(tmp_path) / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items() if name != "model.norm.weight"}
+    save_file(weights, file, {"format": "pt"})
+    with pytest.raises(rlcore.UsageError, match=r"model\.norm\.weight"):
+        start(tmp_path)
+
+
+def test_probe_finds_a_recurrence_that_the_config_does_not_declare(tmp_path, caplog, monkeypatch):
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    forward = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: forward(self, x + 1e-6 * x.cumsum(1)))
+    with caplog.at_level(logging.WARNING):
+        assert not start(testing.tiny_model(tmp_path)).shares_prefixes
+    assert "slower path" in caplog.text
+    assert "mixes neighbouring tokens" in caplog.text
+
+
+def test_rotary_embedding_that_depends_on_length_is_not_packed(tmp_path):
+    file = testing.tiny_model(tmp_path) / "config.json"
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"rope_parameters": rope}))
+    assert not start(tmp_path).shares_prefixes
