@@ -44,7 +44,7 @@ class EngineRole:
     async def forward(self, batch: TensorDict) -> TensorDict:
         """The "logprobs" and "entropy" of the batch's trained tokens."""
         order, outputs = await self._deal(batch, "forward")
-        return batches.reorder(batch, order, torch.cat(outputs))
+        return batches.reorder(batch, order, TensorDict.cat(outputs))
 
     async def forward_backward(self, batch: TensorDict, objective: Objective) -> Metrics:
         return add_totals((await self._deal(batch, "forward_backward", objective))[1])

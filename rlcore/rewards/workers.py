@@ -96,7 +96,7 @@ def _serve(descriptor: int, parent: int) -> None:
                 return
             index, arguments, count = pickle.load(incoming)
             try:
-                reply = functions[index](arguments, count)  # type: ignore[misc]
+                reply = functions[index](arguments, count)
             except Exception:
                 reply = [Score(None, error=traceback.format_exc())] * count
 

@@ -56,7 +56,7 @@ class EngineSuite(ModelSuite):
     def test_frozen_model_scores_tokens_in_order(self, model: Path) -> None:
         groups = ragged_groups()
         with self.started(model, None) as engine:
-            outputs = torch.cat(engine.forward(batches.split(_batch(groups), [[0, 1], [], list(range(2, 12))])))
+            outputs = TensorDict.cat(engine.forward(batches.split(_batch(groups), [[0, 1], [], list(range(2, 12))])))
         for name, expected in zip(("logprobs", "entropy"), Oracle(model).score(trajectories_of(groups)), strict=True):
             self.assert_logprobs_agree(outputs[name], expected)
 

@@ -108,7 +108,7 @@ class RolloutSuite(ModelSuite):
                 ({"stop_token_ids": (ids[5],)}, ids.index(ids[5]) + 1),
                 ({"stop": (text,)}, pairs.index(text) + 2),
             ):
-                (output,) = driver.generate([replace(request, sampling=replace(request.sampling, **stop))])  # type: ignore[arg-type]
+                (output,) = driver.generate([replace(request, sampling=replace(request.sampling, **stop))])
                 assert (output.token_ids, output.finish_reason) == (ids[:end], "stop")
 
     def test_new_weights_leave_no_stale_cache(self, each_model: Path, architecture: str, tmp_path: Path) -> None:

@@ -21,7 +21,7 @@ class TestEngine(testing.EngineSuite):
 
 
 class TestRecomputing(testing.EngineSuite):
-    component = FsdpEngine(gradient_checkpointing=True)
+    component = FsdpEngine(activation_checkpointing=True)
     architectures = {"gemma3_text": {}}
 
 

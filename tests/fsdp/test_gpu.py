@@ -22,7 +22,7 @@ class TestEngine(testing.EngineSuite):
 
 
 class TestEngineBfloat16(testing.EngineSuite):
-    component, device, dtype = FsdpEngine(gradient_checkpointing=True), Cuda(), torch.bfloat16
+    component, device, dtype = FsdpEngine(activation_checkpointing=True), Cuda(), torch.bfloat16
     architectures = {"qwen3": {}, "qwen3_moe": {}}
 
 

@@ -23,7 +23,7 @@ _SMALLEST_FLEX_HEAD = 16
 @dataclass
 class FsdpEngine:
     compile: bool = True  # each kind of layer once, where the device can
-    gradient_checkpointing: bool = False  # recomputes each layer in the backward pass, to save memory
+    activation_checkpointing: bool = False  # recomputes each layer in the backward pass, to save memory
 
     supports = frozenset({"kept_ids", "entropy"})
 
@@ -40,9 +40,11 @@ class FsdpEngine:
         sizes = [min(shape.key_size, shape.value_size) for shape in transformer.attention_shapes]
         flex = supports(device, "flex_attention") and min(sizes, default=0) >= _SMALLEST_FLEX_HEAD
         compiled = self.compile and supports(device, "compile")
-        self._score = Scorer(transformer, flex, compiled, self.gradient_checkpointing)
+        self._score = Scorer(transformer, flex, compiled, self.activation_checkpointing)
         to_come = 12 * sum(p.numel() for p in model.parameters() if p.requires_grad)  # a gradient, and two moments
-        budget = token_budget(transformer, device.memory()[0] - to_come, self.gradient_checkpointing or not setup.optim)
+        budget = token_budget(
+            transformer, device.memory()[0] - to_come, self.activation_checkpointing or not setup.optim
+        )
         return EngineLayout(budget, shares_prefixes=transformer.packs)
 
     @torch.no_grad()

@@ -121,7 +121,7 @@ class Scheduler:
         """Caches the tokens of each span, which comes after the span before it."""
         pending = deque(work)
         while pending:
-            blocks, parts, room = [], [], _PREFILL_TOKENS
+            blocks, parts, room = list[Block](), [], _PREFILL_TOKENS
             while pending and (not blocks or len(pending[0][2]) <= room):
                 before, span, tokens = pending.popleft()
                 if len(tokens) > room:

@@ -1,0 +1,140 @@
+import csv
+import json
+
+import datasets
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from rlcore import UsageError
+from rlcore.config import DataConfig, ModelConfig
+from rlcore.data.prompts import load_prompts
+from rlcore.model import Model
+from rlcore.testing import tiny_model
+
+ROWS = [{"question": 'Is "a, b"\nnaïve?', "answer": "007"}, {"question": "2 + 2?", "answer": "4"}]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def load(folder):
+    """Returns prompts, each with its tokens as text."""
+
+    def load(files, **settings):
+        model = Model.open(ModelConfig(str(folder)))
+        prompts = load_prompts("train", DataConfig(files, **settings), model)
+        return prompts, [model.tokenizer.decode(prompt.token_ids) for prompt in prompts]
+
+    return load
+
+
+def write(path, rows):
+    if path.suffix == ".parquet":
+        parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    elif path.suffix == ".csv":
+        with path.open("w", newline="", encoding="utf-8-sig") as file:
+            csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    elif path.suffix:
+        path.write_text(json.dumps(rows, indent=1) if path.suffix == ".json" else "\n".join(map(json.dumps, rows)))
+    else:
+        datasets.DatasetDict(train=datasets.Dataset.from_list(rows)).save_to_disk(path)
+    return str(path)
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "saved"])
+def test_every_format_gives_the_same_prompts(tmp_path, load, name):
+    prompts, texts = load(write(tmp_path / name, ROWS))
+    assert texts == [f"<s>user: {row['question']}</s>\nassistant: " for row in ROWS]
+    assert [prompt.answer for prompt in prompts] == ["007", "4"]
+
+
+def test_data_set_in_the_hubs_layout_gives_the_chosen_subset_and_split(tmp_path, load):
+    (tmp_path / "main").mkdir()
+    for split, rows in (("train", ROWS), ("test", ROWS[1:])):
+        write(tmp_path / "main" / f"{split}.parquet", rows)
+    files = [{"split": split, "path": f"main/{split}.parquet"} for split in ("train", "test")]
+    (tmp_path / "README.md").write_text(
+        f"---\nconfigs: {json.dumps([{'config_name': 'main', 'data_files': files}])}\n---"
+    )
+    assert [p.answer for p in load({"path": str(tmp_path), "name": "main", "split": "test"})[0]] == ["4"]
+
+
+def test_verls_columns(tmp_path, load):
+    row = {"prompt": user("Q"), "data_source": "s", "reward_model": {"ground_truth": "9"}, "extra_info": {"index": 3}}
+    (prompt,), _ = load(write(tmp_path / "a.parquet", [row]))
+    assert (prompt.data_source, prompt.answer, prompt.row["extra_info"]) == ("s", "9", {"index": 3})
+
+
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        ({"prompt": "The sky is"}, "<s>The sky is"),
+        ({"prompt": "<s>The sky is"}, "<s>The sky is"),
+        ({"prompt": user("Q")}, "<s>user: Q</s>\nassistant: "),
+        ({"messages": [*user("Q"), {"role": "assistant", "content": "A"}]}, "<s>user: Q</s>\nassistant: "),
+    ],
+)
+def test_trls_formats_each_begin_with_exactly_one_bos(load, row, text):
+    assert load([row])[1] == [text]
+
+
+def test_system_prompt_and_template(load):
+    _, texts = load(
+        [{"problem": "{x}", "unit": "cm"}], system_prompt="S", prompt_template=r"{prompt} in {unit}, \boxed{a}"
+    )
+    assert texts == ["<s>system: S</s>\nuser: {x} in cm, \\boxed{a}</s>\nassistant: "]
+
+
+def tool(parameter):
+    return [{"type": "function", "function": {"name": "f", "parameters": {parameter: {"type": "string"}}}}]
+
+
+def test_tools_borrow_no_null_keys_from_other_rows(tmp_path, load):
+    rows = [{"prompt": user("Q"), "tools": tool(parameter)} for parameter in ("city", "date")]
+    texts = load(write(tmp_path / "a.parquet", rows))[1]
+    assert texts == load(write(tmp_path / "a.jsonl", rows))[1]
+    assert "city" in texts[0]
+    assert "date" not in texts[0]
+
+
+def test_prompt_that_is_too_long_only_with_its_tools_is_caught(load):
+    rows = [{"prompt": user("Q")}, {"prompt": user("Q"), "tools": tool("city")}]
+    with pytest.raises(UsageError, match=r"1 of 2 prompts .* exceed 40 tokens \(first data.train_files, row 2"):
+        load(rows, max_prompt_length=40, truncation="error")
+
+
+@pytest.mark.parametrize(
+    ("truncation", "texts"), [("drop", ["<s>ab"]), ("left", ["<s>ab", "defg"]), ("right", ["<s>ab", "<s>abc"])]
+)
+def test_overlong_prompts_are_counted(load, caplog, truncation, texts):
+    assert load([{"prompt": "ab"}, {"prompt": "abcdefg"}], max_prompt_length=4, truncation=truncation)[1] == texts
+    assert "1 of 2 prompts" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": "b"', "a.jsonl, line 3 is not valid JSON"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": null}', "a.jsonl, line 2: prompt must be text"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": [{"role": "user"}]}', "line 2: each message"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "caf\xe9"}', "line 2 is not UTF-8"),
+        ("a.jsonl", b'{"prompt": "a"}\n3', "line 2 is a int|line 2 is not an object"),
+        ("a.jsonl", b'{"text": "a"}', "Set data.prompt_key to one of its columns: 'text'"),
+        ("a.jsonl", b"", "holds no rows"),
+        ("a.csv", b'prompt,answer\n"two\nlines",1\na,b,c', "a.csv, line 4 has 3 cells"),
+        ("a.parquet", b"PAR1", "not a readable parquet file"),
+        ("a.txt", b"a", "no known format"),
+    ],
+)
+def test_bad_row_is_named_by_file_and_line(tmp_path, load, name, content, words):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UsageError, match=words):
+        load(str(tmp_path / name))
