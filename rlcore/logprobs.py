@@ -113,9 +113,12 @@ def _statistics(
 ) -> tuple[Tensor, Tensor, Tensor]:
     scores = _shape(raw, scale, softcap) * (1 / temperature[:, None])
     kept = scores if keep is None else scores.masked_fill(~keep, -torch.inf)
-    normalizer = kept.logsumexp(1, keepdim=True)
-    entropy = ((kept - normalizer).exp() * (normalizer - scores)).sum(1)
-    return (scores.gather(1, ids[:, None]) - normalizer)[:, 0], entropy, normalizer[:, 0]
+    top = kept.detach().amax(1, keepdim=True)
+    weights = (kept - top).exp()
+    total = weights.sum(1)
+    entropy = total.log() - (weights * (scores - top)).sum(1) / total
+    normalizer = top[:, 0] + total.log()
+    return scores.gather(1, ids[:, None])[:, 0] - normalizer, entropy, normalizer
 
 
 def _raw_gradient(

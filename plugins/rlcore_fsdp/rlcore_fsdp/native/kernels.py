@@ -52,16 +52,16 @@ def _scan(
 
 @triton.jit(do_not_specialize=["window"])
 def attend_to_prompts(
-    queries, part_sums, part_stats, anchor, distances, rows, tiles, pages, scale, window,
+    queries, part_sums, part_stats, anchor, distances, rows, tiles, tile_count, pages, scale, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr,
 ):  # fmt: skip
-    """A program for each key head and tile. A tile is some rows with one prompt, and a part of that prompt."""
-    head, tile = tl.program_id(0), tiles + tl.program_id(1) * 6
-    count = tl.load(tile + 1)
-    if count > 0:
+    """Each key head's programs share the tiles. A tile is some rows with one prompt, and a part of that prompt."""
+    head = tl.program_id(0)
+    for index in range(tl.program_id(1), tl.load(tile_count), tl.num_programs(1)):
+        tile = tiles + index * 6
         line = tl.arange(0, LINES)
-        valid, row = line < count * GROUP, tl.load(tile) + line // GROUP
+        valid, row = line < tl.load(tile + 1) * GROUP, tl.load(tile) + line // GROUP
         at = (row * HEADS + head) * GROUP + line % GROUP
         earliest = tl.load(rows + row * 6, valid, 2**30) - window + 1
         keys, values = _pools(anchor, distances)

@@ -45,7 +45,7 @@ class TritonDecoder:
         return hidden[: len(ids)]
 
     def _describe(self, blocks: list[Block]) -> np.ndarray:
-        """Rows, tiles and page numbers, in one array. Rows of zeros pad the batch, and write to page 0."""
+        """Rows, tiles, their number and pages, in one array. Rows of zeros pad the batch, and write to page 0."""
         rows: list[tuple[int, ...]] = []  # position, earlier own tokens, start in pages, parts
         tiles: list[tuple[int, ...]] = []  # first row, rows, start in pages, begin, end, part
         pages, most_parts = [0], min(max(_BUSY_TILES // len(blocks), 1), _PARTS)
@@ -62,7 +62,7 @@ class TritonDecoder:
         head = np.zeros((2, self._capacity, _FIELDS), np.int32)
         head[0, : len(rows)] = rows
         head[1, : len(tiles)] = np.reshape(tiles, (-1, _FIELDS))
-        return np.concatenate([head.ravel(), np.array(pages, np.int32)])
+        return np.concatenate([head.ravel(), np.array([len(tiles), *pages], np.int32)])
 
     def _forward(self, size: int) -> Tensor:
         positions = self._tables[: size * _FIELDS : _FIELDS].long()
@@ -81,7 +81,8 @@ class TritonDecoder:
 
     def _attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
         (size, heads, key), (_, key_heads, value) = queries.shape, values.shape
-        rows, tiles, pages = self._tables.tensor_split([self._capacity * _FIELDS, 2 * self._capacity * _FIELDS])
+        table = self._capacity * _FIELDS
+        rows, *tiles, pages = self._tables.tensor_split([table, 2 * table, 2 * table + 1])
         out = queries.new_empty(size, heads, value)
         parts = [queries.new_empty(size, heads, _PARTS, width, dtype=torch.float32) for width in (value, 2)]
         common = (*parts, self._cache.anchor, self._cache.distances[layer], rows)
@@ -89,10 +90,10 @@ class TritonDecoder:
         shape = (key_heads, group, key, _width(key), value, _width(value), PAGE, _PARTS)
         page_bytes = PAGE * (_width(key) + _width(value)) * queries.itemsize
         stages = 2 if page_bytes <= 2**15 else 1  # what fits into the smallest shared memory
-        kernels.attend_to_prompts[key_heads, max(size, _BUSY_TILES)](
+        kernels.attend_to_prompts[key_heads, 2 * _BUSY_TILES](
             queries,
             *common,
-            tiles,
+            *tiles,
             pages,
             scale,
             window,
