@@ -40,6 +40,7 @@ def main() -> None:
                 "rollout.n": workload.samples,
                 "rollout.max_new_tokens": workload.response_length,
                 "reward.function": f"{HERE / 'workloads.py'}:odd_share",
+                "trainer.save_freq": 0,
                 "trainer.output_dir": folder / "rlcore",
             }
             commands = {

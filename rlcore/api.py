@@ -1,23 +1,31 @@
 """`rlcore.run` and `rlcore.evaluate`: check everything, start the roles, and hand over to the loop."""
 
 import logging
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlcore.checkpoints.hf_format import save_model
+from rlcore.checkpoints.resuming import Resumption
+from rlcore.checkpoints.saving import Checkpointer
 from rlcore.compatibility import check_combination
 from rlcore.concurrency import block_on
 from rlcore.config import Config, compose
 from rlcore.config.recipe import Overrides
 from rlcore.console import show_logs
-from rlcore.contracts import Metrics, needs
-from rlcore.learner import Learner
-from rlcore.loop import Loop, validate
+from rlcore.contracts import Extent, Metrics, needs
+from rlcore.errors import RunError
+from rlcore.launchers import torchrun
+from rlcore.learner import Learner, needs_reference
+from rlcore.loop import Loop
 from rlcore.model import Model
-from rlcore.objective import Objective
-from rlcore.recorder import Recorder, claim_folder
+from rlcore.recorder import Recorder
 from rlcore.registry import Registry
-from rlcore.roles import EngineRole
+from rlcore.roles import EngineRole, start_workers
+from rlcore.run_folder import RunFolder
+from rlcore.signals import StopRequest
+from rlcore.timeline import Timeline
 
 log = logging.getLogger("rlcore")
 
@@ -25,8 +33,8 @@ log = logging.getLogger("rlcore")
 @dataclass(frozen=True)
 class Result:
     metrics: list[Metrics]  # the lines of metrics.jsonl
-    output_dir: Path
-    model_path: Path | None  # None after `evaluate`
+    output_dir: Path | None  # None, as all is empty, on torchrun's ranks other than 0
+    model_path: Path | None  # None after `evaluate`, and after trainer.stop_after_step
 
 
 def run(recipe: str | Path, overrides: Overrides = ()) -> Result:
@@ -40,49 +48,79 @@ def evaluate(recipe: str | Path, overrides: Overrides = ()) -> Result:
 
 
 def _execute(recipe: str | Path, overrides: Overrides, training: bool) -> Result:
-    with show_logs():
+    with show_logs(), ExitStack() as stack:
+        if torchrun.is_follower():
+            block_on(torchrun.follow())
+            return Result([], None, None)
+        stack.enter_context(torchrun.leading())
         registry = Registry()
         config = compose(recipe, overrides, registry)
         check_combination(config, training)
         model = Model.open(config.model)
-        total_steps = config.components.source.prepare(config, model, training)
-        folder = claim_folder(config.trainer.output_dir, Path(recipe).stem, training)
-        log.info("Writing to %s", folder)
-        recorder, failure = Recorder(config, registry, folder, model.tokenizer), None
+        extent = config.components.source.prepare(config, model, training)
+        folder = stack.enter_context(RunFolder(config, Path(recipe).stem, training))
+        resumption = Resumption.find(config, folder.checkpoints, extent) if training else None
+        if not (resumption and resumption.is_own):
+            folder.make_room()
+        log.info("Writing to %s", folder.path)
+        recorder = stack.enter_context(Recorder(config, registry, folder.path, model.tokenizer, extent.steps))
+        work = _train(model, recorder, extent, folder, resumption) if training else _evaluate(model, recorder)
+        finished = block_on(work)
+    return Result(recorder.history, folder.path, folder.model if finished else None)
+
+
+async def _train(
+    model: Model, recorder: Recorder, extent: Extent, folder: RunFolder, resumption: Resumption | None
+) -> bool:
+    """Returns whether the last step is done."""
+    config = recorder.config
+    async with _started(config, model, recorder, training=True) as loop:
+        policy = loop.learner.policy
+        done = await resumption.load(policy, recorder) if resumption else 0
+        if done < extent.steps:
+            folder.set_aside(folder.model)
+        async with Checkpointer(policy, recorder, folder.checkpoints, extent, done) as checkpoints:
+            with StopRequest() as stop:
+                done = await loop.train(done, extent, checkpoints, stop)
+                await checkpoints.finish(save=bool(done < extent.steps or config.trainer.save_freq or resumption))
+        if done < extent.steps:
+            notice = f"Stopped after step {done} of {extent.steps}. To go on, run again with trainer.output_dir={folder.path}"
+            if stop.cause:
+                raise RunError(f"{stop.cause}: {notice}")
+            log.info(notice)
+        elif not folder.model.exists():
+            await save_model(policy, folder.model)
+            recorder.registry.hooks.rlcore_checkpoint_saved(step=done, path=str(folder.model))
+        return done == extent.steps
+
+
+async def _evaluate(model: Model, recorder: Recorder) -> bool:
+    async with _started(recorder.config, model, recorder, training=False) as loop:
+        recorder.record(0, await loop.validate(0))
+    return False
+
+
+@asynccontextmanager
+async def _started(config: Config, model: Model, recorder: Recorder, training: bool) -> AsyncIterator[Loop]:
+    source, launcher = config.components.source, config.components.launcher
+    samples = "rollout" in needs(source)
+    used = {
+        "policy": training or not samples,
+        "reference": training and needs_reference(config) and not config.model.lora_rank,
+        "rollout": samples,
+    }
+    try:
+        workers = await start_workers(config, [role for role in used if used[role]], recorder.folder)
+        timeline = Timeline(config, workers, recorder.folder)
+        engines = {
+            role: EngineRole(role, config, model, workers[role]) for role in ("reference", "policy") if used[role]
+        }
+        for name, role in engines.items():  # the policy last, since it sizes its micro-batches by what is left
+            await role.start(config.optim if training and name == "policy" else None)
+        await source.start(engines.get("policy"), workers)
+        yield Loop(config, source, Learner(config, engines.get("policy"), engines.get("reference")), recorder, timeline)  # type: ignore[arg-type]
+    finally:
         try:
-            recorder.start(total_steps)
-            block_on(_train(config, model, recorder, total_steps) if training else _evaluate(config, recorder))
-        except BaseException as error:
-            failure = error
-            raise
+            await source.close()
         finally:
-            recorder.close(failure)
-    return Result(recorder.history, folder, folder / "model" if training else None)
-
-
-async def _train(config: Config, model: Model, recorder: Recorder, total_steps: int) -> None:
-    parts, registry = config.components, recorder.registry
-    objective = Objective(parts.loss, config.algorithm.kl_coef)
-    policy = EngineRole("policy", config, config.optim)
-    needs_reference = "ref_logprobs" in objective.needs | needs(parts.advantage)
-    reference = EngineRole("reference", config, None) if needs_reference else None
-    writer = registry.load("checkpoint", "hf")()
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(parts.launcher.close)
-        for role in filter(None, (reference, policy)):
-            stack.push_async_callback(role.close)
-            await role.start()
-        stack.push_async_callback(parts.source.close)
-        await parts.source.start(policy)
-        await Loop(config, parts.source, Learner(config, objective, policy, reference), recorder).train(total_steps)
-        await writer.save(policy, model, recorder.folder / "model")
-        registry.hooks.rlcore_checkpoint_saved(step=total_steps, path=recorder.folder / "model")
-
-
-async def _evaluate(config: Config, recorder: Recorder) -> None:
-    parts = config.components
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(parts.launcher.close)
-        stack.push_async_callback(parts.source.close)
-        await parts.source.start(None)
-        recorder.record(0, await validate(parts.source, recorder, 0))
+            await launcher.close()

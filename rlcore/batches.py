@@ -1,81 +1,88 @@
-"""Trajectories as a TensorDict without padding. Each of its parts is flat, in the order of the sequences:
+"""Trajectories on their way to an engine. The controller deals out rows, and each worker collates its own.
 
-sequences  length, trained (a count), prefix (leading tokens common to its group), group, temperature
+A micro-batch is a TensorDict without padding. Each of its parts is flat, in the order of the sequences:
+
+sequences  length, trained (a count), temperature, weight (of each of its tokens in the loss)
 tokens     ids, trained (a mask)
-trained    what is known of each trained token: sampler_logprobs, kept (a count), advantages, ...
+trained    what is known of each trained token: advantages, sampler_logprobs, kept (a count), ...
 kept       ids: those that top-k and top-p kept, token after token; absent if sampling kept all
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlcore.episodes import Group, Trajectory
+from rlcore.episodes import Group, Ids, Trajectory
 from rlcore.errors import RunError
 
 
-def collate(groups: Sequence[Group]) -> TensorDict:
-    rows = [(i, g, t) for i, g in enumerate(groups) for episode in g.episodes for t in episode.trajectories]
-    trajectories = [trajectory for *_, trajectory in rows]
-    counts = [int(np.count_nonzero(t.trained)) for t in trajectories]
-    if not all(len(t) and not t.trained[0] for t in trajectories):
-        raise RunError("A trajectory must begin with an untrained token, since nothing predicts the first.")
-    parts = {
-        "sequences": {
-            "length": torch.tensor([len(t) for t in trajectories]),
-            "trained": torch.tensor(counts),
-            "prefix": torch.tensor([_prefix(group, t) for _, group, t in rows]),
-            "group": torch.tensor([index for index, *_ in rows]),
-            "temperature": torch.tensor([float(group.temperature) for _, group, _ in rows]),
-        },
-        "tokens": {
-            "ids": _join([t.token_ids for t in trajectories]),
-            "trained": _join([t.trained for t in trajectories]),
-        },
-        "trained": {},
+@dataclass(slots=True)
+class Row:
+    """What an engine needs of a trajectory, with whose arrays it shares its own."""
+
+    ids: Ids
+    trained: np.ndarray
+    count: int  # of trained tokens
+    prefix: int  # leading tokens common to its group
+    group: int
+    episode: int
+    temperature: float
+    kept_ids: list[Ids]
+    columns: dict[str, np.ndarray] = field(default_factory=dict)  # a value for each trained token
+    advantage: float = 0.0  # of every token, unless a column has their own
+    weight: float = 0.0
+
+
+def rows_of(groups: Sequence[Group]) -> list[Row]:
+    episodes = [(index, group, episode) for index, group in enumerate(groups) for episode in group.episodes]
+    rows, trajectories = [], []
+    for number, (index, group, episode) in enumerate(episodes):
+        for t in episode.trajectories:
+            if not len(t) or t.trained[0]:
+                raise RunError("A trajectory must begin with an untrained token, since nothing predicts the first.")
+            count, prefix = int(np.count_nonzero(t.trained)), _prefix(group, t)
+            rows.append(Row(t.token_ids, t.trained, count, prefix, index, number, group.temperature, t.kept_ids))
+            trajectories.append(t)
+    _covers([len(t.kept_ids) for t in trajectories], rows, "kept ids")
+    if _covers([len(t.logprobs) for t in trajectories], rows, "log-probabilities"):
+        for row, trajectory in zip(rows, trajectories, strict=True):
+            row.columns["sampler_logprobs"] = trajectory.logprobs
+    return rows
+
+
+def set_column(rows: Sequence[Row], name: str, values: Tensor) -> None:
+    """From the values of all the rows' trained tokens."""
+    parts = np.split(values.detach().numpy(), np.cumsum([row.count for row in rows])[:-1])
+    for row, part in zip(rows, parts, strict=True):
+        row.columns[name] = part
+
+
+def columns_of(rows: Sequence[Row]) -> TensorDict:
+    names = rows[0].columns if rows else ()
+    columns = {name: torch.from_numpy(np.concatenate([row.columns[name] for row in rows])) for name in names}
+    return TensorDict(columns, [sum(row.count for row in rows)])
+
+
+def collate(rows: Sequence[Row]) -> TensorDict:
+    sequences = {
+        "length": torch.tensor([len(row.ids) for row in rows], dtype=torch.long),
+        "trained": torch.tensor([row.count for row in rows], dtype=torch.long),
+        "temperature": torch.tensor([row.temperature for row in rows], dtype=torch.float32),
+        "weight": torch.tensor([row.weight for row in rows], dtype=torch.float32),
     }
-    if _covers([len(t.logprobs) for t in trajectories], counts, "log-probabilities"):
-        parts["trained"]["sampler_logprobs"] = _join([t.logprobs for t in trajectories])
-    if _covers([len(t.kept_ids) for t in trajectories], counts, "kept ids"):
-        kept = [ids for t in trajectories for ids in t.kept_ids]
-        parts["trained"]["kept"] = torch.tensor([len(ids) for ids in kept])
-        parts["kept"] = {"ids": _join(kept)}
-    sizes = {name: len(next(iter(part.values()))) if part else sum(counts) for name, part in parts.items()}
-    return TensorDict({name: TensorDict(part, [sizes[name]]) for name, part in parts.items()})
-
-
-def select(batch: TensorDict, sequences: Sequence[int]) -> TensorDict:
-    """The batch of the given sequences, in the given order."""
-    return split(batch, [sequences])[0]
-
-
-def split(batch: TensorDict, selections: Sequence[Sequence[int]]) -> list[TensorDict]:
-    """One batch for each selection of sequences."""
-    rows = batch["sequences"]
-    bounds = {"tokens": _bounds(rows["length"]), "trained": _bounds(rows["trained"])}
-    if "kept" in batch:
-        bounds["kept"] = _bounds(batch["trained", "kept"])[bounds["trained"]]
-    batches = []
-    for selection in selections:
-        index = np.asarray(selection, np.int64)
-        parts = {"sequences": rows[torch.from_numpy(index)]}
-        for name, edges in bounds.items():
-            spans = list(zip(edges[index].tolist(), edges[index + 1].tolist(), strict=True))
-            columns = {key: torch.cat([c[:0], *(c[a:b] for a, b in spans)]) for key, c in batch[name].items()}
-            parts[name] = TensorDict(columns, [sum(b - a for a, b in spans)])
-        batches.append(TensorDict(parts))
-    return batches
-
-
-def reorder(batch: TensorDict, order: Sequence[int], values: TensorDict) -> TensorDict:
-    """Per-token `values` of the sequences in `order`, put back in the batch's own order."""
-    counts = batch["sequences", "trained"][list(order)].tolist()
-    places = np.argsort(order).tolist()
-    columns = {key: column.split(counts) for key, column in values.items()}
-    return TensorDict({key: torch.cat([c[i] for i in places]) for key, c in columns.items()}, values.batch_size)
+    tokens = {"ids": _join([row.ids for row in rows], np.int32), "trained": _join([row.trained for row in rows], bool)}
+    parts = {"sequences": TensorDict(sequences, [len(rows)]), "tokens": TensorDict(tokens, [len(tokens["ids"])])}
+    batch = TensorDict({**parts, "trained": columns_of(rows)})
+    if "advantages" not in batch["trained"]:
+        batch["trained", "advantages"] = per_token(batch, torch.tensor([row.advantage for row in rows]).float())
+    if kept := [ids for row in rows for ids in row.kept_ids]:
+        batch["trained", "kept"] = torch.tensor([len(ids) for ids in kept])
+        batch["kept"] = TensorDict({"ids": _join(kept, np.int32)}, [sum(map(len, kept))])
+    return batch
 
 
 def per_token(batch: TensorDict, values: Tensor) -> Tensor:
@@ -89,12 +96,8 @@ def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def _join(arrays: list[np.ndarray]) -> Tensor:
-    return torch.from_numpy(np.concatenate(arrays))
-
-
-def _bounds(counts: Tensor) -> np.ndarray:
-    return np.concatenate([[0], counts.numpy().cumsum()])
+def _join(arrays: list[np.ndarray], dtype: type) -> Tensor:
+    return torch.from_numpy(np.concatenate([np.zeros(0, dtype), *arrays]))
 
 
 def _prefix(group: Group, trajectory: Trajectory) -> int:
@@ -102,7 +105,7 @@ def _prefix(group: Group, trajectory: Trajectory) -> int:
     return len(prompt) if np.array_equal(trajectory.token_ids[: len(prompt)], prompt) else 0
 
 
-def _covers(present: list[int], trained: list[int], what: str) -> bool:
-    if any(present) and present != trained:
+def _covers(present: list[int], rows: list[Row], what: str) -> bool:
+    if any(present) and present != [row.count for row in rows]:
         raise RunError(f"Only some trained tokens have {what}. Add sampled tokens with policy.generate alone.")
     return any(present)

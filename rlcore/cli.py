@@ -37,15 +37,51 @@ def _parser() -> argparse.ArgumentParser:
     sub = commands.add_parser("plugins", help="list the installed plugins and their components")
     sub.add_argument("--json", action="store_true", help="print JSON")
     sub.set_defaults(command=_plugins)
+    sub = commands.add_parser("inspect", help="show what a checkpoint holds, and verify it")
+    sub.add_argument("source", metavar="CHECKPOINT_OR_RUN")
+    sub.set_defaults(command=_inspect)
+    sub = commands.add_parser("export", help="write a checkpoint as a Hugging Face folder")
+    sub.add_argument("source", metavar="CHECKPOINT_OR_RUN")
+    sub.add_argument("out", metavar="OUT", help="a new folder")
+    sub.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: the run's compute dtype")
+    sub.add_argument("--merge", action="store_true", help="add a LoRA adapter into its base model")
+    sub.add_argument("--base", metavar="MODEL", help="for --merge, if the base has moved")
+    sub.add_argument("--role", default="policy", help="which of the checkpoint's models")
+    sub.add_argument("--shard-gb", type=float, default=2.0, help="the size of a file")
+    sub.add_argument("--verify", metavar="MODEL", help="then compare every tensor with this model's")
+    sub.add_argument("--push", metavar="REPO", help="then upload to the Hugging Face hub")
+    sub.add_argument("--private", action="store_true", help="for --push")
+    sub.set_defaults(command=_export)
     return parser
 
 
 def _run(args: argparse.Namespace) -> None:
-    print(f"The trained model is in {rlcore.run(args.recipe, args.overrides).model_path}")
+    if model := rlcore.run(args.recipe, args.overrides).model_path:
+        print(f"The trained model is in {model}")
 
 
 def _eval(args: argparse.Namespace) -> None:
-    print(f"The metrics and samples are in {rlcore.evaluate(args.recipe, args.overrides).output_dir}")
+    if folder := rlcore.evaluate(args.recipe, args.overrides).output_dir:
+        print(f"The metrics and samples are in {folder}")
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    from rlcore.checkpoints.describing import inspect
+
+    inspect(args.source)
+
+
+def _export(args: argparse.Namespace) -> None:
+    from rlcore.checkpoints import exporting, hub
+
+    if args.private and not args.push:
+        raise UsageError("--private is for --push. Add that, or leave it out.")
+    out = exporting.export(args.source, args.out, args.dtype, args.merge, args.base, args.role, args.shard_gb)
+    print(f"The model is in {out}")
+    if args.verify:
+        print(f"All {exporting.compare(out, args.verify)} tensors equal those of {args.verify}")
+    if args.push:
+        print(f"It is uploaded to {hub.push(out, args.push, args.private)}")
 
 
 def _plugins(args: argparse.Namespace) -> None:

@@ -20,6 +20,7 @@ _CONTRACTS = {
     "reward": contracts.RewardManager,
     "advantage": contracts.Advantage,
     "loss": contracts.Loss,
+    "checkpoint": contracts.CheckpointFormat,
 }
 
 
@@ -30,8 +31,6 @@ def check_combination(config: Config, training: bool) -> None:
         members = [name for name in vars(contract) if name == "__call__" or not name.startswith("_")]
         if missing := [name for name in members if not hasattr(getattr(parts, group), name)]:
             raise UsageError(f"{chosen[group]} lacks {', '.join(missing)}. See rlcore.contracts.{contract.__name__}.")
-    if not parts.device.available():
-        raise UsageError(f"{chosen['device']} is not available here. Check its driver and torch, or set device=auto.")
     if not training:
         return
     for group, meetable in _MEETABLE.items():
@@ -39,7 +38,17 @@ def check_combination(config: Config, training: bool) -> None:
             raise UsageError(f"{chosen[group]} needs {need!r}, which nothing provides. {suggest(need, meetable)}")
     if "entropy" in needs(parts.loss) and not supports(parts.engine, "entropy"):
         raise UsageError(f"{chosen['loss']} needs the entropy's gradient, which {chosen['engine']} lacks. Change one.")
-    if "groups" in needs(parts.advantage) and config.rollout.n < 2:
+    samples, demonstrations = "rollout" in needs(parts.source), supports(parts.source, "demonstrations")
+    if demonstrations and {"groups", "sampler_logprobs"} & (needs(parts.advantage) | needs(parts.loss)):
+        raise UsageError(f"{chosen['source']} has no sampled episodes to compare. Start from the sft recipe.")
+    if demonstrations and config.trainer.save_episodes:
+        raise UsageError(f"trainer.save_episodes stores sampled episodes, and {chosen['source']} has none. Unset it.")
+    for group in ("engine", "rollout") if samples else ("engine",):
+        if config.model.lora_rank and not supports(getattr(parts, group), "lora"):
+            raise UsageError(f"{chosen[group]} does not support LoRA. Choose another, or set model.lora_rank=0.")
+    if "optimizer" in config.checkpoint.save_contents and not supports(parts.checkpoint, "optimizer"):
+        raise UsageError(f"{chosen['checkpoint']} holds no optimiser. Set checkpoint.save_contents=[model,extra].")
+    if samples and "groups" in needs(parts.advantage) and config.rollout.n < 2:
         raise UsageError(f"{chosen['advantage']} compares a prompt's episodes. Set rollout.n to 2 or more.")
     if config.rollout.top_k or config.rollout.top_p < 1:
         for group in ("rollout", "engine"):

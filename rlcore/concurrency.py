@@ -1,7 +1,7 @@
-"""Two things that asyncio does not do as a run needs them."""
+"""What asyncio does not do as a run needs it."""
 
 import asyncio
-from collections.abc import Awaitable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,6 +17,15 @@ async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         raise
+
+
+async def quiet(count: Callable[[], int], turns: int = 8) -> None:
+    """Returns once `count` has stayed the same for some turns of the event loop."""
+    seen, calm = count(), 0
+    while calm < turns:
+        await asyncio.sleep(0)
+        calm = calm + 1 if count() == seen else 0
+        seen = count()
 
 
 def block_on(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -2,11 +2,15 @@
 
 Abilities beyond these are declared by name, so that a contract can grow without breaking anyone: a
 component lists what it can do in `supports` and what it asks of the others in `needs`. Both are optional.
+
+A loss, advantage, agent, reward manager or source that changes as a run goes on has `state()`, which
+returns what JSON can hold, and `restore(state)`, which may be a coroutine. Checkpoints then carry it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -21,9 +25,13 @@ if TYPE_CHECKING:
     from rlcore.objective import Objective, Scored, Tokens
     from rlcore.policy import Policy
     from rlcore.roles import EngineRole
+    from rlcore.storage import Folder
+    from rlcore.tensor_files import StoredTensor
+    from rlcore.weights import View
 
 Bucket = dict[str, "torch.Tensor"]  # tensors by their names in the model's files
 Metrics = dict[str, float]
+Namespace = dict[str, Any]
 
 
 def supports(component: object, ability: str) -> bool:
@@ -45,7 +53,7 @@ class Advantage(Protocol):
     """May need "groups" (two episodes a prompt or more), "old_logprobs" and "ref_logprobs"."""
 
     def __call__(self, scored: Scored) -> torch.Tensor | dict[str, torch.Tensor]:
-        """One value per trained token. A dict holds "advantages" and extra tensors for the loss."""
+        """One value per episode. A dict has one per trained token: "advantages", and extras for the loss."""
 
 
 class Agent(Protocol):
@@ -70,6 +78,11 @@ class Sampler(Protocol):
 
     def observe(self, groups: Sequence[Group]) -> None:
         """Sees the scored groups of a draw."""
+
+    def state(self) -> Any: ...
+
+    def restore(self, state: Any) -> None:
+        """After `start`."""
 
 
 class Logger(Protocol):
@@ -99,8 +112,15 @@ class Device(Protocol):
     def dtype(self) -> torch.dtype:
         """The dtype to compute in."""
 
+    @property
+    def peak_flops(self) -> float | None:
+        """A second, in that dtype, if known."""
+
     def activate(self) -> torch.device:
-        """Makes this the calling thread's device."""
+        """Makes this the calling thread's device. The variable LOCAL_RANK says which of the visible ones."""
+
+    def profile(self, file: Path) -> AbstractContextManager[Any]:
+        """Writes a trace of what this process does meanwhile."""
 
     def synchronize(self) -> None: ...
 
@@ -117,6 +137,7 @@ class EngineSetup:
     device: Device
     dtype: torch.dtype
     optim: OptimConfig | None  # None for a frozen model
+    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -129,11 +150,23 @@ class EngineLayout:
     data_parallel_rank: int = 0
 
 
+@dataclass(frozen=True)
+class EngineState:
+    """The tensors that an engine trains with, not copies. Sharded ones are DTensors, and no name tells the layout."""
+
+    model: dict[str, torch.Tensor]  # master weights and buffers; with LoRA, only the adapters
+    optimizer: dict[str, torch.Tensor]
+    views: dict[str, dict[str, View]]  # for each of the model's, the tensors of its files that lie in it
+
+
 class Engine(Protocol):
     """Holds a model on one worker. Every worker of a role gets the same calls in the same order.
 
+    Several workers are torch's default process group.
+
     Micro-batches have the layout of rlcore.batches, and may be empty. An engine supports "kept_ids" if
-    it renormalises over them, and "entropy" if that output has a gradient.
+    it renormalises over them, and "entropy" if that output has a gradient. With "lora", it has
+    `forward_without_adapters` too, and its weights are the adapters alone, named as in peft's files.
     """
 
     def start(self, setup: EngineSetup) -> EngineLayout: ...
@@ -147,13 +180,19 @@ class Engine(Protocol):
     def step(self, lr: float) -> float:
         """Applies and clears the gradient. Returns its norm, and changes no weight unless that is finite."""
 
-    def weights(self, bucket_bytes: int) -> Iterator[Bucket]:
+    def weights(self, bucket_bytes: float) -> Iterator[Bucket]:
         """Whole tensors in the compute dtype, tied ones once. A bucket is valid until the next step."""
 
-    def gradients(self, bucket_bytes: int) -> Iterator[Bucket]:
+    def gradients(self, bucket_bytes: float) -> Iterator[Bucket]:
         """The gradient so far, unclipped, named as the weights are."""
 
-    def close(self) -> None: ...
+    def state(self) -> EngineState: ...
+
+    def state_changed(self) -> None:
+        """A checkpoint has been read into the state's tensors."""
+
+    def close(self) -> None:
+        """Also called after a failed `start`."""
 
 
 @dataclass(frozen=True)
@@ -166,7 +205,10 @@ class RolloutSetup:
 
 
 class Rollout(Protocol):
-    """Tokens in, tokens out. Supports "kept_ids" if it can return them."""
+    """Tokens in, tokens out. Supports "kept_ids" if it can return them, and "lora" if it takes adapters.
+
+    One that sizes itself by free memory may have `state` and `restore`, so that a resumed run gets the same size.
+    """
 
     async def start(self, setup: RolloutSetup) -> None: ...
 
@@ -174,7 +216,10 @@ class Rollout(Protocol):
         """Many calls run at once. The same request and weights give the same tokens."""
 
     async def update_weights(self, buckets: Iterable[Bucket], version: int) -> None:
-        """Takes every weight, and drops what was cached under the old ones. No request is running."""
+        """Takes every weight, and drops what was cached under the old ones. No request is running.
+
+        The next bucket can take long to come, so do not wait for it on the event loop.
+        """
 
     async def pause(self) -> None:
         """Ends running requests as "abort", with their output so far. New ones wait for `resume`."""
@@ -191,12 +236,23 @@ class Rollout(Protocol):
 
 
 class CheckpointFormat(Protocol):
-    async def save(self, policy: EngineRole, model: Model, folder: Path) -> None:
-        """Writes `folder`, which exists only once it is complete."""
+    """Writes and reads "model", and "optimizer" if it supports that. The core commits and verifies the files."""
+
+    def save(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> Callable[[], None]:
+        """Called on every worker. What it returns completes the files on another thread, while training goes on."""
+
+    def load(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> None:
+        """Called on every worker, of any layout. UsageError names a tensor that is missing or does not fit."""
+
+    def weights(self, folder: Folder) -> dict[str, StoredTensor]:
+        """By their Hugging Face names, with no engine and no process group."""
 
 
 class Workers(Protocol):
-    """The processes of a role. Each has a namespace, a dict, in which objects stay between calls."""
+    """A pool of processes. Each has a namespace in which objects stay between calls.
+
+    Its "on_exit" is an AsyncExitStack, which unwinds when the launcher closes.
+    """
 
     @property
     def size(self) -> int: ...
@@ -207,30 +263,54 @@ class Workers(Protocol):
         A coroutine function runs on the worker's event loop. Others run in turn on its one compute thread.
         """
 
+    async def hold(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
+        """The same, but may return a stand-in for the result, to pass as an argument to any pool's `call`."""
+
 
 class Launcher(Protocol):
-    async def workers(self, role: str, device: Device) -> Workers:
-        """The workers for "policy", "reference" or "rollout". Roles that share devices get the same ones."""
+    async def start(self, device: Device, sizes: Mapping[str, int | None]) -> dict[str, Workers]:
+        """A pool for each name, with a device for each worker. None leaves the size to the launcher."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Also called after a failed `start`."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How long a run is."""
+
+    steps: int
+    rows: int  # an epoch
+    rows_per_step: int
+    data: str = ""  # describes the rows, so that a resumed run notices other ones
+
+    def is_due(self, step: int, frequency: int | str) -> bool:
+        if isinstance(frequency, str):  # after each epoch
+            return step * self.rows_per_step // self.rows > (step - 1) * self.rows_per_step // self.rows
+        return frequency > 0 and step % frequency == 0
 
 
 class Source(Protocol):
-    """Gives the loop its groups."""
+    """Gives the loop its groups. It needs "rollout" to get workers for one.
 
-    def prepare(self, config: Config, model: Model, training: bool) -> int:
-        """Reads and checks the data before any model loads. Returns the number of steps."""
+    It supports "demonstrations" if its episodes are to be imitated, and validated by their loss, and
+    "off_policy" if other weights may have sampled them.
+    """
 
-    async def start(self, policy: EngineRole | None) -> None:
-        """`policy` is None in a run that only validates."""
+    def prepare(self, config: Config, model: Model, training: bool) -> Extent:
+        """Reads and checks the data before any model loads."""
 
-    async def next_batch(self, step: int) -> list[Group]: ...
+    async def start(self, policy: EngineRole | None, workers: Mapping[str, Workers]) -> None:
+        """`workers` are by role. `policy` is None where a rollout only validates."""
+
+    async def next_batch(self, step: int) -> list[Group]:
+        """Is cancelled when the run is told to stop."""
 
     async def publish(self, version: int) -> None:
-        """The policy has new weights."""
+        """The policy has new weights. Also called before the first batch."""
 
     async def validate(self, step: int) -> list[Group]:
         """Scored groups, or none where there is no validation data."""
 
     async def close(self) -> None:
-        """Also called after a failed `start`."""
+        """Called after `prepare`, whether or not `start` was."""

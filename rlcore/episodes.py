@@ -22,6 +22,8 @@ class Prompt:
     messages: list[Message] | None = None  # what the chat template rendered; None for a plain prompt
     answer: Any = None
     data_source: str = ""
+    dataset: int = 0  # which entry of data.train_files it is from
+    weight: float | None = None  # that entry's, in a weighted mixture
 
 
 @dataclass(frozen=True, slots=True)

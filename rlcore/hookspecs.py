@@ -94,8 +94,8 @@ def rlcore_step_ended(step: int, metrics: dict[str, float]) -> None:
 
 
 @hookspec
-def rlcore_checkpoint_saved(step: int, path: Path) -> None:
-    """`path` is complete."""
+def rlcore_checkpoint_saved(step: int, path: str) -> None:
+    """The checkpoint or final model at `path`, which may be a URL, is complete."""
 
 
 @hookspec

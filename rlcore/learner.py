@@ -1,81 +1,96 @@
 """Turns a batch of scored groups into updates of the policy."""
 
+import itertools
 import logging
 import math
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from tensordict import TensorDict
+from torch import Tensor
 
-from rlcore import batches
+from rlcore.batches import Row, rows_of, set_column
 from rlcore.config import Config
-from rlcore.contracts import Metrics, needs
+from rlcore.contracts import Metrics, needs, supports
 from rlcore.episodes import Group
 from rlcore.errors import RunError
-from rlcore.objective import Objective, Scored, add_totals, sequence_weights
+from rlcore.objective import Objective, Scored, add_totals, set_weights
 from rlcore.roles import EngineRole
 
 log = logging.getLogger("rlcore")
 
 
+def needs_reference(config: Config) -> bool:
+    parts = config.components
+    return "ref_logprobs" in Objective(parts.loss, config.algorithm.kl_coef).needs | needs(parts.advantage)
+
+
 @dataclass
 class Learner:
     config: Config
-    objective: Objective
     policy: EngineRole
-    reference: EngineRole | None
+    reference: EngineRole | None  # None also where it is the policy without its adapters
 
     async def learn(self, groups: list[Group], lr: float) -> Metrics:
         groups = [replace(g, episodes=[e for e in g.episodes if e.score.reward is not None]) for g in groups]
         groups = [g for g in groups if any(t.trained.any() for e in g.episodes for t in e.trajectories)]
         if not groups:
             log.warning("This batch has no token to train on, so the weights stay as they are.")
-            return {"loss": 0.0, "grad_norm": 0.0, "lr": lr, "tokens/trained": 0}
-        algorithm = self.config.algorithm
-        size = algorithm.mini_batch_size or len(groups)
-        batch = await self._prepare(groups, several_updates=size < len(groups) or algorithm.epochs > 1)
-        owner = batch["sequences", "group"] // size
-        mini_batches = (
-            batches.split(batch, [(owner == index).nonzero()[:, 0].tolist() for index in owner.unique()])
-            if size < len(groups)
-            else [batch]
-        )
-        updates = [await self._update(each, lr) for _ in range(algorithm.epochs) for each in mini_batches]
+            return {"loss": 0.0, "grad_norm": 0.0, "lr": lr, "tokens/trained": 0, "tokens/total": 0, "perf/flops": 0}
+        epochs, size = self.config.algorithm.epochs, self.config.algorithm.mini_batch_size or len(groups)
+        rows = await self._prepare(groups, several_updates=size < len(groups) or epochs > 1)
+        mini_batches = [list(part) for _, part in itertools.groupby(rows, lambda row: row.group // size)]
+        updates = [await self._update(each, lr) for _ in range(epochs) for each in mini_batches]
 
-        totals, tokens = add_totals(updates), len(batch["trained"])
-        metrics = {k: v if k.endswith("/max") else v / (tokens * algorithm.epochs) for k, v in totals.items()}
-        per_update = {name: fmean(update[name] for update in updates) for name in ("loss", "grad_norm")}
-        return metrics | per_update | {"lr": lr, "tokens/trained": tokens}
+        totals, tokens = add_totals(updates), sum(row.count for row in rows)
+        metrics = {k: v if k.endswith("/max") else v / (tokens * epochs) for k, v in totals.items()}
+        metrics |= {name: fmean(update[name] for update in updates) for name in ("loss", "grad_norm")}
+        passes = 2 if self.config.model.lora_rank else 3  # the backward pass costs two, or one without weights
+        work = {
+            "tokens/total": sum(len(row.ids) for row in rows),
+            "perf/flops": passes * epochs * self.policy.flops_of(rows),
+        }
+        return metrics | {"lr": lr, "tokens/trained": tokens} | work
 
-    async def _prepare(self, groups: list[Group], several_updates: bool) -> TensorDict:
-        """The batch, with all that must be known before the first update."""
-        batch, advantage = batches.collate(groups), self.config.components.advantage
-        trained = batch["trained"]
+    async def cross_entropy(self, groups: list[Group]) -> float:
+        """The mean over every trained token."""
+        return -(await self.policy.logprobs(rows_of(groups))).double().mean().item()
+
+    async def _prepare(self, groups: list[Group], several_updates: bool) -> list[Row]:
+        """The rows, with all that must be known before the first update."""
+        rows, advantage = rows_of(groups), self.config.components.advantage
         if several_updates or "old_logprobs" in needs(advantage):
-            trained["old_logprobs"] = (await self.policy.forward(batch))["logprobs"]
+            set_column(rows, "old_logprobs", await self.policy.logprobs(rows))
         if self.reference:
-            trained["ref_logprobs"] = (await self.reference.forward(batch))["logprobs"]
-        result = advantage(Scored.of(groups, batch))
-        columns = result if isinstance(result, dict) else {"advantages": result}
-        if getattr(columns.get("advantages"), "shape", None) != trained.shape:
+            set_column(rows, "ref_logprobs", await self.reference.logprobs(rows))
+        elif needs_reference(self.config):
+            set_column(rows, "ref_logprobs", await self.policy.logprobs(rows, "forward_without_adapters"))
+        scored = Scored.of(groups, rows)
+        result, tokens = advantage(scored), sum(row.count for row in rows)
+        if isinstance(result, Tensor) and result.shape == scored.rewards.shape:
+            advantages = result.tolist()
+            for row in rows:
+                row.advantage = advantages[row.episode]
+        elif isinstance(result, dict) and getattr(result.get("advantages"), "shape", None) == (tokens,):
+            for name, values in result.items():
+                set_column(rows, name, values.float() if name == "advantages" else values)
+        else:
             raise RunError(
-                f"{type(advantage).__name__} must return one advantage per trained token. "
-                "Index a tensor of one per episode with scored.episode."
+                f"{type(advantage).__name__} must return a tensor of one advantage per episode, or a dict "
+                'whose "advantages" has one per trained token.'
             )
-        trained.update({**columns, "advantages": columns["advantages"].float()})
-        return batch
+        return rows
 
-    async def _update(self, batch: TensorDict, lr: float) -> Metrics:
-        rows = batch["sequences"]
-        rows["weight"] = sequence_weights(rows["trained"], self.config.algorithm.aggregation)
-        totals = await self.policy.forward_backward(batch, self.objective)
-        gap, limit = totals.get("logprob_gap/mean", 0) / len(batch["trained"]), self.config.algorithm.max_logprob_gap
-        if gap > limit:
+    async def _update(self, rows: list[Row], lr: float) -> Metrics:
+        algorithm, parts = self.config.algorithm, self.config.components
+        set_weights(rows, algorithm.aggregation)
+        totals = await self.policy.forward_backward(rows, Objective(parts.loss, algorithm.kl_coef))
+        gap = totals.get("logprob_gap/mean", 0) / sum(row.count for row in rows)
+        if gap > algorithm.max_logprob_gap and not supports(parts.source, "off_policy"):
             raise RunError(
                 f"The sampler's and the trainer's log-probabilities differ by {gap:.3g} a token, above "
-                f"algorithm.max_logprob_gap={limit}, so the gradient would be wrong. Likely causes: the rollout "
-                "did not get the weights or kept a stale cache, an agent changed sampled tokens, or the model "
-                "is unstable in bf16 (try model.dtype=float32)."
+                f"algorithm.max_logprob_gap={algorithm.max_logprob_gap}, so the gradient would be wrong. Likely "
+                "causes: the rollout did not get the weights or kept a stale cache, an agent changed sampled "
+                "tokens, or the model is unstable in bf16 (try model.dtype=float32)."
             )
         grad_norm = await self.policy.step(lr)
         if not math.isfinite(grad_norm):

@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+from rlcore.checkpoints.saving import Checkpointer
 from rlcore.config import Config
-from rlcore.contracts import Source
+from rlcore.contracts import Extent, Metrics, Source, supports
+from rlcore.episodes import Group
 from rlcore.learner import Learner
-from rlcore.metrics import Stopwatch, episode_metrics
+from rlcore.metrics import episode_metrics, speed_metrics
 from rlcore.recorder import Recorder
+from rlcore.signals import StopRequest
+from rlcore.timeline import Timeline
 
 
 @dataclass
@@ -15,34 +19,46 @@ class Loop:
     source: Source
     learner: Learner
     recorder: Recorder
+    timeline: Timeline
 
-    async def train(self, total_steps: int) -> None:
-        trainer = self.config.trainer
-        if trainer.val_before_train and (metrics := await validate(self.source, self.recorder, 0)):
+    async def train(self, done: int, extent: Extent, checkpoints: Checkpointer, stop: StopRequest) -> int:
+        """Goes on after step `done`. Returns the last step that it completed."""
+        trainer, phase = self.config.trainer, self.timeline.phase
+        await self.source.publish(version=done)
+        if not done and trainer.val_before_train and (metrics := await self.validate(0)):
             self.recorder.record(0, metrics)
-        for step in range(1, total_steps + 1):
-            time = Stopwatch()
-            with time("step"):
-                with time("generate"):
-                    groups = await self.source.next_batch(step)
-                with time("train"):
-                    metrics = await self.learner.learn(groups, self.config.optim.lr_at(step, total_steps))
-                with time("sync"):
+        for step in range(done + 1, min(trainer.stop_after_step or extent.steps, extent.steps) + 1):
+            async with self.timeline.step(step):
+                async with phase("generate"):
+                    groups = await stop.unless_requested(self.source.next_batch(step))
+                if groups is None:
+                    break
+                async with phase("train"):
+                    metrics = await self.learner.learn(groups, self.config.optim.lr_at(step, extent.steps))
+                async with phase("sync"):
                     await self.source.publish(version=step)
-                self.recorder.keep_samples("train", step, groups)
-            metrics |= episode_metrics(groups) | time.metrics
-            metrics["memory/peak_gib"] = await self.learner.policy.peak_memory() / 2**30
-            if step == total_steps or (trainer.test_freq and step % trainer.test_freq == 0):
-                metrics |= await validate(self.source, self.recorder, step)
+                metrics |= self._report("train", step, groups)
+            metrics |= self.timeline.metrics
+            metrics |= await speed_metrics(metrics, self.learner.policy)
+            if step == extent.steps or extent.is_due(step, trainer.test_freq):
+                metrics |= await self.validate(step)
             self.recorder.record(step, metrics)
+            await checkpoints.step_ended(done := step, save=extent.is_due(step, trainer.save_freq))
+        return done
 
+    async def validate(self, step: int) -> Metrics:
+        async with self.timeline.phase("val"):
+            if not (groups := await self.source.validate(step)):
+                return {}
+            metrics = self._report("val", step, groups) | {"count": sum(len(group.episodes) for group in groups)}
+            if supports(self.source, "demonstrations"):
+                metrics["loss"] = await self.learner.cross_entropy(groups)
+        return {f"val/{name}": value for name, value in metrics.items()} | {
+            "time/val": self.timeline.metrics["time/val"]
+        }
 
-async def validate(source: Source, recorder: Recorder, step: int) -> dict[str, float]:
-    time = Stopwatch()
-    with time("val"):
-        groups = await source.validate(step)
-    if not groups:
-        return {}
-    recorder.keep_samples("val", step, groups)
-    metrics = episode_metrics(groups) | {"count": sum(len(group.episodes) for group in groups)}
-    return {f"val/{name}": value for name, value in metrics.items()} | time.metrics
+    def _report(self, split: str, step: int, groups: list[Group]) -> Metrics:
+        if supports(self.source, "demonstrations"):
+            return {}
+        self.recorder.keep(split, step, groups)
+        return episode_metrics(groups)

@@ -1,25 +1,22 @@
-"""What a step reports about its episodes and its time."""
+"""What a step reports about its episodes and its speed."""
 
-import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 
 from rlcore.contracts import Metrics
 from rlcore.episodes import Group
+from rlcore.roles import EngineRole
 
 
-class Stopwatch:
-    def __init__(self) -> None:
-        self.metrics: Metrics = {}
-
-    @contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self.metrics[f"time/{phase}"] = time.perf_counter() - began
+async def speed_metrics(metrics: Metrics, policy: EngineRole) -> Metrics:
+    speeds = {"perf/train_tokens_per_s": metrics["tokens/total"] / metrics["time/train"]}
+    if metrics.get("tokens/generated"):
+        speeds["perf/generate_tokens_per_s"] = metrics["tokens/generated"] / metrics["time/generate"]
+    if policy.peak_flops:
+        speeds["perf/mfu"] = metrics["perf/flops"] / (metrics["time/train"] * policy.peak_flops * policy.workers.size)
+    return speeds | {"memory/peak_gib": await policy.peak_memory() / 2**30}
 
 
 def episode_metrics(groups: Sequence[Group]) -> Metrics:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from rlcore.adapters import lora_config
 from rlcore.config import ModelConfig
 from rlcore.errors import UsageError
+from rlcore.tensor_files import model_folder
 
 _UNSTATED_CONTEXT = 32768  # for architectures without a limit of their own
 
@@ -27,6 +29,10 @@ class Model:
         path, trust = settings.path, settings.trust_remote_code
         if not Path(path).is_dir() and (path.startswith((".", "/")) or path.count("/") > 1):
             raise UsageError(f"model.path: there is no folder {path}. Give a model's folder or hub name.")
+        if Path(path, "adapter_config.json").exists() and not Path(path, "config.json").exists():
+            raise UsageError(
+                f"model.path: {path} is an adapter. Make it a model with `rlcore export {path} OUT --merge`."
+            )
         try:
             config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
             model = cls(settings, config, AutoTokenizer.from_pretrained(path, trust_remote_code=trust))
@@ -57,17 +63,16 @@ class Model:
     def save_metadata(self, folder: Path, dtype: torch.dtype) -> None:
         """Writes every file of a model folder but the weights."""
         self.config.dtype = dtype
-        self.config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+        if self.settings.lora_rank:
+            with torch.device("meta"):
+                shell = AutoModelForCausalLM.from_config(self.config, trust_remote_code=self.settings.trust_remote_code)
+            lora_config(self.settings, shell).save_pretrained(folder)
+            return
+        self.config.save_pretrained(folder)
         if self.generation_config is not None:
             # Its save_pretrained refuses combinations that many published models have.
             self.generation_config.to_json_file(folder / "generation_config.json")
         if self.settings.trust_remote_code:
-            for code in self._folder_with("*.py").glob("*.py"):
+            for code in model_folder(self.settings.path, "*.py").glob("*.py"):
                 shutil.copyfile(code, folder / code.name)
-
-    def _folder_with(self, pattern: str) -> Path:
-        from huggingface_hub import snapshot_download
-
-        path = self.settings.path
-        return Path(path if Path(path).is_dir() else snapshot_download(path, allow_patterns=pattern))

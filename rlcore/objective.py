@@ -1,13 +1,16 @@
 """What advantages and losses see, and how a loss becomes the scalar that an engine differentiates."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlcore.batches import per_token, to_device
+from rlcore.batches import Row, columns_of, per_token, to_device
 from rlcore.config.schema import Aggregation
 from rlcore.contracts import Loss, Metrics, needs
 from rlcore.episodes import Group
@@ -21,20 +24,23 @@ class Scored:
     groups: list[Group]  # with their rows, and each episode's named rewards
     rewards: Tensor  # [episodes]
     group: Tensor  # [episodes], an index into groups
-    episode: Tensor  # [trained tokens], an index into rewards
-    tokens: TensorDict  # [trained tokens]: sampler_logprobs, and what the advantage needs
+    rows: list[Row]
 
     @classmethod
-    def of(cls, groups: list[Group], batch: TensorDict) -> "Scored":
-        episodes = [(index, episode) for index, group in enumerate(groups) for episode in group.episodes]
-        owners = [index for index, (_, episode) in enumerate(episodes) for _ in episode.trajectories]
-        return cls(
-            groups=groups,
-            rewards=torch.tensor([episode.score.reward for _, episode in episodes], dtype=torch.float32),
-            group=torch.tensor([index for index, _ in episodes]),
-            episode=per_token(batch, torch.tensor(owners)),
-            tokens=batch["trained"].copy(),
-        )
+    def of(cls, groups: list[Group], rows: list[Row]) -> "Scored":
+        rewards = [episode.score.reward for group in groups for episode in group.episodes]
+        owners = [index for index, group in enumerate(groups) for _ in group.episodes]
+        return cls(groups, torch.tensor(rewards, dtype=torch.float32), torch.tensor(owners), rows)
+
+    @cached_property
+    def episode(self) -> Tensor:
+        """[trained tokens], an index into rewards."""
+        return torch.from_numpy(np.repeat([row.episode for row in self.rows], [row.count for row in self.rows]))
+
+    @cached_property
+    def tokens(self) -> TensorDict:
+        """[trained tokens]: sampler_logprobs, and what the advantage needs."""
+        return columns_of(self.rows)
 
 
 @dataclass
@@ -56,15 +62,20 @@ class Tokens:
         self.metrics[name] = values.detach().float().expand_as(self.logprobs)
 
 
-def sequence_weights(trained: Tensor, aggregation: Aggregation) -> Tensor:
-    """The weight of each sequence's tokens in the loss, from the trained counts of a whole mini-batch."""
-    sequences = int(trained.count_nonzero())
-    divisor = {
-        "token-mean": torch.full_like(trained, int(trained.sum())),
-        "seq-mean-token-sum": torch.full_like(trained, sequences),
-        "seq-mean-token-mean": trained * sequences,
-    }[aggregation]
-    return 1 / divisor.clamp(min=1)
+def set_weights(rows: Sequence[Row], aggregation: Aggregation) -> None:
+    """The weight of each row's tokens in the loss, from the counts of a whole mini-batch.
+
+    The "sequence" of an aggregation is an episode, however many trajectories that has.
+    """
+    counts = Counter[int]()
+    for row in rows:
+        counts[row.episode] += row.count
+    tokens, episodes = counts.total(), len(+counts)
+    for row in rows:
+        divisor = {"token-mean": tokens, "seq-mean-token-sum": episodes}.get(
+            aggregation, episodes * counts[row.episode]
+        )
+        row.weight = 1 / max(divisor, 1)
 
 
 @dataclass

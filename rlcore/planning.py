@@ -1,53 +1,75 @@
 """Deals sequences to data-parallel ranks and micro-batches, from their lengths alone."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-_PIECES_PER_RANK = 8  # the finer the pieces, the better the balance, and the more often a prefix is repeated
+_PIECES_PER_RANK = 16  # the finer the pieces, the better the balance, and the more often a prefix is repeated
+
+Cost = Callable[[int, int], float]  # of a sequence's tokens from the first position up to the second
 
 
-@dataclass
-class _Piece:
+@dataclass(slots=True)
+class _Pile:
     tokens: int = 0
+    cost: float = 0.0
     sequences: list[int] = field(default_factory=list)
+
+    def add(self, other: "_Pile") -> None:
+        self.tokens += other.tokens
+        self.cost += other.cost
+        self.sequences += other.sequences
 
 
 def plan(
-    lengths: Sequence[int], prefixes: Sequence[int], groups: Sequence[int], ranks: int, budget: int
+    lengths: Sequence[int], prefixes: Sequence[int], groups: Sequence[int], ranks: int, budget: int, cost: Cost
 ) -> list[list[list[int]]]:
     """Indices of sequences by rank and micro-batch. Every rank has as many micro-batches as the others.
 
     Neighbours in a group stay together where they can, and their prefix then counts once toward `budget`.
     A sequence above the budget gets a micro-batch of its own.
     """
-    limit = budget if ranks == 1 else min(budget, sum(lengths) // (ranks * _PIECES_PER_RANK))
-    pieces: list[_Piece] = []
+    fine = budget if ranks == 1 else (sum(lengths) - sum(prefixes)) // (ranks * _PIECES_PER_RANK)
+    pieces: list[_Pile] = []
     for index, (length, prefix) in enumerate(zip(lengths, prefixes, strict=True)):
         joins = index and prefix and (groups[index], prefix) == (groups[index - 1], prefixes[index - 1])
-        if not joins or pieces[-1].tokens + length - prefix > limit:
-            pieces.append(_Piece(prefix))
-        pieces[-1].tokens += length - prefix
-        pieces[-1].sequences.append(index)
+        # A piece may grow to twice its prefix in any case, since a cut would cost more than it gains.
+        if not joins or pieces[-1].tokens + length - prefix > min(budget, prefix + max(fine, prefix)):
+            pieces.append(_Pile(prefix, cost(0, prefix)))
+        pieces[-1].add(_Pile(length - prefix, cost(prefix, length), [index]))
+    pieces.sort(key=lambda piece: -piece.cost)
 
-    shares: list[list[_Piece]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
-    for piece in sorted(pieces, key=lambda piece: -piece.tokens):
-        load, rank = loads[0]
-        heapq.heapreplace(loads, (load + piece.tokens, rank))
-        shares[rank].append(piece)
+    shares = _spread(pieces, ranks)
+    tight = [_first_fit(share, budget) for share in shares]
+    count = max(map(len, tight))
+    plans = []
+    for share, fallback in zip(shares, tight, strict=True):
+        even = _spread(share, count)  # sharded ranks wait for each other in every micro-batch
+        fits = all(len(part) < 2 or sum(piece.tokens for piece in part) <= budget for part in even)
+        parts = even if fits else fallback + [[]] * (count - len(fallback))
+        plans.append([sorted(index for piece in part for index in piece.sequences) for part in parts])
+    return plans
 
-    plans = [_first_fit(share, budget) for share in shares]
-    count = max(map(len, plans))
-    return [batches + [[] for _ in range(count - len(batches))] for batches in plans]
 
-
-def _first_fit(pieces: list[_Piece], budget: int) -> list[list[int]]:
-    bins: list[_Piece] = []
+def _spread(pieces: list[_Pile], count: int) -> list[list[_Pile]]:
+    """Each piece, costliest first, goes where the least cost is so far."""
+    parts: list[list[_Pile]] = [[] for _ in range(count)]
+    loads = [(0.0, index) for index in range(count)]
     for piece in pieces:
-        room = next((room for room in bins if room.tokens + piece.tokens <= budget), None)
-        if room is None:
-            bins.append(room := _Piece())
-        room.tokens += piece.tokens
-        room.sequences += piece.sequences
-    return [sorted(room.sequences) for room in bins]
+        load, index = loads[0]
+        heapq.heapreplace(loads, (load + piece.cost, index))
+        parts[index].append(piece)
+    return parts
+
+
+def _first_fit(pieces: list[_Pile], budget: int) -> list[list[_Pile]]:
+    parts: list[list[_Pile]] = []
+    sizes: list[int] = []
+    for piece in pieces:
+        index = next((index for index, size in enumerate(sizes) if size + piece.tokens <= budget), len(parts))
+        if index == len(parts):
+            parts.append([])
+            sizes.append(0)
+        parts[index].append(piece)
+        sizes[index] += piece.tokens
+    return parts

@@ -13,6 +13,8 @@ from typing import Any
 from rlcore.errors import UsageError, suggest
 
 _TARGET = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):[A-Za-z_]\w*")
+_user_modules: set[str] = set()
+_user_folders: set[Path] = set()
 
 
 def is_target(text: str) -> bool:
@@ -34,6 +36,18 @@ def load_target(target: str) -> Any:
     return getattr(module, name)
 
 
+def send_user_code_by_value(pickler: Any) -> None:
+    """Makes a cloudpickle send users' files and their neighbours whole, since other machines may lack them."""
+    for module in list(sys.modules.values()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and module.__name__ in sys.modules:
+            package = module.__name__.partition(".")[0]
+            places = [folder / name for folder in _user_folders for name in (package, f"{package}.py")]
+            is_users = module.__name__ in _user_modules or any(Path(file).is_relative_to(place) for place in places)
+            if is_users and package != "rlcore":
+                pickler.register_pickle_by_value(module)
+
+
 def describe(error: BaseException) -> str:
     """The error, and the line that raised it unless that is the import machinery's."""
     text = "".join(traceback.format_exception_only(error)).strip()
@@ -48,6 +62,8 @@ def _import_file(path: Path) -> ModuleType:
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # for imports of its neighbours
+        _user_modules.add(name)
+        _user_folders.add(path.parent)
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec
         sys.modules[name] = module = importlib.util.module_from_spec(spec)

@@ -1,17 +1,66 @@
 """The stream of weights, by their Hugging Face names, that feeds both weight sync and export."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from rlcore.contracts import Bucket
+from rlcore.errors import UsageError
+from rlcore.storage import Folder
+from rlcore.tensor_files import StoredTensor
 
 BUCKET_BYTES = 2**29
+Sized = TypeVar("Sized", Tensor, StoredTensor)
 
 
-def in_buckets(tensors: Iterable[tuple[str, Tensor]], bucket_bytes: int) -> Iterator[Bucket]:
+class View(NamedTuple):
+    """Where a tensor of a model's files lies in a contiguous tensor in memory, which may fuse several."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    keeps_dtype: bool = False  # the architecture needs it unrounded
+
+    def into(self, whole: Tensor) -> Tensor:
+        return whole.as_strided(self.shape, self.stride, whole.storage_offset() + self.offset)
+
+    def into_stored(self, whole: StoredTensor) -> StoredTensor:
+        width = math.prod(whole.shape[1:])
+        _, *rest = self.shape or (1,)
+        step, *steps = self.stride or (1,)
+        reach = sum((size - 1) * stride for size, stride in zip(rest, steps, strict=True))
+
+        def rows(start: int, stop: int) -> Tensor:
+            first, last = self.offset + start * step, self.offset + (stop - 1) * step + reach
+            around = whole.rows(first // width, last // width + 1).contiguous()
+            return View((stop - start, *rest), (step, *steps), first % width).into(around)
+
+        return StoredTensor(self.shape, whole.dtype, rows, self.keeps_dtype)
+
+
+def assemble(whole: Tensor, views: Mapping[str, View], files: Mapping[str, StoredTensor]) -> Tensor:
+    """Fills a tensor in memory from the files."""
+    for name, view in views.items():
+        files[name].copy_to(view.into(whole))
+    return whole
+
+
+def require_tensors(folder: Folder, stored: Mapping[str, Sequence[int]], needed: Mapping[str, Sequence[int]]) -> None:
+    """By name and shape."""
+    wrong = [f"lacks {name}" for name in needed if name not in stored]
+    wrong += [f"has {name}, which the model has not" for name in stored if name not in needed]
+    for name in needed.keys() & stored.keys():
+        if tuple(stored[name]) != tuple(needed[name]):
+            wrong.append(f"has {name} of shape {tuple(stored[name])}, not {tuple(needed[name])}")
+    if wrong:
+        more = f", and {len(wrong) - 4} more" if len(wrong) > 4 else ""
+        raise UsageError(f"{folder} {'; '.join(wrong[:4])}{more}. Give the model.path that it was trained from.")
+
+
+def in_buckets(tensors: Iterable[tuple[str, Sized]], bucket_bytes: float) -> Iterator[dict[str, Sized]]:
     """Buckets of at most `bucket_bytes`, but for a larger tensor, which comes alone."""
-    bucket: Bucket = {}
+    bucket: dict[str, Sized] = {}
     size = 0
     for name, tensor in tensors:
         if bucket and size + tensor.nbytes > bucket_bytes:

@@ -4,54 +4,59 @@ from rlcore.hookspecs import Component, hookimpl
 
 
 def _in(module: str, **classes: str) -> list[Component]:
-    return [Component(name, f"rlcore.builtin.{module}:{cls}") for name, cls in classes.items()]
+    return [Component(name, f"rlcore.{module}:{cls}") for name, cls in classes.items()]
 
 
 @hookimpl
 def rlcore_devices() -> list[Component]:
-    return _in("devices", cpu="Cpu", cuda="Cuda")
+    return _in("builtin.devices", cpu="Cpu", cuda="Cuda")
 
 
 @hookimpl
 def rlcore_losses() -> list[Component]:
-    return _in("losses", clipped="Clipped", cross_entropy="CrossEntropy")
+    return _in("builtin.losses", clipped="Clipped", cross_entropy="CrossEntropy")
 
 
 @hookimpl
 def rlcore_advantages() -> list[Component]:
-    return _in("advantages", grpo="Grpo")
+    return _in("builtin.advantages", grpo="Grpo", constant="Constant")
 
 
 @hookimpl
 def rlcore_reward_managers() -> list[Component]:
-    return [Component("function", "rlcore.rewards.manager:FunctionRewards")]
+    return _in("rewards.manager", function="FunctionRewards")
 
 
 @hookimpl
 def rlcore_checkpoint_formats() -> list[Component]:
-    return _in("hf_format", hf="HuggingFaceFormat")
+    return _in("checkpoints.dcp_format", dcp="DcpFormat") + _in("checkpoints.hf_format", hf="HuggingFaceFormat")
 
 
 @hookimpl
 def rlcore_agents() -> list[Component]:
-    return _in("agents", single_turn="SingleTurn")
+    return _in("builtin.agents", single_turn="SingleTurn")
 
 
 @hookimpl
 def rlcore_sources() -> list[Component]:
-    return _in("rollout_source", rollout="RolloutSource")
+    return [
+        *_in("sources.rollout", rollout="RolloutSource"),
+        *_in("sources.supervised", supervised="SupervisedSource"),
+        *_in("sources.replay", replay="ReplaySource"),
+    ]
 
 
 @hookimpl
 def rlcore_samplers() -> list[Component]:
-    return _in("samplers", shuffled="Shuffled", sequential="Sequential")
+    return _in("builtin.samplers", shuffled="Shuffled", sequential="Sequential", curriculum="Curriculum")
 
 
 @hookimpl
 def rlcore_launchers() -> list[Component]:
-    return _in("inline", inline="Inline")
+    return _in("launchers.inline", inline="Inline") + _in("launchers.ray_launcher", ray="RayLauncher")
 
 
 @hookimpl
 def rlcore_loggers() -> list[Component]:
-    return _in("loggers", console="Console", file="File")
+    trackers = _in("builtin.trackers", tensorboard="TensorBoard", wandb="WeightsAndBiases", mlflow="MLflow")
+    return _in("builtin.loggers", console="Console", file="File") + trackers

@@ -1,4 +1,4 @@
-"""The group-relative advantage."""
+"""The advantages that RL and supervised training start from."""
 
 from dataclasses import dataclass
 
@@ -25,4 +25,12 @@ class Grpo:
         count = group.bincount()
         centred = rewards - (group.bincount(rewards) / count)[group]
         std = (group.bincount(centred**2) / (count - 1).clamp(min=1)).sqrt()
-        return (centred / (std[group] + self.eps)).float()[scored.episode]
+        return (centred / (std[group] + self.eps)).float()
+
+
+@dataclass
+class Constant:
+    """1 for every episode, as in supervised training."""
+
+    def __call__(self, scored: Scored) -> torch.Tensor:
+        return torch.ones_like(scored.rewards)

@@ -1,17 +1,29 @@
 """The CPU and NVIDIA GPUs."""
 
+import os
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+from torch.profiler import ProfilerActivity
+
+from rlcore.config import Positive
+
+# NVIDIA's figures without sparsity. The first name that matches counts.
+_BF16_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 
 
 @dataclass
 class Cpu:
+    peak_tflops: Positive | None = None  # of a worker, for perf/mfu
+
     collective_backend = "gloo"
     visible_devices_variable = None
     ray_resource = "CPU"
@@ -21,8 +33,15 @@ class Cpu:
     def available() -> bool:
         return True
 
+    @property
+    def peak_flops(self) -> float | None:
+        return self.peak_tflops and self.peak_tflops * 1e12
+
     def activate(self) -> torch.device:
         return torch.device("cpu")
+
+    def profile(self, file: Path) -> AbstractContextManager[Any]:
+        return _trace(file, ProfilerActivity.CPU)
 
     def synchronize(self) -> None:
         pass
@@ -39,6 +58,8 @@ class Cpu:
 
 @dataclass
 class Cuda:
+    peak_tflops: Positive | None = None  # for perf/mfu; found by the GPU's name if unset
+
     collective_backend = "nccl"
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
     ray_resource = "GPU"
@@ -57,9 +78,18 @@ class Cuda:
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self._is_recent() else torch.float32
 
+    @property
+    def peak_flops(self) -> float | None:
+        name = torch.cuda.get_device_name()
+        tflops = self.peak_tflops or next((peak for kind, peak in _BF16_TFLOPS.items() if kind in name), None)
+        return tflops and tflops * 1e12
+
     def activate(self) -> torch.device:
-        torch.cuda.set_device(0)
-        return torch.device("cuda", 0)
+        torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", 0)))
+        return torch.device("cuda", index)
+
+    def profile(self, file: Path) -> AbstractContextManager[Any]:
+        return _trace(file, ProfilerActivity.CPU, ProfilerActivity.CUDA)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
@@ -73,3 +103,11 @@ class Cuda:
 
     def _is_recent(self) -> bool:
         return torch.cuda.get_device_capability() >= (8, 0)  # Ampere brought bf16
+
+
+@contextmanager
+def _trace(file: Path, *activities: ProfilerActivity) -> Iterator[None]:
+    threads = torch.profiler._ExperimentalConfig(profile_all_threads=True)  # type: ignore[call-arg]
+    with torch.profiler.profile(activities=activities, experimental_config=threads, acc_events=False) as profiler:
+        yield
+    profiler.export_chrome_trace(str(file))

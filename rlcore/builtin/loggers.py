@@ -19,6 +19,7 @@ _SHOWN = {
     "grad_norm": "grad",
     "response/length": "length",
     "logprob_gap/mean": "gap",
+    "perf/mfu": "mfu",
     "time/step": "seconds",
 }
 

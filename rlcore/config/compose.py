@@ -76,6 +76,8 @@ def _nearest(key: str, known: set[str]) -> str:
     section, _, name = key.rpartition(".")
     if section and section not in SECTIONS and section not in GROUPS:
         return suggest(key, {*known, *(f"{group}.{name}" for group in GROUPS)})
+    if key == "launcher.workers":
+        return "It counts Ray's workers: add launcher=ray."
     if elsewhere := [other for other in known if other.endswith(f".{name}")]:
         return f"Did you mean {' or '.join(sorted(elsewhere))}?"
     if not section:

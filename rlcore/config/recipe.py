@@ -31,13 +31,22 @@ def read_settings(recipe: str | Path, overrides: Overrides) -> dict[str, Any]:
 def write_recipe(config: Config, versions: Mapping[str, str]) -> str:
     """YAML that `read_settings` takes again. Python objects stand in it by name only."""
     tree: dict[str, Any] = {}
+    for key, value in flat_settings(config).items():
+        section, name = key.split(".")
+        tree.setdefault(section, {})[name] = value
+    return yaml.dump({**tree, "versions": dict(versions)}, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def flat_settings(config: Config) -> dict[str, Any]:
+    """Every key with its value, as JSON can hold it."""
+    settings: dict[str, Any] = {}
     for section in {**SECTIONS, **GROUPS}:
-        tree[section] = {"name": config.names[section]} if section in GROUPS else {}
+        if section in GROUPS:
+            settings[f"{section}.name"] = config.names[section]
         for holder in filter(None, (getattr(config, section, None), getattr(config.components, section, None))):
             for name in option_names(type(holder)):
-                escape = not is_verbatim(type(holder), name)
-                tree[section][name] = _plain(getattr(holder, name), escape)
-    return yaml.dump({**tree, "versions": dict(versions)}, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+                settings[f"{section}.{name}"] = _plain(getattr(holder, name), not is_verbatim(type(holder), name))
+    return settings
 
 
 class _Loader(yaml.SafeLoader):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rlcore.config.options import Count, Fraction, NonNegative, Positive, Text, Whole
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from rlcore import contracts
 
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean"]
+Frequency = Whole | Literal["after_each_epoch"]  # in steps; 0 is never
+Content = Literal["model", "optimizer", "extra", "hf_model"]
 
 
 @dataclass
@@ -20,6 +23,14 @@ class ModelConfig:
     trust_remote_code: bool = False
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # of compute; auto is the device's
     max_length: Count | None = None  # tokens of context; the model's own limit if unset
+    lora_rank: Whole = 0  # 0 trains all weights
+    lora_alpha: Positive = 32.0  # an adapter's output is scaled by alpha / rank
+    lora_targets: list[str] = field(default_factory=list)  # names of linear layers; all but the output's if empty
+
+    @property
+    def location(self) -> str:
+        """`path`, as it can be found from another folder."""
+        return str(Path(self.path).resolve()) if Path(self.path).is_dir() else self.path
 
 
 @dataclass
@@ -40,7 +51,17 @@ class DataConfig:
 
 
 @dataclass
-class RolloutConfig:
+class RoleConfig:
+    colocate: bool = True  # in the policy's processes, and so on its devices
+    workers: Count | None = None  # of its own, if not colocated; as many as the policy's if unset
+
+    def __post_init__(self) -> None:
+        if self.colocate and self.workers:
+            raise ValueError("a colocated role has the policy's workers. Unset workers, or set colocate=false.")
+
+
+@dataclass
+class RolloutConfig(RoleConfig):
     n: Count = 8  # episodes a prompt
     max_new_tokens: Count = 512  # sampled tokens an episode
     temperature: Positive = 1.0
@@ -50,6 +71,7 @@ class RolloutConfig:
     stop_token_ids: list[Whole] = field(default_factory=list)  # beside the model's end tokens
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.stop = [self.stop] if isinstance(self.stop, str) else self.stop
         if "" in self.stop:
             raise ValueError("stop holds an empty string, which would end every episode. Remove it.")
@@ -76,7 +98,8 @@ class AlgorithmConfig:
 @dataclass
 class OptimConfig:
     lr: NonNegative = 1e-6
-    lr_warmup_steps: Whole = 0
+    lr_warmup_steps: Whole | None = None  # takes the place of the ratio
+    lr_warmup_steps_ratio: Fraction = 0.0  # of all steps
     lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
     min_lr_ratio: Fraction = 0.0  # the share of lr at which the decay ends
     weight_decay: NonNegative = 0.0  # of matrices; norms and biases do not decay
@@ -90,7 +113,9 @@ class OptimConfig:
 
     def lr_at(self, step: int, total_steps: int) -> float:
         """The rate of a step, counted from 1. Neither the first step nor the last has a rate of 0."""
-        warmup = self.lr_warmup_steps
+        warmup = (
+            round(self.lr_warmup_steps_ratio * total_steps) if self.lr_warmup_steps is None else self.lr_warmup_steps
+        )
         if step <= warmup:
             return self.lr * step / warmup
         done = (step - 1 - warmup) / (total_steps - warmup)
@@ -109,10 +134,34 @@ class TrainerConfig:
     total_epochs: Count = 1
     seed: Whole = 0
     output_dir: str | None = None  # a new folder under runs/ if unset
-    test_freq: Whole = 0  # steps between validations; the last step is always validated
+    deterministic: bool = False  # bit-equal reruns on a GPU too, at a cost in speed
+    test_freq: Frequency = 0  # of validation; the last step is always validated
     val_before_train: bool = True
     samples_per_step: Whole = 256  # episodes written to samples/
+    save_episodes: bool = False  # whole, for source=replay
     logger: list[str] = field(default_factory=lambda: ["console"])
+    project_name: str = "rlcore"  # for trackers
+    experiment_name: str | None = None  # likewise; the folder's name if unset
+    profile_steps: list[Count] = field(default_factory=list)
+    profile_ranks: list[Whole] = field(default_factory=lambda: [0])
+    save_freq: Frequency = 0  # of checkpoints; unless it is 0, the last step is saved too
+    stop_after_step: Count | None = None  # saves and exits there; schedules still span the whole run
+    resume_mode: str = "auto"  # "auto", "disable" or a checkpoint's path
+    checkpoint_dir: str | None = None  # a folder or a URL; checkpoints/ in output_dir if unset
+    max_ckpt_to_keep: Count | None = None  # of the newest; all if unset
+    keep_every: Whole = 0  # also keeps steps that are a multiple of this
+    keep_best: bool = False  # also keeps the best by validation
+
+
+@dataclass
+class CheckpointConfig:
+    save_contents: list[Content] = field(default_factory=lambda: ["model", "optimizer", "extra"])
+    load_contents: list[Content] | None = None  # save_contents if unset
+
+    def __post_init__(self) -> None:
+        for contents in (self.save_contents, self.load_contents):
+            if contents is not None and not {"model", "hf_model"} & set(contents):
+                raise ValueError("contents without weights are of no use. Add model or hf_model.")
 
 
 SECTIONS: dict[str, type] = {
@@ -123,7 +172,9 @@ SECTIONS: dict[str, type] = {
     "algorithm": AlgorithmConfig,
     "optim": OptimConfig,
     "engine": EngineConfig,
+    "reference": RoleConfig,
     "trainer": TrainerConfig,
+    "checkpoint": CheckpointConfig,
 }
 # The sections that choose a component, each with its default.
 GROUPS = {
@@ -137,6 +188,7 @@ GROUPS = {
     "reward": "function",
     "advantage": "grpo",
     "loss": "clipped",
+    "checkpoint": "dcp",
 }
 
 
@@ -154,6 +206,7 @@ class Components:
     reward: contracts.RewardManager
     advantage: contracts.Advantage
     loss: contracts.Loss
+    checkpoint: contracts.CheckpointFormat
     loggers: list[contracts.Logger]
 
 
@@ -166,6 +219,8 @@ class Config:
     algorithm: AlgorithmConfig
     optim: OptimConfig
     engine: EngineConfig
+    reference: RoleConfig
     trainer: TrainerConfig
+    checkpoint: CheckpointConfig
     components: Components
     names: dict[str, str]  # of the components, by group

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rlcore.config import DataConfig
 from rlcore.episodes import Message
 from rlcore.errors import UsageError
@@ -37,10 +39,24 @@ class Chat:
             raise ValueError(f"the chat template fails on it with {type(error).__name__}: {error}") from error
 
     def encode(self, texts: list[str], rendered: list[bool]) -> list[list[int]]:
-        """A template writes its own special tokens. Plain text gets the tokenizer's BOS, unless it has it."""
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         pairs = zip(encoded["input_ids"], rendered, strict=True)
-        return [ids if is_chat or ids[:1] == self._bos else self._bos + ids for ids, is_chat in pairs]
+        return [self._missing_bos(ids, is_chat) + ids for ids, is_chat in pairs]
+
+    def encode_with_spans(self, texts: list[str], rendered: list[bool]) -> list[tuple[list[int], np.ndarray]]:
+        """Also each token's first character and the one after its last, as [tokens, 2]."""
+        encoded = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        if "offset_mapping" not in encoded:
+            raise UsageError("Supervised training needs a tokenizer with a tokenizer.json. Convert the model's to one.")
+        results = []
+        for ids, spans, is_chat in zip(encoded["input_ids"], encoded["offset_mapping"], rendered, strict=True):
+            bos = self._missing_bos(ids, is_chat)
+            results.append((bos + ids, np.array([(0, 0)] * len(bos) + spans).reshape(-1, 2)))
+        return results
+
+    def _missing_bos(self, ids: list[int], rendered: bool) -> list[int]:
+        """A template writes its own special tokens. Plain text gets the tokenizer's BOS, unless it has it."""
+        return [] if rendered or ids[:1] == self._bos else self._bos
 
 
 def _template(setting: str) -> str:

@@ -13,6 +13,7 @@ from rlcore.errors import UsageError, suggest
 
 _PROMPTS = ("prompt", "messages", "question", "problem", "query")
 _ANSWERS = ("reward_model.ground_truth", "ground_truth", "answer", "solution", "completion")
+_COMPLETIONS = ("completion", "response", "solution", "answer", "output")
 # The braces of a LaTeX command, as in \boxed{answer}, are no placeholder.
 _PLACEHOLDER = re.compile(r"\{\{(?P<escaped>\w*)\}\}|\\[A-Za-z]+\{(?!\{)|\{(?P<column>[A-Za-z_][\w.]*)\}")
 
@@ -23,31 +24,56 @@ class Columns:
     answer: str | None
 
     @classmethod
-    def find(cls, dataset: Dataset, data: DataConfig) -> "Columns":
-        prompt = _find(dataset, "prompt_key", data.prompt_key or data.messages_key, _PROMPTS)
-        if prompt is None:
-            raise UsageError(
-                f"{dataset.name} has no column named {', '.join(_PROMPTS)}. Set data.prompt_key to one "
-                f"of its columns: {', '.join(map(repr, dataset.rows[0]))}."
-            )
+    def for_prompts(cls, dataset: Dataset, data: DataConfig) -> "Columns":
+        prompt = _find_prompt(dataset, data, _PROMPTS)
         return cls(prompt, _find(dataset, "answer_key", data.answer_key, _ANSWERS))
 
-    def read(self, row: dict[str, Any], template: str | None) -> tuple[str | list[Message], Any]:
-        """A row's prompt, as text or as messages, and its answer. ValueError if it has no prompt."""
+    @classmethod
+    def for_demonstrations(cls, dataset: Dataset, data: DataConfig) -> "Columns":
+        """Whole conversations, or prompts with their completions."""
+        prompt = _find_prompt(dataset, data, ("messages", *_PROMPTS))
+        if prompt.lower() == "messages" or (prompt == data.messages_key):
+            return cls(prompt, _find(dataset, "answer_key", data.answer_key, ()))
+        completion = _find(dataset, "answer_key", data.answer_key, _COMPLETIONS)
+        if completion is None and isinstance(lookup(dataset.rows[0], prompt), str):
+            raise UsageError(
+                f"{dataset.name} has no column named {', '.join(_COMPLETIONS)}. Set data.answer_key to the one "
+                f"to train on: {', '.join(map(repr, dataset.rows[0]))}."
+            )
+        return cls(prompt, completion)
+
+    def content(self, row: dict[str, Any], template: str | None) -> str | list[Message]:
+        """A row's prompt, as text or as messages. ValueError if it has none."""
         content = lookup(row, self.prompt)
-        answer = lookup(row, self.answer) if self.answer else None
-        if isinstance(content, str) and content.strip():
-            return fill(template, row, content) if template else content, answer
+        if isinstance(content, str) and content.strip() and not self._is_stored_chat(content):
+            return fill(template, row, content) if template else content
         messages = as_messages(content, self.prompt)
-        if self.prompt.lower() != "prompt" and messages[-1]["role"] == "assistant" and len(messages) > 1:
-            last = messages.pop()  # a whole conversation: its last turn is the reference
-            answer = last.get("content") if answer is None else answer
         users = [message for message in messages if message["role"] == "user"]
         if template and not (users and isinstance(users[-1]["content"], str)):
             raise ValueError("data.prompt_template needs a user message of plain text")
         if template:
             users[-1]["content"] = fill(template, row, users[-1]["content"])
-        return messages, answer
+        return messages
+
+    def completion(self, row: dict[str, Any]) -> Any:
+        """Text or messages, or None where the data set has no such column."""
+        if self.answer is None:
+            return None
+        if (value := lookup(row, self.answer)) is None:
+            raise ValueError(f"{self.answer} is empty")
+        return str(value) if isinstance(value, int | float) else value
+
+    def read(self, row: dict[str, Any], template: str | None) -> tuple[str | list[Message], Any]:
+        """A row's prompt and its answer."""
+        content, answer = self.content(row, template), lookup(row, self.answer) if self.answer else None
+        is_whole = isinstance(content, list) and len(content) > 1 and content[-1]["role"] == "assistant"
+        if is_whole and isinstance(content, list) and self.prompt.lower() != "prompt":
+            last = content.pop()  # a whole conversation: its last turn is the reference
+            answer = last.get("content") if answer is None else answer
+        return content, answer
+
+    def _is_stored_chat(self, text: str) -> bool:
+        return self.prompt.lower() == "messages" and text.lstrip().startswith("[")  # as JSON, in a CSV cell
 
 
 def lookup(row: Any, key: str) -> Any:
@@ -92,6 +118,16 @@ def fill(template: str, row: dict[str, Any], prompt: str) -> str:
     if not any(match["column"] for match in _PLACEHOLDER.finditer(template)):
         raise UsageError("data.prompt_template would give every row the same prompt. Put {prompt} into it.")
     return _PLACEHOLDER.sub(replacement, template)
+
+
+def _find_prompt(dataset: Dataset, data: DataConfig, usual: Sequence[str]) -> str:
+    setting = "prompt_key" if data.prompt_key else "messages_key"
+    if prompt := _find(dataset, setting, getattr(data, setting), usual):
+        return prompt
+    raise UsageError(
+        f"{dataset.name} has no column named {', '.join(_PROMPTS)}. Set data.prompt_key to one "
+        f"of its columns: {', '.join(map(repr, dataset.rows[0]))}."
+    )
 
 
 def _find(dataset: Dataset, setting: str, given: str | None, usual: Sequence[str]) -> str | None:

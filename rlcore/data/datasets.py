@@ -1,19 +1,23 @@
 """Finds the rows behind `data.train_files` and `data.val_files`."""
 
 import glob
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rlcore.data.files import READERS, Located, read_file, without_borrowed_nulls
+from rlcore.episodes import Prompt
 from rlcore.errors import UsageError, suggest
 from rlcore.targets import is_target, load_target
 
 _SPLITS = {"train": ["train"], "val": ["validation", "val", "dev", "test"]}
-_ENTRY_KEYS = {"path", "name", "split"}
+_ENTRY_KEYS = {"path", "name", "split", "weight"}
 
 
 @dataclass
@@ -21,17 +25,30 @@ class Dataset:
     name: str
     origins: list[str]
     rows: list[dict[str, Any]]  # each has every column, if only as None
+    index: int = 0
+    weight: float | None = None
+
+    def prompt(self, origin: str, row: dict[str, Any]) -> Prompt:
+        """With no tokens yet."""
+        source = str(row.get("data_source") or self.name)
+        return Prompt(np.zeros(0, np.int32), row, origin, data_source=source, dataset=self.index, weight=self.weight)
 
 
 def read_datasets(spec: Any, split: str) -> list[Dataset]:
     """The data sets of one entry or a list of entries. `split` is "train" or "val"."""
     key = f"data.{split}_files"
     listed = isinstance(spec, list | tuple) and spec and not _is_row(spec[0])
-    datasets = []
-    for entry in spec if listed else [spec]:
+    entries, datasets = spec if listed else [spec], []
+    weights = [entry.get("weight") if isinstance(entry, Mapping) else None for entry in entries]
+    if weights != [None] * len(weights):
+        if split != "train":
+            raise UsageError(f"{key} takes no weights, since validation sees every row once. Remove them.")
+        if not all(type(weight) in (int, float) and 0 < weight < math.inf for weight in weights):
+            raise UsageError(f"{key}: give every entry a weight above 0, as in {{path: ..., weight: 2}}, or none.")
+    for index, (entry, weight) in enumerate(zip(entries, weights, strict=True)):
         path = entry.get("path") if isinstance(entry, Mapping) else entry
         name = fspath(path) if isinstance(path, str | PathLike) else key
-        datasets.append(_collect(name, _rows(entry, split, key)))
+        datasets.append(replace(_collect(name, _rows(entry, split, key)), index=index, weight=weight))
     return datasets
 
 
@@ -44,7 +61,7 @@ def _collect(name: str, located: Iterable[Located]) -> Dataset:
     columns: dict[str, None] = {}
     for origin, row in located:
         if not isinstance(row, Mapping):
-            raise UsageError(f'{origin} is a {type(row).__name__}. Make each row an object: {{"prompt": ...}}.')
+            raise UsageError(f'{origin} is not an object. Make each row one, as in {{"prompt": ...}}.')
         columns |= dict.fromkeys(row)
         dataset.origins.append(origin)
         dataset.rows.append(dict(row))
@@ -59,7 +76,7 @@ def _rows(entry: Any, split: str, key: str) -> Iterator[Located]:
     if isinstance(entry, Mapping):
         for unknown in sorted(set(entry) - _ENTRY_KEYS):
             raise UsageError(f"Unknown key {unknown} in an entry of {key}. {suggest(unknown, _ENTRY_KEYS)}")
-        options = dict(entry)
+        options = {name: value for name, value in entry.items() if name != "weight"}
         entry = options.pop("path", None)
     if not isinstance(entry, str | PathLike):
         return _from_object(entry, key)

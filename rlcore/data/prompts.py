@@ -1,6 +1,8 @@
 """Makes every row a prompt of tokens, so that a bad or overlong one shows before the first step."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,40 +18,37 @@ from rlcore.model import Model
 log = logging.getLogger("rlcore")
 
 _ROWS_AT_A_TIME = 4096  # tokenised together, in parallel
-_NO_TOKENS = np.zeros(0, np.int32)
 
 
 def load_prompts(split: str, data: DataConfig, model: Model) -> list[Prompt]:
-    chat = Chat(model.tokenizer, data)
+    chat, prompts = Chat(model.tokenizer, data), []
     limit = min(data.max_prompt_length or model.context_length, model.context_length - 1)
-    datasets = read_datasets(getattr(data, f"{split}_files"), split)
-    return [prompt for dataset in datasets for prompt in _fit(_prompts(dataset, chat), limit, data, dataset.name)]
-
-
-def _prompts(dataset: Dataset, chat: Chat) -> list[Prompt]:
-    columns = Columns.find(dataset, chat.data)
-    text_is_chat = _text_is_chat(columns, chat)
-    prompts = []
-    for start in range(0, len(dataset.rows), _ROWS_AT_A_TIME):
-        part = slice(start, start + _ROWS_AT_A_TIME)
-        located = zip(dataset.origins[part], dataset.rows[part], strict=True)
-        made = [_prompt(origin, row, dataset.name, columns, chat, text_is_chat) for origin, row in located]
-        encoded = chat.encode([text for _, text in made], [prompt.messages is not None for prompt, _ in made])
-        for (prompt, _), ids in zip(made, encoded, strict=True):
-            if not ids:
-                raise UsageError(f"{prompt.origin}: the prompt has no tokens. Correct or remove the row.")
-            prompt.token_ids = np.array(ids, np.int32)
-            prompts.append(prompt)
-    if prompts[0].messages is None and chat.tokenizer.chat_template and chat.data.prompt_format == "auto":
-        log.warning(
-            "%s: text in a column named prompt goes to the model as it is, without its chat template. Set "
-            "data.prompt_format=chat to send it as a user's message, or plain to confirm this.",
-            dataset.name,
-        )
+    kept = slice(-limit, None) if data.truncation == "left" else slice(limit)
+    for dataset in read_datasets(getattr(data, f"{split}_files"), split):
+        found = _prompts(dataset, chat)
+        lengths = [len(prompt.token_ids) for prompt in found]
+        if not keeps_overlong(found, lengths, limit, data, f"prompts in {dataset.name}", "data.max_prompt_length"):
+            found = [prompt for prompt in found if len(prompt.token_ids) <= limit]
+        for prompt in found:
+            prompt.token_ids = prompt.token_ids[kept]
+        prompts += found
     return prompts
 
 
-def _text_is_chat(columns: Columns, chat: Chat) -> bool:
+def in_parts(dataset: Dataset) -> Iterator[list[tuple[str, dict[str, Any]]]]:
+    located = list(zip(dataset.origins, dataset.rows, strict=True))
+    return (located[start : start + _ROWS_AT_A_TIME] for start in range(0, len(located), _ROWS_AT_A_TIME))
+
+
+@contextmanager
+def row_errors(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(f"{origin}: {error}. Correct or remove the row.") from None
+
+
+def text_is_chat(columns: Columns, chat: Chat) -> bool:
     data = chat.data
     asks_for_chat = data.system_prompt is not None or bool(data.chat_template or data.chat_template_kwargs)
     if data.prompt_format == "plain" and asks_for_chat:
@@ -60,15 +59,46 @@ def _text_is_chat(columns: Columns, chat: Chat) -> bool:
     return asks_for_chat or (bool(chat.tokenizer.chat_template) and columns.prompt.lower() != "prompt")
 
 
-def _prompt(
-    origin: str, row: dict[str, Any], source: str, columns: Columns, chat: Chat, text_is_chat: bool
-) -> tuple[Prompt, str]:
-    """A prompt without its tokens yet, and its text."""
-    try:
-        content, answer = columns.read(row, chat.data.prompt_template)
-        prompt = Prompt(_NO_TOKENS, row, origin, content, None, answer, str(row.get("data_source") or source))
+def keeps_overlong(
+    prompts: list[Prompt], lengths: list[int], limit: int, data: DataConfig, what: str, key: str
+) -> bool:
+    """Reports the rows above `limit`, or refuses them. Returns whether they are truncated, not dropped."""
+    if overlong := [index for index, length in enumerate(lengths) if length > limit]:
+        first = f"first {prompts[overlong[0]].origin}, with {lengths[overlong[0]]}"
+        found = f"{len(overlong)} of {len(prompts)} {what} exceed {limit} tokens ({first})"
+        if data.truncation == "error" or (data.truncation == "drop" and len(overlong) == len(prompts)):
+            raise UsageError(f"{found}. Raise {key}, or change data.truncation (drop, left, right).")
+        log.warning("%s, and are %s.", found, "dropped" if data.truncation == "drop" else "truncated")
+    return data.truncation != "drop"
+
+
+def _prompts(dataset: Dataset, chat: Chat) -> list[Prompt]:
+    columns, prompts = Columns.for_prompts(dataset, chat.data), []
+    as_chat = text_is_chat(columns, chat)
+    for part in in_parts(dataset):
+        made = [dataset.prompt(origin, row) for origin, row in part]
+        texts = [_render(prompt, columns, chat, as_chat) for prompt in made]
+        for prompt, ids in zip(made, chat.encode(texts, [p.messages is not None for p in made]), strict=True):
+            if not ids:
+                raise UsageError(f"{prompt.origin}: the prompt has no tokens. Correct or remove the row.")
+            prompt.token_ids = np.array(ids, np.int32)
+        prompts += made
+    if prompts[0].messages is None and chat.tokenizer.chat_template and chat.data.prompt_format == "auto":
+        log.warning(
+            "%s: text in a column named prompt goes to the model as it is, without its chat template. Set "
+            "data.prompt_format=chat to send it as a user's message, or plain to confirm this.",
+            dataset.name,
+        )
+    return prompts
+
+
+def _render(prompt: Prompt, columns: Columns, chat: Chat, as_chat: bool) -> str:
+    """Fills in all of the prompt but its tokens, and returns its text."""
+    row = prompt.row
+    with row_errors(prompt.origin):
+        prompt.content, prompt.answer = content, _ = columns.read(row, chat.data.prompt_template)
         tools = decoded(row.get("tools"))
-        if isinstance(content, str) and not (text_is_chat or tools):
+        if isinstance(content, str) and not (as_chat or tools):
             text = content
         else:
             turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
@@ -76,23 +106,4 @@ def _prompt(
             ending = "continue_final_message" if turns[-1]["role"] == "assistant" else "add_generation_prompt"
             text = chat.render(prompt.messages, tools, **(row.get("chat_template_kwargs") or {}) | {ending: True})
         text.encode()  # JSON can hold half a surrogate pair, on which tokenizers fail obscurely
-        return prompt, text
-    except ValueError as error:
-        raise UsageError(f"{origin}: {error}. Correct or remove the row.") from None
-
-
-def _fit(prompts: list[Prompt], limit: int, data: DataConfig, name: str) -> list[Prompt]:
-    overlong = [prompt for prompt in prompts if len(prompt.token_ids) > limit]
-    if not overlong:
-        return prompts
-    first = overlong[0]
-    count = f"{len(overlong)} of {len(prompts)} prompts in {name} exceed {limit} tokens"
-    found = f"{count} (first {first.origin}, with {len(first.token_ids)})"
-    if data.truncation == "error" or (data.truncation == "drop" and len(overlong) == len(prompts)):
-        raise UsageError(f"{found}. Raise data.max_prompt_length, or change data.truncation (drop, left, right).")
-    log.warning("%s, and are %s.", found, "dropped" if data.truncation == "drop" else "truncated")
-    if data.truncation == "drop":
-        return [prompt for prompt in prompts if len(prompt.token_ids) <= limit]
-    for prompt in overlong:
-        prompt.token_ids = prompt.token_ids[-limit:] if data.truncation == "left" else prompt.token_ids[:limit]
-    return prompts
+        return text

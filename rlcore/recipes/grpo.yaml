@@ -10,3 +10,4 @@ optim:
   lr: 1e-6
 trainer:
   test_freq: 20
+  save_freq: 100

@@ -5,14 +5,15 @@ model:
 data:
   train_files: rlcore.recipes.word_problems:train
   val_files: rlcore.recipes.word_problems:validation
-  train_batch_size: 4
+  train_batch_size: 8
 reward:
   function: exact
 rollout:
-  max_new_tokens: 4
+  max_new_tokens: 3
+  temperature: 1.3  # at 1, a run can settle on a wrong habit within a few steps
 optim:
-  lr: 2e-5
-  lr_decay_style: linear
+  lr: 1e-5
 trainer:
-  total_steps: 30
+  total_steps: 24
   test_freq: 0
+  save_freq: 0

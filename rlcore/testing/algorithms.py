@@ -1,6 +1,7 @@
 """The contracts of losses, advantages, agents, reward managers and samplers."""
 
 import asyncio
+import json
 import math
 from pathlib import Path
 from typing import ClassVar
@@ -10,24 +11,24 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlcore import batches
+from rlcore.batches import Row, rows_of, set_column
 from rlcore.concurrency import gather
 from rlcore.config import ModelConfig
 from rlcore.episodes import Generation, Group, Prompt, Request, Sampling
 from rlcore.model import Model
-from rlcore.objective import Objective, Scored, sequence_weights
+from rlcore.objective import Objective, Scored, set_weights
 from rlcore.policy import Policy
-from rlcore.testing.base import Suite, ragged_groups
+from rlcore.testing.base import Suite, micro_batches, ragged_groups
 from rlcore.testing.models import tiny_model
 
 
-def _batch(groups: list[Group]) -> TensorDict:
+def _rows(groups: list[Group]) -> list[Row]:
     """With every tensor that a loss or an advantage may need."""
-    batch = batches.collate(groups)
-    index = torch.arange(len(batch["trained"]))
+    rows = rows_of(groups)
+    index = torch.arange(sum(row.count for row in rows))
     for shift, name in enumerate(("old_logprobs", "ref_logprobs", "sampler_logprobs")):
-        batch["trained", name] = -2 + index.cos() + 0.3 * (index * (shift + 2)).sin()
-    return batch
+        set_column(rows, name, -2 + index.cos() + 0.3 * (index * (shift + 2)).sin())
+    return rows
 
 
 class LossSuite(Suite):
@@ -42,11 +43,12 @@ class LossSuite(Suite):
             torch.testing.assert_close(self._gradient(np.arange(12).reshape(-1, size).tolist()), whole)
 
     def _gradient(self, selections: list[list[int]]) -> Tensor:
-        batch = _batch(ragged_groups())
-        batch["sequences", "weight"] = sequence_weights(batch["sequences", "trained"], "token-mean")
-        batch["trained", "advantages"] = batches.per_token(batch, torch.arange(12.0).cos())
-        logprobs = (-2 + torch.arange(len(batch["trained"])).cos()).requires_grad_()
-        parts = batches.split(batch, selections)
+        rows = _rows(ragged_groups())
+        set_weights(rows, "token-mean")
+        for row in rows:
+            row.advantage = math.cos(row.episode)
+        logprobs = (-2 + torch.arange(sum(row.count for row in rows)).cos()).requires_grad_()
+        parts = micro_batches(rows, selections)
         for part, values in zip(parts, logprobs.split([len(part["trained"]) for part in parts]), strict=True):
             loss, _ = Objective(self.fresh())(part, TensorDict({"logprobs": values, "entropy": -values}))
             loss.backward(retain_graph=True)
@@ -55,7 +57,7 @@ class LossSuite(Suite):
 
 
 class AdvantageSuite(Suite):
-    def test_gives_a_finite_value_for_each_trained_token(self) -> None:
+    def test_gives_a_finite_value_for_each_episode_or_token(self) -> None:
         groups = ragged_groups()
         for episode in groups[1].episodes:
             episode.score.reward = 0.1
@@ -69,10 +71,12 @@ class AdvantageSuite(Suite):
         assert self._advantages(groups)[0] > before
 
     def _advantages(self, groups: list[Group]) -> Tensor:
-        batch = _batch(groups)
-        result = self.fresh()(Scored.of(groups, batch))
-        advantages = result["advantages"] if isinstance(result, dict) else result
-        assert advantages.shape == batch["trained"].shape
+        scored = Scored.of(groups, _rows(groups))
+        result = self.fresh()(scored)
+        advantages, like = (
+            (result["advantages"], scored.episode) if isinstance(result, dict) else (result, scored.rewards)
+        )
+        assert advantages.shape == like.shape
         return advantages
 
 
@@ -116,15 +120,21 @@ class RewardManagerSuite(Suite):
 
 
 class SamplerSuite(Suite):
-    def test_draws_as_many_rows_as_asked_and_the_same_for_one_seed(self) -> None:
-        groups = ragged_groups([3] * 7)
-        runs = []
-        for sampler in (self.fresh(), self.fresh()):
+    def test_draws_as_many_rows_as_asked_and_the_same_after_a_restore(self) -> None:
+        groups = ragged_groups([3] * 7) + ragged_groups([3] * 4, responses=[1])
+
+        def draws(restarts: bool) -> list[int]:
+            sampler, drawn = self.fresh(), []
             sampler.start([group.prompt for group in groups], 5)
-            runs.append(drawn := list[int]())
-            for count in (3, 5, 20):
+            for count in (3, 8, 5, 20):
                 drawn += sampler.draw(count)
                 sampler.observe([groups[index] for index in drawn[-count:]])
-        assert runs[0] == runs[1]
-        assert len(runs[0]) == 28
-        assert set(runs[0]) <= set(range(7))
+                if restarts:
+                    state, sampler = json.dumps(sampler.state()), self.fresh()
+                    sampler.start([group.prompt for group in groups], 5)
+                    sampler.restore(json.loads(state))
+            return drawn
+
+        assert draws(restarts=True) == (drawn := draws(restarts=False))
+        assert len(drawn) == 36
+        assert set(drawn) <= set(range(11))

@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 
+from rlcore.batches import Row, collate
 from rlcore.builtin.devices import Cpu
 from rlcore.episodes import Episode, Group, Prompt, Score, Trajectory
 from rlcore.testing.models import ARCHITECTURES, tiny_model
@@ -68,3 +70,7 @@ def ragged_groups(
 
 def trajectories_of(groups: Sequence[Group]) -> list[Trajectory]:
     return [trajectory for group in groups for episode in group.episodes for trajectory in episode.trajectories]
+
+
+def micro_batches(rows: Sequence[Row], selections: Sequence[Sequence[int]]) -> list[TensorDict]:
+    return [collate([rows[index] for index in selection]) for selection in selections]

@@ -12,12 +12,12 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlcore import batches
+from rlcore.batches import Row, collate, rows_of, set_column
 from rlcore.config import ModelConfig, OptimConfig
 from rlcore.contracts import Bucket, Engine, EngineSetup, supports
 from rlcore.episodes import Group
-from rlcore.objective import Objective, Tokens, sequence_weights
-from rlcore.testing.base import ModelSuite, ragged_groups, trajectories_of
+from rlcore.objective import Objective, Tokens, set_weights
+from rlcore.testing.base import ModelSuite, micro_batches, ragged_groups, trajectories_of
 from rlcore.testing.oracle import Oracle, assert_tensors_agree
 
 _OPTIM = OptimConfig(lr=1e-2, eps=1e-3, weight_decay=0.1, clip_grad=0.05)
@@ -56,7 +56,7 @@ class EngineSuite(ModelSuite):
     def test_frozen_model_scores_tokens_in_order(self, model: Path) -> None:
         groups = ragged_groups()
         with self.started(model, None) as engine:
-            outputs = TensorDict.cat(engine.forward(batches.split(_batch(groups), [[0, 1], [], list(range(2, 12))])))
+            outputs = TensorDict.cat(engine.forward(micro_batches(_rows(groups), [[0, 1], [], list(range(2, 12))])))
         for name, expected in zip(("logprobs", "entropy"), Oracle(model).score(trajectories_of(groups)), strict=True):
             self.assert_logprobs_agree(outputs[name], expected)
 
@@ -80,12 +80,10 @@ class EngineSuite(ModelSuite):
                 adam.step()
                 assert engine.step(0.02) == pytest.approx(norm, self._tolerance)
             found = _joined(engine.weights(2**20))
-        expected = oracle.weights() if self.dtype == torch.float32 else None
-        if expected:
-            changes = [{name: after[name] - before[name] for name in before} for after in (found, expected)]
+        if self.dtype == torch.float32:  # where the change itself is large beside the rounding
+            changes = [{name: after[name] - before[name] for name in before} for after in (found, oracle.weights())]
             assert_tensors_agree(changes[0], changes[1], 1e-3)
-        else:
-            assert_tensors_agree(found, oracle.weights(), 0.01)
+        assert_tensors_agree(found, oracle.weights(), 0.01)
 
     def test_gradient_that_is_not_finite_changes_nothing(self, model: Path) -> None:
         batch = _batch(ragged_groups())
@@ -97,6 +95,20 @@ class EngineSuite(ModelSuite):
             assert_tensors_agree(_joined(engine.weights(2**20)), before, 0)
             engine.forward_backward([_batch(ragged_groups())], self._objective())
             assert math.isfinite(engine.step(0.01))
+
+    def test_state_is_all_that_decides_the_next_step(self, model: Path) -> None:
+        def train(engine: Engine) -> dict[str, Tensor]:
+            engine.forward_backward([_batch(ragged_groups())], self._objective())
+            engine.step(0.01)
+            return _joined(engine.weights(2**20))
+
+        with self.started(model) as first, self.started(model) as second:
+            train(first)
+            for content in ("model", "optimizer"):
+                for name, tensor in getattr(second.state(), content).items():
+                    tensor.detach().copy_(getattr(first.state(), content)[name].detach())
+            second.state_changed()
+            assert_tensors_agree(train(second), train(first), 0)
 
     @property
     def _tolerance(self) -> float:
@@ -115,16 +127,20 @@ class EngineSuite(ModelSuite):
         loss = self._oracle_loss(oracle, groups)
         loss.backward()
         with self.started(folder) as engine:
-            totals = engine.forward_backward(batches.split(_batch(groups), selections), self._objective())
+            totals = engine.forward_backward(micro_batches(_rows(groups), selections), self._objective())
             assert_tensors_agree(_joined(engine.gradients(2**20)), oracle.gradients(), self._tolerance)
         assert sum(part.get("loss", 0) for part in totals) == pytest.approx(loss.item(), self._tolerance)
 
 
+def _rows(groups: list[Group]) -> list[Row]:
+    rows = rows_of(groups)
+    set_column(rows, "advantages", torch.arange(sum(row.count for row in rows)).sin())
+    set_weights(rows, "token-mean")
+    return rows
+
+
 def _batch(groups: list[Group]) -> TensorDict:
-    batch = batches.collate(groups)
-    batch["trained", "advantages"] = torch.arange(len(batch["trained"])).sin()
-    batch["sequences", "weight"] = sequence_weights(batch["sequences", "trained"], "token-mean")
-    return batch
+    return collate(_rows(groups))
 
 
 def _joined(buckets: Iterable[Bucket]) -> dict[str, Tensor]:

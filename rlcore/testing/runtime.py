@@ -7,12 +7,15 @@ from typing import Any, ClassVar
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import rlcore
 from rlcore.builtin.devices import Cpu
 from rlcore.config import compose
+from rlcore.storage import Folder
 from rlcore.testing.base import Suite
 from rlcore.testing.models import tiny_model
+from rlcore.testing.oracle import assert_tensors_agree
 
 
 def odd_ids(completion_ids: list[list[int]]) -> list[float]:
@@ -30,6 +33,7 @@ def tiny_run(folder: Path) -> dict[str, Any]:
         "rollout.max_new_tokens": 8,
         "optim.lr": 1e-3,
         "trainer.total_steps": 2,
+        "trainer.save_freq": 0,
         "trainer.output_dir": str(folder / "run"),
     }
 
@@ -58,7 +62,7 @@ class LauncherSuite(Suite):
 
         async def exercise(launcher: Any) -> None:
             try:
-                workers = await launcher.workers("policy", Cpu())
+                workers = (await launcher.start(Cpu(), {"policy": None}))["policy"]
                 for rank in range(workers.size):
                     await workers.call(rank, keep, rank + 1)
                 for rank in range(workers.size):
@@ -82,16 +86,32 @@ class LoggerSuite(Suite):
         logger.close()
 
 
-class SourceSuite(Suite):
+class _ResumingSuite(Suite):
+    group: ClassVar[str]
     settings: ClassVar[dict[str, Any]] = {}  # beyond those of a tiny run
 
-    def test_feeds_a_run_that_repeats_exactly(self, tmp_path: Path) -> None:
-        runs = [rlcore.run("grpo", tiny_run(tmp_path / n) | {"source": self.fresh()} | self.settings) for n in "ab"]
-        first, second = ([line["grad_norm"] for line in run.metrics if line["step"]] for run in runs)
-        assert first == second
-        assert len(first) == 2
-        assert min(first) > 0
+    def run(self, folder: Path, **trainer: Any) -> rlcore.Result:
+        settings = tiny_run(folder) | {self.group: self.fresh()} | self.settings
+        return rlcore.run("grpo", settings | {f"trainer.{key}": value for key, value in trainer.items()})
+
+    def test_stopped_run_goes_on_as_the_uninterrupted_one(self, tmp_path: Path) -> None:
+        self.run(tmp_path / "a", stop_after_step=1)
+        resumed, whole = ([line["grad_norm"] for line in self.run(tmp_path / n).metrics if line["step"]] for n in "ab")
+        assert resumed == whole
+        assert len(whole) == 2
+        assert min(whole) > 0
 
 
-class CheckpointFormatSuite(Suite):
-    pass
+class SourceSuite(_ResumingSuite):
+    group = "source"
+
+
+class CheckpointFormatSuite(_ResumingSuite):
+    group = "checkpoint"
+
+    def test_weights_are_the_final_models(self, tmp_path: Path) -> None:
+        final = load_file(f"{self.run(tmp_path, save_freq=2).model_path}/model.safetensors")
+        stored = self.fresh().weights(Folder(tmp_path / "run/checkpoints/step_2/policy"))
+        assert_tensors_agree(
+            {name: tensor.copy_to(torch.empty(tensor.shape)) for name, tensor in stored.items()}, final, 0
+        )

@@ -4,12 +4,15 @@ from rlcore import testing
 from rlcore.builtin.advantages import Grpo
 from rlcore.builtin.agents import SingleTurn
 from rlcore.builtin.devices import Cpu
-from rlcore.builtin.inline import Inline
 from rlcore.builtin.loggers import Console, File
 from rlcore.builtin.losses import Clipped, CrossEntropy
-from rlcore.builtin.rollout_source import RolloutSource
-from rlcore.builtin.samplers import Sequential, Shuffled
+from rlcore.builtin.samplers import Curriculum, Sequential, Shuffled
+from rlcore.checkpoints.dcp_format import DcpFormat
+from rlcore.checkpoints.hf_format import HuggingFaceFormat
+from rlcore.launchers.inline import Inline
 from rlcore.rewards.manager import FunctionRewards
+from rlcore.sources.rollout import RolloutSource
+from rlcore.sources.supervised import SupervisedSource
 
 
 class TestClipped(testing.LossSuite):
@@ -58,3 +61,21 @@ class TestFile(testing.LoggerSuite):
 
 class TestRolloutSource(testing.SourceSuite):
     component = RolloutSource()
+
+
+class TestSupervisedSource(testing.SourceSuite):
+    component = SupervisedSource()
+    settings = {"advantage": "constant", "loss": "cross_entropy"}
+
+
+class TestCurriculum(testing.SamplerSuite):
+    component = Curriculum()
+
+
+class TestDcp(testing.CheckpointFormatSuite):
+    component = DcpFormat()
+
+
+class TestHuggingFace(testing.CheckpointFormatSuite):
+    component = HuggingFaceFormat()
+    settings = {"checkpoint.save_contents": ["model", "extra"]}

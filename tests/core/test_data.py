@@ -126,7 +126,7 @@ def test_overlong_prompts_are_counted(load, caplog, truncation, texts):
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": null}', "a.jsonl, line 2: prompt must be text"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": [{"role": "user"}]}', "line 2: each message"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "caf\xe9"}', "line 2 is not UTF-8"),
-        ("a.jsonl", b'{"prompt": "a"}\n3', "line 2 is a int|line 2 is not an object"),
+        ("a.jsonl", b'{"prompt": "a"}\n3', "line 2 is not an object"),
         ("a.jsonl", b'{"text": "a"}', "Set data.prompt_key to one of its columns: 'text'"),
         ("a.jsonl", b"", "holds no rows"),
         ("a.csv", b'prompt,answer\n"two\nlines",1\na,b,c', "a.csv, line 4 has 3 cells"),

@@ -8,19 +8,19 @@ from tensordict import TensorDict
 from rlcore import RunError, Scored, Tokens, batches, logprobs
 from rlcore.builtin.advantages import Grpo
 from rlcore.builtin.losses import Clipped
-from rlcore.objective import Objective, sequence_weights
+from rlcore.objective import Objective, set_weights
 from rlcore.planning import plan
-from rlcore.testing.base import ragged_groups
+from rlcore.testing.base import micro_batches, ragged_groups
 
 SIZES = (1, 3, 9, 27)
 
 
-def ragged_batch(aggregation="token-mean"):
-    batch = batches.collate(ragged_groups([5], SIZES))
-    batch["trained", "advantages"] = torch.arange(40.0).cos()
-    batch["trained", "ref_logprobs"] = torch.arange(40.0).sin()
-    batch["sequences", "weight"] = sequence_weights(batch["sequences", "trained"], aggregation)
-    return batch
+def ragged_rows(aggregation="token-mean"):
+    rows = batches.rows_of(ragged_groups([5], SIZES))
+    batches.set_column(rows, "advantages", torch.arange(40.0).cos())
+    batches.set_column(rows, "ref_logprobs", torch.arange(40.0).sin())
+    set_weights(rows, aggregation)
+    return rows
 
 
 @pytest.mark.parametrize("selections", [[[0, 1, 2, 3]], [[0, 1], [2, 3]], [[0], [1], [2], [3]]])
@@ -33,11 +33,12 @@ def ragged_batch(aggregation="token-mean"):
     ],
 )
 def test_micro_batches_add_up_to_the_full_batchs_gradient(selections, aggregation, formula):
-    batch, values = ragged_batch(aggregation), torch.linspace(-2, -1, 40, requires_grad=True)
+    rows, values = ragged_rows(aggregation), torch.linspace(-2, -1, 40, requires_grad=True)
+    batch = batches.collate(rows)
     shift = batch["trained", "ref_logprobs"] - values
     per_token = -batch["trained", "advantages"] * values + 0.1 * (shift.exp() - shift - 1)
     (expected,) = torch.autograd.grad(formula(per_token.split(SIZES)), values)
-    for part, selection in zip(batches.split(batch, selections), selections, strict=True):
+    for part, selection in zip(micro_batches(rows, selections), selections, strict=True):
         own = torch.cat([values.split(SIZES)[index] for index in selection])
         Objective(Clipped(), 0.1)(part, TensorDict({"logprobs": own, "entropy": own}))[0].backward()
     torch.testing.assert_close(values.grad, expected)
@@ -46,7 +47,7 @@ def test_micro_batches_add_up_to_the_full_batchs_gradient(selections, aggregatio
 def test_loss_that_reduces_its_values_is_refused():
     outputs = TensorDict({"logprobs": torch.zeros(40, requires_grad=True), "entropy": torch.zeros(40)})
     with pytest.raises(RunError, match="one value per trained token"):
-        Objective(lambda tokens: tokens.logprobs.mean())(ragged_batch(), outputs)
+        Objective(lambda tokens: tokens.logprobs.mean())(batches.collate(ragged_rows()), outputs)
 
 
 def test_clipped_loss_stops_pushing_past_each_bound():
@@ -59,7 +60,7 @@ def test_clipped_loss_stops_pushing_past_each_bound():
 
 def test_grpo_normalises_within_a_group_and_gives_equal_rewards_nothing():
     rewards, group = torch.tensor([1, 2, 6, 0.1, 0.1, 0.1]), torch.tensor([0, 0, 0, 1, 1, 1])
-    advantages = Grpo()(Scored([], rewards, group, torch.arange(6), TensorDict()))
+    advantages = Grpo()(Scored([], rewards, group, []))
     assert advantages[:3].tolist() == pytest.approx([value / math.sqrt(7) for value in (-2, -1, 3)], 1e-5)
     assert not advantages[3:].any()
 
@@ -95,7 +96,7 @@ def test_plan_deals_each_sequence_once_within_the_budget(ranks):
     groups = np.repeat(np.arange(9), 5)
     prefixes = 20 + 10 * groups
     lengths = prefixes + np.random.default_rng(0).integers(1, 250, len(groups))
-    shares = plan(lengths.tolist(), prefixes.tolist(), groups.tolist(), ranks, 300)
+    shares = plan(lengths.tolist(), prefixes.tolist(), groups.tolist(), ranks, 300, lambda start, stop: stop - start)
     assert len(shares) == ranks
     assert len(set(map(len, shares))) == 1
     assert sorted(index for share in shares for part in share for index in part) == list(range(len(groups)))

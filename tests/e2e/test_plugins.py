@@ -76,7 +76,7 @@ def test_event_hooks_see_the_run(install, settings):
     code = [f"@rlcore.hookimpl\ndef rlcore_{hook}({arg}): events.append({arg})" for hook, arg in hooks.items()]
     install("watcher", "\n".join(["import rlcore", "events = []", *code]))
     result = rlcore.run("grpo", settings)
-    assert sys.modules["watcher"].events == [result.output_dir, 1, 2, result.model_path, None]
+    assert sys.modules["watcher"].events == [result.output_dir, 1, 2, str(result.model_path), None]
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["plugins"]])

@@ -36,7 +36,8 @@ def test_each_distinct_prefix_is_one_token_that_sees_its_own_past(seed):
 
 @pytest.mark.parametrize("window", [None, 20, 300])
 def test_flex_tables_miss_no_visible_pair_and_call_no_masked_block_full(window):
-    tree = FlexAttention.padded(pack(sequences(1))[0])
+    tree, _ = pack(sequences(1))
+    tree = tree.padded(FlexAttention.padded_size(len(tree), 1))
     visible = ancestors(tree) & (tree.positions[:, None] - tree.positions < (window or 10**6))
     blocks = visible.reshape(len(tree) // 128, 128, -1, 128)
     tables = [table[0, 0].numpy() for table in FlexAttention(tree, torch.device("cpu"), window).tables]

@@ -1,21 +1,31 @@
 """The engine for transformers models."""
 
+import functools
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from tensordict import TensorDict
 
-from rlcore.contracts import Bucket, EngineLayout, EngineSetup, Metrics, supports
+from rlcore import UsageError
+from rlcore.collectives import keep_collectives_on_loopback
+from rlcore.config import Count
+from rlcore.contracts import Bucket, EngineLayout, EngineSetup, EngineState, Metrics, supports
 from rlcore.objective import Objective
 from rlcore.weights import in_buckets
+from rlcore_fsdp import lora
 from rlcore_fsdp.budget import token_budget
-from rlcore_fsdp.loading import compute_dtypes, load_model
-from rlcore_fsdp.names import stored_tensors
-from rlcore_fsdp.optimizer import MasterWeights, Optimizer
+from rlcore_fsdp.layers import may_compile
+from rlcore_fsdp.loading import Loader
+from rlcore_fsdp.local_weights import LocalWeights
+from rlcore_fsdp.optimizer import Optimizer
 from rlcore_fsdp.probe import probe
 from rlcore_fsdp.scoring import Scorer
+from rlcore_fsdp.sharded_weights import ShardedWeights
 from rlcore_fsdp.transformer import Transformer
+from rlcore_fsdp.ulysses import Ulysses
 
 _SMALLEST_FLEX_HEAD = 16
 
@@ -24,57 +34,96 @@ _SMALLEST_FLEX_HEAD = 16
 class FsdpEngine:
     compile: bool = True  # each kind of layer once, where the device can
     activation_checkpointing: bool = False  # recomputes each layer in the backward pass, to save memory
+    fsdp_size: Count | None = None  # workers that share a copy of the weights; all if unset
+    ulysses_sequence_parallel_size: Count = 1  # workers that share a micro-batch
+    param_offload: bool = False  # keeps weights, gradients and the optimiser on the host
+    optimizer_offload: bool = False  # keeps the optimiser's moments on the host between steps
 
-    supports = frozenset({"kept_ids", "entropy"})
+    supports = frozenset({"kept_ids", "entropy", "lora"})
 
     def start(self, setup: EngineSetup) -> EngineLayout:
-        device = setup.device
-        model = load_model(setup.model, torch.float32 if setup.optim else setup.dtype).to(device.activate())
-        if setup.optim:
-            self._masters = MasterWeights(model, compute_dtypes(model, setup.dtype))
-            self._optimizer = Optimizer(self._masters.by_name.values(), setup.optim)
+        device, split, self._on_close = setup.device, self.ulysses_sequence_parallel_size, ExitStack()
+        rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        for key, size in (("fsdp_size", self.fsdp_size or 1), ("ulysses_sequence_parallel_size", split)):
+            if world % size:
+                raise UsageError(f"engine.{key}={size} must divide the number of workers, which is {world}.")
+        loader = Loader(setup.model, device.activate(), setup.dtype, setup.seed)
+        if not setup.optim:
+            loader.model.requires_grad_(False)
+        self.transformer = transformer = Transformer(loader, device, setup.dtype)
+        self.is_sharded = world > 1 or self.param_offload
+        self._weights: LocalWeights | ShardedWeights
+        if self.is_sharded:
+            probe(transformer, quiet=rank > 0)
+            self._check_ulysses()
+            if not dist.is_initialized():  # FSDP does the offloading, and needs a group even of one
+                keep_collectives_on_loopback()
+                dist.init_process_group(device.collective_backend, store=dist.HashStore(), rank=0, world_size=1)
+                self._on_close.callback(dist.destroy_process_group)
+            self._weights = ShardedWeights(loader, transformer, self.fsdp_size or world, self.param_offload)
         else:
-            model.requires_grad_(False)
-        self.transformer = transformer = Transformer(model, device, setup.dtype)
-        probe(transformer)
+            self._weights = LocalWeights(loader)
+            probe(transformer)
+        if setup.optim:
+            self._optimizer = Optimizer(self._weights.trained, setup.optim, self.optimizer_offload)
+
         sizes = [min(shape.key_size, shape.value_size) for shape in transformer.attention_shapes]
         flex = supports(device, "flex_attention") and min(sizes, default=0) >= _SMALLEST_FLEX_HEAD
-        compiled = self.compile and supports(device, "compile")
-        self._score = Scorer(transformer, flex, compiled, self.activation_checkpointing)
-        to_come = 12 * sum(p.numel() for p in model.parameters() if p.requires_grad)  # a gradient, and two moments
-        budget = token_budget(
-            transformer, device.memory()[0] - to_come, self.activation_checkpointing or not setup.optim
-        )
-        return EngineLayout(budget, shares_prefixes=transformer.packs)
+        compiled, ulysses = self.compile and may_compile(device), Ulysses.among_neighbours(split) if split > 1 else None
+        self._scorer = Scorer(transformer, flex, compiled, self.activation_checkpointing, ulysses, self._weights.most)
+        gradients = sum(master.nbytes for master in self._weights.trained.values()) // (self.fsdp_size or world)
+        free = device.memory()[0] - (0 if self.param_offload else gradients * (3 if self.optimizer_offload else 1))
+        budget = token_budget(transformer, free, self.activation_checkpointing or not setup.optim)
+        return EngineLayout(budget * split, transformer.packs, world // split, rank // split)
 
     @torch.no_grad()
     def forward(self, micro_batches: Sequence[TensorDict]) -> list[TensorDict]:
         outputs = [self._score(batch) for batch in micro_batches]
         return [output.apply(torch.Tensor.cpu) for output in outputs]
 
+    def forward_without_adapters(self, micro_batches: Sequence[TensorDict]) -> list[TensorDict]:
+        with lora.switched_off(self.transformer.model):
+            return self.forward(micro_batches)
+
     def forward_backward(self, micro_batches: Sequence[TensorDict], objective: Objective) -> list[Metrics]:
         reports = []
         for batch in micro_batches:
             loss, totals = objective(batch, self._score(batch))
-            loss.backward()
+            (loss * self._weights.loss_scale).backward()
             reports.append(totals)
         return [{name: total.item() for name, total in totals.items()} for totals in reports]
 
     def step(self, lr: float) -> float:
-        norm = self._optimizer.step(lr)
-        self._masters.copy_to_model()
+        norm = self._optimizer.step(lr, self._weights.add_over_shards)
+        self._weights.masters_changed()
         return norm
 
-    def weights(self, bucket_bytes: int) -> Iterator[Bucket]:
-        yield from in_buckets(
-            self.transformer.names.views(stored_tensors(self.transformer.model).items()), bucket_bytes
-        )
+    def weights(self, bucket_bytes: float) -> Iterator[Bucket]:
+        tensors = ((name, self._weights.weight(name)) for name in self._weights.state)
+        return in_buckets(self.transformer.names.in_files(tensors), bucket_bytes)
 
-    def gradients(self, bucket_bytes: int) -> Iterator[Bucket]:
-        masters = self._masters.by_name.items()
-        gradients = ((name, torch.zeros_like(m) if m.grad is None else m.grad) for name, m in masters)
-        yield from in_buckets(self.transformer.names.views(gradients), bucket_bytes)
+    def gradients(self, bucket_bytes: float) -> Iterator[Bucket]:
+        masters, whole = self._weights.trained.items(), self._weights.whole
+        gradients = ((name, whole(torch.zeros_like(m) if m.grad is None else m.grad)) for name, m in masters)
+        return in_buckets(self.transformer.names.in_files(gradients), bucket_bytes)
+
+    def state(self) -> EngineState:
+        return EngineState(self._weights.state, self._optimizer.state(), self.transformer.names.views)
+
+    def state_changed(self) -> None:
+        self._weights.masters_changed()
 
     def close(self) -> None:
-        for name in ("transformer", "_score", "_masters", "_optimizer"):
+        for name in ("transformer", "_scorer", "_weights", "_optimizer"):
             vars(self).pop(name, None)
+        vars(self).pop("_on_close", ExitStack()).close()
+
+    def _score(self, batch: TensorDict) -> TensorDict:
+        logprobs, entropy = self._weights.run(functools.partial(self._scorer, batch))
+        return TensorDict({"logprobs": logprobs, "entropy": entropy}, [len(logprobs)])
+
+    def _check_ulysses(self) -> None:
+        split, heads = self.ulysses_sequence_parallel_size, {s.heads for s in self.transformer.attention_shapes}
+        if split > 1 and not (heads and all(count % split == 0 for count in heads)):
+            reason = f"does not divide its {min(heads)} attention heads" if heads else "needs one that can be packed"
+            raise UsageError(f"engine.ulysses_sequence_parallel_size={split} does not fit the model: it {reason}.")

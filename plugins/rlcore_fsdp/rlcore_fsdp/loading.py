@@ -1,21 +1,84 @@
-"""Loads a transformers model, whole and unchanged."""
+"""Builds a transformers model without its weights, and reads those a tensor at a time."""
 
+import logging
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from rlcore import UsageError
 from rlcore.config import ModelConfig
+from rlcore.storage import Folder
+from rlcore.tensor_files import StoredTensor, model_folder, read_model, slabs
+from rlcore.weights import assemble
+from rlcore_fsdp import lora
+from rlcore_fsdp.names import FileNames, stored_tensors
+
+log = logging.getLogger("rlcore.fsdp")
 
 
-def load_model(settings: ModelConfig, dtype: torch.dtype) -> Any:
-    """On the CPU."""
+class Loader:
+    """Until `fill` gives them their own, all parameters are views into one random tensor: enough to run on."""
+
+    def __init__(self, settings: ModelConfig, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
+        self.model, self._files = _open(settings)
+        self._device, self._seed, self._views = device, seed, FileNames(self.model).views
+        model = self.model
+        model.generation_config = GenerationConfig()  # its penalties and cut-offs would skew the samples
+        kept = [re.compile(pattern.replace("*", ".*")) for pattern in model._keep_in_fp32_modules_strict or ()]
+        self.kept_wide = {name for name, _ in model.named_parameters() if any(p.search(name) for p in kept)}
+        self._stand_in(dtype)
+        for name, buffer in stored_tensors(model).items():
+            if not isinstance(buffer, nn.Parameter):
+                assemble(buffer, self._views[name], self._files)
+        model.to(device)
+        if settings.lora_rank:
+            lora.add_adapters(model, settings)
+        model.eval()  # dropout would make the trainer differ from the sampler
+        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        self._names |= {tensor: name for name, tensor in stored_tensors(model).items() if not settings.lora_rank}
+
+    def fill(self, parameter: Tensor, dtype: torch.dtype | None = None) -> None:
+        name = self._names.pop(parameter)
+        whole = torch.empty(parameter.shape, dtype=dtype or parameter.dtype, device=self._device)
+        if lora.is_adapter(name):
+            parameter.data = whole.copy_(lora.initial(name, parameter.shape, self._seed))
+        else:
+            parameter.data = assemble(whole, self._views[lora.base_name(name)], self._files)
+
+    def _stand_in(self, dtype: torch.dtype) -> None:
+        size = max(parameter.numel() for parameter in self.model.parameters())
+        noise = 0.02 * torch.randn(min(size, 2**20 + 7), generator=torch.Generator().manual_seed(0))
+        noise = noise.to(self._device, dtype).repeat(-(-size // len(noise)))
+        for name, parameter in self.model.named_parameters():
+            values = noise[: parameter.numel()].view(parameter.shape)
+            values = values + 1 if parameter.ndim < 2 and "bias" not in name else values
+            torch.utils.swap_tensors(parameter, nn.Parameter(values.float() if name in self.kept_wide else values))
+
+
+def _open(settings: ModelConfig) -> tuple[Any, Mapping[str, StoredTensor]]:
+    """A model with its buffers on the CPU, and its tensors by their names in files."""
+    trust = {"trust_remote_code": settings.trust_remote_code}
     try:
+        config = AutoConfig.from_pretrained(settings.path, **trust)
+        if getattr(config, "quantization_config", None):
+            raise UsageError(f"model.path: {settings.path} is quantised and cannot be trained. Use its full weights.")
+        with suppress(Exception):  # whatever stands in the way, from_pretrained deals with it or names it
+            files = read_model(Folder(model_folder(settings.path, "model*.safetensors", "*.safetensors.index.json")))
+            with register_module_parameter_registration_hook(_on_meta):
+                model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **trust)
+            if _are_its_own(files, model):
+                return model, files
         model, report = AutoModelForCausalLM.from_pretrained(
-            settings.path, dtype=dtype, trust_remote_code=settings.trust_remote_code, output_loading_info=True
+            settings.path, dtype=torch.float32, output_loading_info=True, **trust
         )
+    except UsageError:
+        raise
     except Exception as error:
         raise UsageError(
             f"model.path: {settings.path} does not load as a causal language model. Check that its weights "
@@ -26,13 +89,19 @@ def load_model(settings: ModelConfig, dtype: torch.dtype) -> Any:
             f"model.path: {settings.path} lacks {len(missing)} of its weights, first {missing[0]}. "
             "They would be random, so fetch or save the model again."
         )
-    if getattr(model, "hf_quantizer", None):
-        raise UsageError(f"model.path: {settings.path} is quantised and cannot be trained. Use its full weights.")
-    model.generation_config = GenerationConfig()  # its penalties and cut-offs would skew the samples
-    return model.eval()  # dropout would make the trainer differ from the sampler
+    if torch.distributed.is_initialized():
+        log.warning("%s is not stored as transformers saves it today, so each worker loads it whole.", settings.path)
+    return model, {name: StoredTensor.of(t) for name, t in FileNames(model).in_files(stored_tensors(model).items())}
 
 
-def compute_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
-    """By parameter: `dtype`, but for those that the architecture keeps in fp32."""
-    kept = [re.compile(pattern.replace("*", ".*")) for pattern in model._keep_in_fp32_modules_strict or ()]
-    return {name: torch.float32 if any(p.search(name) for p in kept) else dtype for name, _ in model.named_parameters()}
+def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+def _are_its_own(files: Mapping[str, StoredTensor], model: Any) -> bool:
+    views = [pair for views in FileNames(model).views.values() for pair in views.items()]
+    # Where tied tensors are stored apart and differ, from_pretrained unties them.
+    twins = [(files[copy], files[source]) for copy, source in model.all_tied_weights_keys.items() if copy in files]
+    return all(name in files and files[name].shape == view.shape for name, view in views) and all(
+        torch.equal(*pair) for copy, source in twins for pair in zip(slabs(copy), slabs(source), strict=True)
+    )

@@ -1,54 +1,54 @@
 """A model's tensors under the names they have in its files, which differ where transformers fuses them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.core_model_loading import revert_weight_conversion
 
 from rlcore import RunError
 from rlcore.contracts import Bucket
+from rlcore.weights import View
+from rlcore_fsdp import lora
 
 
 def stored_tensors(model: Any) -> dict[str, Tensor]:
-    """Parameters and saved buffers by their names in memory. Tied ones come once, under the source's name."""
+    """What is synced and saved, by its names in memory: the adapters, or else parameters and buffers.
+
+    Tied ones come once, under the source's name.
+    """
     state = model.state_dict(keep_vars=True)
     first: dict[int, str] = {}
     for name in sorted(state, key=lambda name: name in model.all_tied_weights_keys):
         first.setdefault(id(state[name]), name)
-    return {name: tensor for name, tensor in state.items() if first[id(tensor)] == name}
+    stored = {name: tensor for name, tensor in state.items() if first[id(tensor)] == name}
+    return {name: tensor for name, tensor in stored.items() if lora.is_adapter(name)} or stored
 
 
 class FileNames:
     """Each tensor of the files as a view into a tensor in memory, through which it is read or written."""
 
-    def __init__(self, model: Any) -> None:
-        blanks = {name: torch.empty(t.shape, device="meta") for name, t in stored_tensors(model).items()}
-        with _ViewsStayViews():
-            converted = revert_weight_conversion(model, dict(blanks))
-        owners = {id(blank): name for name, blank in blanks.items()}
-        self._views: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for file_name, view in converted.items():
-            self._views[owners.get(id(view if view._base is None else view._base), "")][file_name] = view
-        if any(sum(v.numel() for v in self._views[name].values()) != t.numel() for name, t in blanks.items()):
-            # Some conversion is no view. transformers also loads the names that it has in memory.
-            self._views = {name: {name: blank} for name, blank in blanks.items()}
+    def __init__(self, model: Any, kept_wide: Collection[str] = ()) -> None:
+        stored = stored_tensors(model)
+        blanks = {name: torch.empty(tensor.shape, device="meta") for name, tensor in stored.items()}
+        self.views: dict[str, dict[str, View]] = {}
+        for name, found in _in_files(model, blanks).items():
+            wide = name in kept_wide or not isinstance(stored[name], nn.Parameter)
+            self.views[name] = {
+                key: View(tuple(v.shape), v.stride(), int(v.storage_offset()), wide) for key, v in found.items()
+            }
 
-    def views(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    def in_files(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
             whole = tensor.detach().contiguous()
-            for file_name, view in self._views[name].items():
-                yield (
-                    file_name,
-                    whole.as_strided(view.shape, view.stride(), whole.storage_offset() + view.storage_offset()),
-                )
+            yield from ((file_name, view.into(whole)) for file_name, view in self.views[name].items())
 
     def refill(self, model: Any, buckets: Iterable[Bucket]) -> None:
         """Overwrites every tensor in place."""
-        waiting = dict(self.views(stored_tensors(model).items()))
+        waiting = dict(self.in_files(stored_tensors(model).items()))
         for bucket in buckets:
             for name, tensor in bucket.items():
                 if name not in waiting or waiting[name].shape != tensor.shape:
@@ -56,6 +56,20 @@ class FileNames:
                 waiting.pop(name).copy_(tensor)
         if waiting:
             raise RunError(f"An update left out {len(waiting)} of the rollout's weights, first {next(iter(waiting))}.")
+
+
+def _in_files(model: Any, blanks: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    if all(map(lora.is_adapter, blanks)):
+        return {name: {lora.file_name(name): blank} for name, blank in blanks.items()}
+    with _ViewsStayViews():
+        converted = revert_weight_conversion(model, dict(blanks))
+    found: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for file_name, view in converted.items():
+        found[id(view if view._base is None else view._base)][file_name] = view
+    if all(sum(view.numel() for view in found[id(blank)].values()) == blank.numel() for blank in blanks.values()):
+        return {name: found[id(blank)] for name, blank in blanks.items()}
+    # Some conversion is no view. transformers also loads the names that it has in memory.
+    return {name: {name: blank} for name, blank in blanks.items()}
 
 
 class _ViewsStayViews(TorchFunctionMode):

@@ -1,58 +1,56 @@
-"""AdamW on fp32 master weights."""
+"""AdamW on fp32 master weights, whole or sharded."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from rlcore.config import OptimConfig
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 class Optimizer:
-    def __init__(self, masters: Iterable[Tensor], config: OptimConfig) -> None:
-        self.masters, self.config = list(masters), config
+    def __init__(self, masters: Mapping[str, Tensor], config: OptimConfig, offload: bool) -> None:
+        self._masters, self._config, self._offload = masters, config, offload
         groups = [
-            {"params": [master for master in self.masters if master.ndim >= 2], "weight_decay": config.weight_decay},
-            {"params": [master for master in self.masters if master.ndim < 2], "weight_decay": 0.0},
+            {
+                "params": [master for master in masters.values() if master.ndim >= 2],
+                "weight_decay": config.weight_decay,
+            },
+            {"params": [master for master in masters.values() if master.ndim < 2], "weight_decay": 0.0},
         ]
-        self.adam = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
+        self._adam = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
+        # Made now, so that free memory is known from the start and a checkpoint has somewhere to go.
+        for master in masters.values():
+            moments = {name: torch.zeros_like(master.detach()) for name in _MOMENTS}
+            moments = {name: moment.cpu() if offload else moment for name, moment in moments.items()}
+            self._adam.state[master] = {"step": torch.zeros((), device=master.device), **moments}
 
-    def step(self, lr: float) -> float:
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{key}": t for name, master in self._masters.items() for key, t in self._adam.state[master].items()
+        }
+
+    def step(self, lr: float, add_over_shards: Callable[[Tensor], Tensor]) -> float:
         """Returns the gradient's norm, and applies the gradient only if that is finite."""
-        norm = torch.nn.utils.get_total_norm([master.grad for master in self.masters if master.grad is not None])
-        if math.isfinite(value := norm.item()):
-            if 0 < self.config.clip_grad < value:
-                torch.nn.utils.clip_grads_with_norm_(self.masters, self.config.clip_grad, norm)
-            for group in self.adam.param_groups:
+        gradients = [master.grad for master in self._masters.values() if master.grad is not None]
+        shards = [gradient.to_local() if isinstance(gradient, DTensor) else gradient for gradient in gradients]
+        squares = torch.stack(torch._foreach_norm(shards, 2, torch.float64 if shards[0].is_cpu else None)).square()
+        norm = add_over_shards(squares.sum()).sqrt().item()
+        if math.isfinite(norm):
+            if 0 < self._config.clip_grad < norm:
+                torch._foreach_mul_(shards, self._config.clip_grad / norm)
+            for group in self._adam.param_groups:
                 group["lr"] = lr
-            self.adam.step()
-        self.adam.zero_grad()
-        return value
+            self._move_moments(to_host=False)
+            self._adam.step()
+            self._move_moments(to_host=True)
+        self._adam.zero_grad()
+        return norm
 
-
-class MasterWeights:
-    """Lowers a model's parameters to the compute dtype, and keeps them and their summed gradients in fp32."""
-
-    def __init__(self, model: torch.nn.Module, dtypes: dict[str, torch.dtype]) -> None:
-        self.by_name: dict[str, Tensor] = {}
-        self._masters: dict[Tensor, Tensor] = {}  # of the lowered parameters
-        for name, parameter in model.named_parameters():
-            lowered = dtypes[name] != parameter.dtype
-            if parameter.requires_grad:
-                self.by_name[name] = parameter.detach() if lowered else parameter
-                if lowered:
-                    self._masters[parameter] = self.by_name[name]
-                    parameter.register_post_accumulate_grad_hook(self._accumulate)
-            parameter.data = parameter.data.to(dtypes[name])
-
-    @torch.no_grad()
-    def copy_to_model(self) -> None:
-        if self._masters:
-            torch._foreach_copy_(list(self._masters), list(self._masters.values()))
-
-    def _accumulate(self, parameter: Tensor) -> None:
-        master, gradient = self._masters[parameter], parameter.grad
-        if gradient is not None:
-            master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
-            parameter.grad = None
+    def _move_moments(self, to_host: bool) -> None:
+        for master, state in self._adam.state.items() if self._offload else ():
+            state.update({name: state[name].to("cpu" if to_host else master.device) for name in _MOMENTS})

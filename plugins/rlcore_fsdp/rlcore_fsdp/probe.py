@@ -16,7 +16,7 @@ from rlcore_fsdp.tree_attention import BlockedAttention
 log = logging.getLogger("rlcore.fsdp")
 
 
-def probe(transformer: Transformer) -> None:
+def probe(transformer: Transformer, quiet: bool = False) -> None:
     transformer.has_plain_head = _has_plain_head(transformer)
     try:
         _check_config(transformer)
@@ -25,7 +25,8 @@ def probe(transformer: Transformer) -> None:
         raise
     except Exception as error:
         reason = error if isinstance(error, Unpackable) else f"it fails on a packed row with {error!r}"
-        log.warning(
+        log.log(
+            logging.DEBUG if quiet else logging.WARNING,
             "%s takes a slower path, without packing or continuous batching, because %s.",
             type(transformer.model).__name__,
             reason,

@@ -1,6 +1,6 @@
 """From a micro-batch to the log-probabilities and entropy of its trained tokens."""
 
-import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from rlcore.batches import per_token, to_device
 from rlcore.logprobs import Targets, from_logits, logprobs_and_entropy
+from rlcore_fsdp.attention import Attention
 from rlcore_fsdp.packing import pack
 from rlcore_fsdp.transformer import Transformer
 from rlcore_fsdp.tree_attention import BlockedAttention, FlexAttention
+from rlcore_fsdp.ulysses import Ulysses
 
 
 @dataclass
@@ -22,9 +24,11 @@ class Scorer:
     flex: bool
     compiled: bool
     recomputed: bool
+    ulysses: Ulysses | None
+    most: Callable[[int], int]  # of all the ranks that share the weights
 
-    def __call__(self, batch: TensorDict) -> TensorDict:
-        transformer, device = self.transformer, self.transformer.device
+    def __call__(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
+        transformer = self.transformer
         bounds = batch["sequences", "length"].numpy().cumsum()[:-1]
         ids, trained = batch["tokens", "ids"].numpy(), batch["tokens", "trained"].numpy()
         # A token is predicted from the one before it, so nothing after a sequence's last such token is needed.
@@ -33,35 +37,53 @@ class Scorer:
             if mask.any():
                 sources.append(np.flatnonzero(mask) - 1)
                 inputs.append(sequence[: sources[-1][-1] + 1])
-        if not inputs:  # the model runs all the same, since other ranks may wait for this one
-            inputs, sources = [np.zeros(2, np.int32)], [np.zeros(0, np.int64)]
-        states = self._packed(inputs, sources) if transformer.packs else self._alone(inputs, sources)
+        # Sharded ranks must run the model equally often, if only on nothing.
+        for _ in range(len(inputs), 1 if transformer.packs else max(self.most(len(inputs)), 1)):
+            inputs.append(np.zeros(2, np.int32))
+            sources.append(np.zeros(0, np.int64))
+        states, own = self._packed(inputs, sources) if transformer.packs else self._alone(inputs, sources)
 
-        truncated = "kept" in batch
-        targets = Targets(
-            to_device(ids[trained], device).long(),
-            to_device(per_token(batch, batch["sequences", "temperature"]), device),
-            batch["trained", "kept"] if truncated else None,
-            to_device(batch["kept", "ids"], device).long() if truncated else None,
-        )
-        logprobs, entropy = (
+        targets = self._targets(batch, ids[trained], own)
+        outputs = (
             logprobs_and_entropy(states, transformer.head, targets, self.compiled)
             if transformer.has_plain_head
             else from_logits(states, targets)
         )
-        return TensorDict({"logprobs": logprobs, "entropy": entropy}, [len(logprobs)])
+        if not self.ulysses:
+            return outputs
+        places = to_device(np.flatnonzero(own), transformer.device)
+        return self.ulysses.joined(outputs[0], places, len(own)), self.ulysses.joined(outputs[1], places, len(own))
 
-    def _packed(self, inputs: list[np.ndarray], sources: list[np.ndarray]) -> Tensor:
-        device = self.transformer.device
+    def _packed(self, inputs: list[np.ndarray], sources: list[np.ndarray]) -> tuple[Tensor, np.ndarray]:
+        """The states of the trained tokens that this rank predicts, and which those are."""
+        device, ulysses = self.transformer.device, self.ulysses
+        ranks, rank = (ulysses.size, ulysses.rank) if ulysses else (1, 0)
+        kind = FlexAttention if self.flex else BlockedAttention
         tree, paths = pack(inputs)
-        tree = FlexAttention.padded(tree) if self.flex else tree
-        layout = functools.partial(FlexAttention if self.flex else BlockedAttention, tree, device)
-        ids, positions = to_device(tree.ids, device), to_device(tree.positions, device)
-        hidden = self.transformer.packed(ids, positions, layout, self.compiled and self.flex, self.recomputed)
-        nodes = np.concatenate([path[source] for path, source in zip(paths, sources, strict=True)])
-        return F.embedding(to_device(nodes, device), hidden)  # indexing would add gradients in no fixed order
+        tree = tree.padded(kind.padded_size(len(tree), ranks))
 
-    def _alone(self, inputs: list[np.ndarray], sources: list[np.ndarray]) -> Tensor:
+        def layout(window: int | None) -> Attention:
+            return ulysses.attention(kind(tree, device, window)) if ulysses else kind(tree, device, window)
+
+        size = len(tree) // ranks
+        ids, positions = (to_device(row[rank * size : (rank + 1) * size], device) for row in (tree.ids, tree.positions))
+        compiled = self.compiled and self.flex and not ulysses
+        hidden = self.transformer.packed(ids, positions, layout, compiled, self.recomputed)
+        nodes = np.concatenate([path[source] for path, source in zip(paths, sources, strict=True)])
+        own = nodes // size == rank
+        return F.embedding(to_device(nodes[own] % size, device), hidden), own  # indexing adds in no fixed order
+
+    def _alone(self, inputs: list[np.ndarray], sources: list[np.ndarray]) -> tuple[Tensor, np.ndarray]:
         device = self.transformer.device
         states = [self.transformer.alone(to_device(ids, device).long(), self.recomputed) for ids in inputs]
-        return torch.cat([each[to_device(source, device)] for each, source in zip(states, sources, strict=True)])
+        joined = torch.cat([each[to_device(source, device)] for each, source in zip(states, sources, strict=True)])
+        return joined, np.ones(len(joined), bool)
+
+    def _targets(self, batch: TensorDict, ids: np.ndarray, own: np.ndarray) -> Targets:
+        device = self.transformer.device
+        temperature = per_token(batch, batch["sequences", "temperature"]).numpy()
+        plain = to_device(ids[own], device).long(), to_device(temperature[own], device)
+        if "kept" not in batch:
+            return Targets(*plain)
+        counts, kept = batch["trained", "kept"].numpy(), batch["kept", "ids"].numpy()
+        return Targets(*plain, torch.from_numpy(counts[own]), to_device(kept[np.repeat(own, counts)], device).long())

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +10,7 @@ from rlcore.contracts import Device, supports
 from rlcore.logprobs import Head
 from rlcore_fsdp.attention import IMPLEMENTATION, Layout, laid_out
 from rlcore_fsdp.layers import Layers
+from rlcore_fsdp.loading import Loader
 from rlcore_fsdp.names import FileNames
 
 
@@ -23,10 +23,11 @@ class AttentionShape:
 
 
 class Transformer:
-    def __init__(self, model: Any, device: Device, dtype: torch.dtype) -> None:
+    def __init__(self, loader: Loader, device: Device, dtype: torch.dtype) -> None:
+        model = loader.model
         self.model, self.config = model, model.config.get_text_config()
         self.device, self.dtype = device.activate(), dtype
-        self.layers, self.names = Layers(model), FileNames(model)
+        self.layers, self.names = Layers(model), FileNames(model, loader.kept_wide)
         # What rlcore_fsdp.probe finds out:
         self.has_plain_head = False
         self.attention_shapes: list[AttentionShape] = []  # in the order of the calls; none if it cannot be packed

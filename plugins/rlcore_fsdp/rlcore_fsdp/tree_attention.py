@@ -1,6 +1,7 @@
 """Attention over a prefix tree: flex_attention where the device has it, and plain torch elsewhere."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,10 @@ _BLOCK = 128  # tokens
 
 class BlockedAttention:
     """A block of queries at a time, against the keys that any of them sees."""
+
+    @staticmethod
+    def padded_size(tokens: int, ranks: int) -> int:
+        return -(-tokens // ranks) * ranks
 
     def __init__(self, tree: Tree, device: torch.device, window: int | None) -> None:
         self.blocks = []
@@ -42,8 +47,9 @@ class FlexAttention:
     """Holds only plain tensors, so that a layer compiled around it serves trees of every size."""
 
     @staticmethod
-    def padded(tree: Tree) -> Tree:
-        return tree.padded(max(-(-len(tree) // _BLOCK), 2) * _BLOCK)  # one block would compile apart
+    def padded_size(tokens: int, ranks: int) -> int:
+        unit = math.lcm(_BLOCK, ranks)
+        return -(-max(tokens, _BLOCK + 1) // unit) * unit  # a single block would compile apart
 
     def __init__(self, tree: Tree, device: torch.device, window: int | None) -> None:
         ends, positions = tree.ends.reshape(-1, _BLOCK), tree.positions.reshape(-1, _BLOCK)

@@ -14,7 +14,8 @@ from rlcore import Generation, Request, RunError
 from rlcore.config import Count, Fraction
 from rlcore.contracts import Bucket, RolloutSetup, supports
 from rlcore_fsdp.engine import FsdpEngine
-from rlcore_fsdp.loading import load_model
+from rlcore_fsdp.layers import may_compile
+from rlcore_fsdp.loading import Loader
 from rlcore_fsdp.native.cache import Cache, pages_for
 from rlcore_fsdp.native.runner import Decoder, TorchRunner
 from rlcore_fsdp.native.scheduler import Scheduler
@@ -22,8 +23,6 @@ from rlcore_fsdp.native.sequence import Sequence
 from rlcore_fsdp.native.unpacked import UnpackedScheduler
 from rlcore_fsdp.probe import probe
 from rlcore_fsdp.transformer import Transformer
-
-_QUIET_TURNS = 8  # of the event loop without a new request, after which the requests so far go in together
 
 
 @dataclass
@@ -34,7 +33,7 @@ class NativeRollout:
     compile: bool = True  # where the device can
     cuda_graphs: bool = True  # likewise
 
-    supports = frozenset({"kept_ids"})
+    supports = frozenset({"kept_ids", "lora"})
 
     async def start(self, setup: RolloutSetup) -> None:
         self._setup, self._version, self._loop = setup, 0, asyncio.get_running_loop()
@@ -55,7 +54,7 @@ class NativeRollout:
         self._answers[sequence] = answer = self._loop.create_future()
         self._arriving.append(sequence)
         if len(self._arriving) == 1:
-            self._submit_when_quiet(0, 0)
+            self._loop.call_soon(self._submit)  # requests that are made together must not race with the thread
         try:
             return await answer
         finally:
@@ -89,23 +88,33 @@ class NativeRollout:
             for name in ("_thread", "_scheduler", "_transformer", "_setup"):
                 vars(self).pop(name, None)
 
+    def state(self) -> Any:
+        """Where the cache is too small for a batch, its size decides what is decoded together, and so the rounding."""
+        sizing = [self.memory_fraction, self.max_cache_tokens, self._setup.device.memory()[1]]
+        return {"sizing": sizing, "pages": getattr(self._scheduler, "page_budget", None)}
+
+    def restore(self, state: Any) -> None:
+        if isinstance(self._scheduler, Scheduler) and state["sizing"] == self.state()["sizing"]:
+            self._scheduler.page_budget = state["pages"]
+
     def _load(self) -> None:
         setup = self._setup
         device, engine = setup.device, setup.engine
-        self._shares_weights = isinstance(engine, FsdpEngine) and engine.transformer.dtype == setup.dtype
-        if isinstance(engine, FsdpEngine) and self._shares_weights:
-            self._transformer = engine.transformer
+        if isinstance(engine, FsdpEngine) and not engine.is_sharded and engine.transformer.dtype == setup.dtype:
+            self._transformer, self._shares_weights = engine.transformer, True
         else:
-            model = load_model(setup.model.settings, setup.dtype).to(device.activate()).requires_grad_(False)
-            self._transformer = Transformer(model, device, setup.dtype)
-            probe(self._transformer)
+            loader = Loader(setup.model.settings, device.activate(), setup.dtype)
+            for parameter in loader.model.requires_grad_(False).parameters():
+                loader.fill(parameter)
+            self._transformer, self._shares_weights = Transformer(loader, device, setup.dtype), False
+            probe(self._transformer, quiet=isinstance(engine, FsdpEngine))
         self._scheduler = self._new_scheduler(self._transformer)
 
     def _new_scheduler(self, transformer: Transformer) -> Scheduler | UnpackedScheduler:
         if not transformer.packs:
             return UnpackedScheduler(transformer, self.max_sequences, self._interrupted)
         device, cache = self._setup.device, Cache(transformer)
-        compiled = self.compile and supports(device, "compile")
+        compiled = self.compile and may_compile(device)
         decode: Decoder
         decode = prefill = TorchRunner(transformer, cache, compiled)
         if supports(device, "triton"):
@@ -114,12 +123,9 @@ class NativeRollout:
             graphs = self.cuda_graphs and supports(device, "cuda_graphs") and transformer.is_static
             decode = TritonDecoder(transformer, cache, self.max_sequences, compiled, graphs)
 
-        def page_budget() -> int:
-            if self.max_cache_tokens:
-                return pages_for(self.max_cache_tokens)
-            return int(self.memory_fraction * (cache.size + device.memory()[0] / cache.page_bytes))
-
-        return Scheduler(transformer, cache, prefill, decode, page_budget, self.max_sequences, compiled)
+        pages = int(self.memory_fraction * device.memory()[0] / cache.page_bytes)
+        pages = pages_for(self.max_cache_tokens) if self.max_cache_tokens else pages
+        return Scheduler(transformer, cache, prefill, decode, pages, self.max_sequences, compiled)
 
     def _check(self, request: Request) -> None:
         if self._failure:
@@ -129,15 +135,6 @@ class NativeRollout:
             raise RunError("A request needs a token to start from, and max_new_tokens of 1 or more.")
         if ids.min() < 0 or ids.max() >= vocabulary:
             raise RunError(f"A prompt has a token id outside the model's {vocabulary}. Use the model's own tokenizer.")
-
-    def _submit_when_quiet(self, seen: int, turns: int) -> None:
-        """Rounding depends on what shares a batch, so that must not depend on a race between threads."""
-        if len(self._arriving) > seen:
-            self._loop.call_soon(self._submit_when_quiet, len(self._arriving), 0)
-        elif turns < _QUIET_TURNS:
-            self._loop.call_soon(self._submit_when_quiet, seen, turns + 1)
-        elif self._arriving:
-            self._submit()
 
     def _submit(self) -> None:
         if self._arriving:

@@ -1,7 +1,6 @@
 """Continuous batching: each step admits what fits, decodes a token for every sequence, and lets finished ones go."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,7 +31,7 @@ class Scheduler:
     cache: Cache
     prefill: Decoder
     decode: Decoder
-    page_budget: Callable[[], int]
+    page_budget: int
     max_sequences: int
     compiled: bool
 
@@ -56,7 +55,7 @@ class Scheduler:
         shared = sorted(map(pages_for, prompts.values()))
         needed = sum(own[-self.max_sequences :]) + sum(shared[-self.max_sequences :])
         if needed > self.cache.size:
-            size = min(max(needed, self.cache.size * 3 // 2), self.page_budget())
+            size = min(max(needed, self.cache.size * 3 // 2), self.page_budget)
             if size > self.cache.size:
                 self.cache.grow(size)
 

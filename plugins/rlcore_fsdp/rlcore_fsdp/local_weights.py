@@ -1,0 +1,55 @@
+"""A model's weights on one device."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rlcore_fsdp.loading import Loader
+from rlcore_fsdp.names import stored_tensors
+
+
+class LocalWeights:
+    """Parameters in the compute dtype. Those that train have a master, and a summed gradient, in fp32."""
+
+    loss_scale = 1
+
+    def __init__(self, loader: Loader) -> None:
+        self._masters: dict[Tensor, Tensor] = {}  # of the parameters that are not their own
+        for parameter in loader.model.parameters():
+            dtype = parameter.dtype
+            loader.fill(parameter, torch.float32 if parameter.requires_grad else dtype)
+            if parameter.dtype != dtype:
+                self._masters[parameter] = parameter.detach()
+                parameter.data = parameter.data.to(dtype)
+                parameter.register_post_accumulate_grad_hook(self._accumulate)
+        stored = stored_tensors(loader.model)
+        self._stored = stored
+        self.state = {name: self._masters.get(tensor, tensor) for name, tensor in stored.items()}
+        self.trained = {name: self.state[name] for name, tensor in stored.items() if tensor.requires_grad}
+
+    def run(self, forward: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        return forward()
+
+    def weight(self, name: str) -> Tensor:
+        return self._stored[name]
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def add_over_shards(self, value: Tensor) -> Tensor:
+        return value
+
+    def most(self, count: int) -> int:
+        return count
+
+    @torch.no_grad()
+    def masters_changed(self) -> None:
+        if self._masters:
+            torch._foreach_copy_(list(self._masters), list(self._masters.values()))
+
+    def _accumulate(self, parameter: Tensor) -> None:
+        master, gradient = self._masters[parameter], parameter.grad
+        if gradient is not None:
+            master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
+            parameter.grad = None

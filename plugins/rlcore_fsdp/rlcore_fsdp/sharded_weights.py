@@ -1,0 +1,74 @@
+"""A model's weights over many devices, by FSDP2."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from rlcore_fsdp.loading import Loader
+from rlcore_fsdp.names import stored_tensors
+from rlcore_fsdp.transformer import Transformer
+
+
+class _Root(nn.Module):
+    """FSDP gathers the embeddings and the output layer for this call, which also takes the log-probabilities."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        return work()
+
+
+class ShardedWeights:
+    """Shards that train are fp32, and are gathered in the compute dtype. Only one layer is ever whole at start-up."""
+
+    def __init__(self, loader: Loader, transformer: Transformer, fsdp_size: int, offload: bool) -> None:
+        self._device, self._dtype, self._wide = transformer.device, transformer.dtype, loader.kept_wide
+        self.loss_scale = world = dist.get_world_size()  # FSDP takes the mean of the ranks' gradients, not their sum
+        shape = {"replicas": world // fsdp_size, "shards": fsdp_size} if fsdp_size < world else {"shards": world}
+        mesh = init_device_mesh(self._device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+        self._shards = mesh.get_group("shards")
+        policies: dict[str, Any] = {
+            "mp_policy": MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False),
+            "offload_policy": CPUOffloadPolicy(self._device.type != "cpu") if offload else OffloadPolicy(),
+        }
+        self._root: Any = _Root(loader.model)
+        for module in (*transformer.layers.modules, self._root):
+            for parameter in module.parameters():
+                if not isinstance(parameter, DTensor):
+                    loader.fill(parameter, torch.float32 if parameter.requires_grad else self._dtype)
+            fully_shard(module, mesh=mesh, **policies)
+        self.state = stored_tensors(loader.model)
+        self.trained = {name: tensor for name, tensor in self.state.items() if tensor.requires_grad}
+
+    def run(self, forward: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        outputs = self._root(forward)
+        if not torch.is_grad_enabled():
+            self._root.reshard()  # it stays gathered for a backward pass
+        return outputs
+
+    def weight(self, name: str) -> Tensor:
+        tensor = self.state[name].detach()
+        return self.whole(tensor.to(self._dtype) if isinstance(tensor, DTensor) and name not in self._wide else tensor)
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+
+    def add_over_shards(self, value: Tensor) -> Tensor:
+        dist.all_reduce(total := value.to(self._device), group=self._shards)
+        return total
+
+    def most(self, count: int) -> int:
+        """Of all ranks."""
+        dist.all_reduce(largest := torch.tensor(count, device=self._device), dist.ReduceOp.MAX)
+        return int(largest)
+
+    def masters_changed(self) -> None:
+        pass

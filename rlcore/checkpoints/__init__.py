@@ -1,0 +1,1 @@
+"""Saving, resuming and exporting. docs/checkpoints.md specifies the files."""

@@ -1,0 +1,73 @@
+"""The checkpoint format in which each rank writes its own shards, and which any layout loads."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from rlcore.checkpoints.dcp_index import Index
+from rlcore.collectives import COLLECTIVE_TIMEOUT
+from rlcore.contracts import Engine, EngineState
+from rlcore.storage import Folder
+from rlcore.tensor_files import StoredTensor
+from rlcore.weights import View, require_tensors
+
+warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is no cause for concern
+
+
+@dataclass
+class DcpFormat:
+    supports = frozenset({"optimizer"})
+
+    def save(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> Callable[[], None]:
+        from torch.distributed import checkpoint as dcp
+
+        from rlcore.checkpoints.dcp_storage import Writer
+
+        state = engine.state()
+        copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in _tensors(state, contents).items()}
+        group = _background_group(dist.group.WORLD) if dist.is_initialized() else None
+        writer = Writer(Index(folder, {}, state.views), dist.get_rank() if group else 0)
+        return lambda: _unwrapped(dcp.save, copies, storage_writer=writer, process_group=group, no_dist=not group)
+
+    def load(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> None:
+        from torch.distributed import checkpoint as dcp
+
+        from rlcore.checkpoints.dcp_storage import Reader
+
+        index, tensors = Index.read(folder), _tensors(engine.state(), contents)
+        stored = {name: entry["shape"] for name, entry in index.tensors.items() if name.partition("/")[0] in contents}
+        require_tensors(folder, stored, {name: tensor.shape for name, tensor in tensors.items()})
+        _unwrapped(dcp.load, tensors, storage_reader=Reader(index), no_dist=True)
+
+    def weights(self, folder: Folder) -> dict[str, StoredTensor]:
+        index = Index.read(folder)
+        return {
+            file_name: View(tuple(shape), tuple(stride), *rest).into_stored(index.whole(f"model/{name}"))
+            for name, views in index.views.items()
+            for file_name, (shape, stride, *rest) in views.items()
+        }
+
+
+def _tensors(state: EngineState, contents: Sequence[str]) -> dict[str, Tensor]:
+    return {f"{content}/{name}": tensor for content in contents for name, tensor in getattr(state, content).items()}
+
+
+@functools.lru_cache(maxsize=1)
+def _background_group(world: dist.ProcessGroup) -> Any:
+    """Its own, since collectives of two threads in one group would cross."""
+    return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+
+
+def _unwrapped(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """torch wraps the errors of all ranks in one that is no Exception."""
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        function(*args, **kwargs)
+    except CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from None

@@ -1,0 +1,153 @@
+"""`rlcore export`: a checkpoint as a Hugging Face folder, in little memory."""
+
+import json
+import math
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from rlcore.checkpoints.locating import checkpoints_at
+from rlcore.checkpoints.manifest import Damaged, Manifest, faults
+from rlcore.checkpoints.merging import merged
+from rlcore.errors import RunError, UsageError, suggest
+from rlcore.registry import Registry
+from rlcore.storage import Folder
+from rlcore.tensor_files import StoredTensor, is_adapter, model_folder, name_shards, read_model, slabs, write_file
+from rlcore.weights import in_buckets
+
+_THREADS = 4
+
+
+@dataclass
+class _Source:
+    tensors: dict[str, StoredTensor]
+    files: dict[str, bytes]  # all but the weights
+    dtype: str | None  # that the run computed in
+
+
+def export(
+    source: str | Path,
+    out: str | Path,
+    dtype: str | None = None,
+    merge: bool = False,
+    base: str | None = None,
+    role: str = "policy",
+    shard_gb: float = 2.0,
+) -> Path:
+    """`source` is a checkpoint, a run or a model's folder. `merge` adds an adapter into `base`, or its own base."""
+    out = Path(out).expanduser()
+    if ":/" in out.as_posix() or (out.exists() and (out.is_file() or any(out.iterdir()))):
+        raise UsageError(f"{out} must be a new or empty local folder. Choose another.")
+    model = _open(str(source), role)
+    if (merge or base) and not (merge and is_adapter(model.tensors)):
+        raise UsageError("--merge is for a LoRA adapter, and --base is for --merge. Leave them out.")
+    if merge:
+        model = _merged(model, base)
+    if dtype := dtype or model.dtype:
+        model.tensors = {name: tensor.to(getattr(torch, dtype)) for name, tensor in model.tensors.items()}
+        if "config.json" in model.files:
+            config = {
+                key: value for key, value in json.loads(model.files["config.json"]).items() if key != "torch_dtype"
+            }
+            model.files["config.json"] = json.dumps(config | {"dtype": dtype}, indent=2).encode()
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
+            _write(model, Folder(Path(scratch, "model")), math.inf if is_adapter(model.tensors) else shard_gb * 1e9)
+            Path(scratch, "model").replace(out)
+    except OSError as error:
+        free = f" ({shutil.disk_usage(out.parent).free / 1e9:.1f} GB are free there)" if out.parent.is_dir() else ""
+        raise RunError(f"{out} could not be written{free}. Make room, or choose another folder: {error}") from error
+    return out
+
+
+def compare(folder: Path, reference: str) -> int:
+    """Returns the number of tensors, if all are equal in the narrower of their two dtypes."""
+    ours, theirs = read_model(Folder(folder)), read_model(_model_at(reference))
+    config = folder / "config.json"
+    if (
+        config.exists()
+        and json.loads(config.read_text()).get("tie_word_embeddings", True)
+        and "lm_head.weight" not in ours
+    ):
+        theirs.pop("lm_head.weight", None)  # some models store a tied tensor twice
+    wrong = [
+        f"{name} is only in {folder if name in ours else reference}" for name in sorted(ours.keys() ^ theirs.keys())
+    ]
+    for name in sorted(ours.keys() & theirs.keys()):
+        if ours[name].shape != theirs[name].shape:
+            wrong.append(f"{name} has the shapes {ours[name].shape} and {theirs[name].shape}")
+            continue
+        narrow = min(ours[name].dtype, theirs[name].dtype, key=lambda dtype: dtype.itemsize)
+        pairs = ((a.to(narrow), b.to(narrow)) for a, b in zip(slabs(ours[name]), slabs(theirs[name]), strict=True))
+        if gaps := [(a.float() - b.float()).abs().max().item() for a, b in pairs if not torch.equal(a, b)]:
+            wrong.append(f"{name} differs by up to {max(gaps):.3g}")
+    if wrong:
+        raise RunError(
+            "\n  ".join([f"{folder} is written, but {len(wrong)} tensors differ from {reference}:", *wrong[:20]])
+        )
+    return len(ours)
+
+
+def _open(location: str, role: str) -> _Source:
+    if not (found := checkpoints_at(location)):
+        folder = Folder(location)
+        if not {"model", "config.json", "adapter_config.json"} & set(folder.names()):
+            raise UsageError(f"{location} holds no checkpoint and no model. Give a checkpoint or a run's folder.")
+        return _open_model(folder / "model" if "model" in folder.names() else folder)
+    folder, manifest = found[0], Manifest.read(found[0])
+    if role not in manifest.roles:
+        raise UsageError(f"{folder} has no {role}. {suggest(role, manifest.roles)}")
+    part = role if "model" in manifest.contents else "hf_model"
+    needed = {
+        n: d for n, d in manifest.files.items() if n.startswith(f"{part}/") and not n.startswith(f"{part}/optimizer-")
+    }
+    if wrong := faults(folder, needed):
+        raise Damaged("\n".join([*wrong, "Restore those files, or export an earlier checkpoint."]))
+    tensors = manifest.reader(Registry()).weights(folder / part) if part == role else read_model(folder / part)
+    described = manifest.roles[role]
+    files = {name: (folder / part).read(name) for name in described.metadata}
+    return _Source(_kept(tensors), files, described.dtype)
+
+
+def _open_model(folder: Folder) -> _Source:
+    small = [
+        name for name in folder.names() if name.endswith((".json", ".jinja", ".txt", ".model", ".py", ".tiktoken"))
+    ]
+    files = {name: folder.read(name) for name in small if not name.endswith(".index.json")}
+    return _Source(_kept(read_model(folder)), files, None)
+
+
+def _kept(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """In a model's files, a tensor that is wider than the largest one is so on purpose."""
+    usual = max(tensors.values(), key=lambda tensor: tensor.nbytes).dtype.itemsize
+    return {name: replace(t, keeps_dtype=t.keeps_dtype or t.dtype.itemsize > usual) for name, t in tensors.items()}
+
+
+def _merged(adapter: _Source, base: str | None) -> _Source:
+    settings = json.loads(adapter.files.pop("adapter_config.json"))
+    model = _open_model(_model_at(base or settings["base_model_name_or_path"]))
+    has_template = "tokenizer_config.json" in adapter.files  # which may be the run's own
+    files = {name: data for name, data in model.files.items() if not (has_template and "chat_template" in name)}
+    usual = str(max(model.tensors.values(), key=lambda tensor: tensor.nbytes).dtype).removeprefix("torch.")
+    return _Source(merged(model.tensors, adapter.tensors, settings), files | adapter.files, adapter.dtype or usual)
+
+
+def _model_at(path: str) -> Folder:
+    try:
+        return Folder(path if "://" in path else model_folder(path, "*.json", "*.py", "*model*.safetensors"))
+    except Exception as error:
+        raise UsageError(f"{path} is neither a model's folder nor a hub name that can be reached.\n{error}") from error
+
+
+def _write(model: _Source, folder: Folder, shard_bytes: float) -> None:
+    shards = list(in_buckets(model.tensors.items(), shard_bytes))
+    with ThreadPoolExecutor(_THREADS) as threads:
+        list(threads.map(lambda index: write_file(folder, str(index), shards[index]), range(len(shards))))
+    name_shards(folder, [{name: tensor.nbytes for name, tensor in shard.items()} for shard in shards])
+    for name, data in model.files.items():
+        folder.write(name, data)

@@ -1,0 +1,83 @@
+"""A folder that `from_pretrained` loads: the final model, and the checkpoint format of weights alone."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from rlcore.contracts import Engine
+from rlcore.errors import RunError
+from rlcore.roles import EngineRole
+from rlcore.storage import Folder
+from rlcore.tensor_files import StoredTensor, is_adapter, name_shards, read_model, write_file
+from rlcore.weights import assemble, require_tensors
+
+_SHARD_BYTES = 2**31
+
+
+@dataclass
+class HuggingFaceFormat:
+    """In the compute dtype, and written at once, since no host need have room for a copy."""
+
+    def save(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> Callable[[], None]:
+        write_weights(engine, folder)
+        return lambda: None
+
+    @torch.no_grad()
+    def load(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> None:
+        from torch.distributed.tensor import DTensor, distribute_tensor
+
+        state, files = engine.state(), read_model(folder)
+        views = {name: view for each in state.views.values() for name, view in each.items()}
+        require_tensors(folder, {n: t.shape for n, t in files.items()}, {n: view.shape for n, view in views.items()})
+        for name, tensor in state.model.items():
+            whole = assemble(torch.empty(tensor.shape, dtype=tensor.dtype), state.views[name], files)
+            if isinstance(tensor, DTensor):
+                whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+            tensor.copy_(whole)
+
+    def weights(self, folder: Folder) -> dict[str, StoredTensor]:
+        return read_model(folder)
+
+
+def write_weights(engine: Engine, folder: Folder) -> None:
+    """On every worker, of which the first writes."""
+    writes, shards = not dist.is_initialized() or dist.get_rank() == 0, []
+    bucket_bytes = math.inf if is_adapter(engine.state().model) else _SHARD_BYTES  # peft reads only one file
+    for index, bucket in enumerate(engine.weights(bucket_bytes)):
+        if writes:
+            write_file(folder, str(index), {name: StoredTensor.of(tensor) for name, tensor in bucket.items()})
+            shards.append({name: tensor.nbytes for name, tensor in bucket.items()})
+    if writes:
+        name_shards(folder, shards)
+
+
+def write_metadata(role: EngineRole, folder: Folder) -> list[str]:
+    """Every file but the weights. Returns their names."""
+    with tempfile.TemporaryDirectory() as scratch:
+        role.model.save_metadata(Path(scratch), role.dtype)
+        files = {
+            path.relative_to(scratch).as_posix(): path for path in sorted(Path(scratch).rglob("*")) if path.is_file()
+        }
+        for name, path in files.items():
+            folder.write(name, path.read_bytes())
+    return list(files)
+
+
+async def save_model(role: EngineRole, folder: Path) -> None:
+    """`folder` exists only once it is complete."""
+    partial = folder.with_name(f"{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        await role.call(write_weights, Folder(partial))
+        write_metadata(role, Folder(partial))
+    except OSError as error:
+        raise RunError(
+            f"{folder} could not be written. Make room, and run again to go on from a checkpoint: {error}"
+        ) from error
+    partial.rename(folder)

@@ -1,0 +1,30 @@
+"""Finds the checkpoints behind a path that a user gave."""
+
+import yaml
+
+from rlcore.checkpoints.manifest import MANIFEST, steps_in
+from rlcore.errors import UsageError
+from rlcore.storage import Folder
+
+
+def checkpoints_at(location: str) -> list[Folder]:
+    """Newest first. `location` is a checkpoint, a folder of them, or a run's folder."""
+    folder = Folder(location)
+    try:
+        names = folder.names()
+    except Exception as error:  # each file system has its own
+        raise UsageError(f"{folder} cannot be read. Check the address and the credentials: {error!r}") from error
+    if MANIFEST in names:
+        return [folder]
+    if "policy" in names:
+        raise UsageError(f"{folder} has no {MANIFEST}, so its save never finished. Use an earlier checkpoint.")
+    roots = [folder, folder / "checkpoints"]
+    if "config.yaml" in names and (
+        apart := yaml.safe_load(folder.read("config.yaml"))["trainer"].get("checkpoint_dir")
+    ):
+        roots.append(Folder(apart))
+    return next((found for root in roots if (found := newest_first(root))), [])
+
+
+def newest_first(root: Folder) -> list[Folder]:
+    return [root / f"step_{step}" for step in reversed(steps_in(root)[0])]

@@ -1,0 +1,102 @@
+"""The file that describes a checkpoint. A checkpoint exists only once its manifest does."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+import xxhash
+
+from rlcore.contracts import CheckpointFormat
+from rlcore.errors import UsageError
+from rlcore.registry import Registry
+from rlcore.storage import Digest, Folder
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+
+
+class Damaged(UsageError):
+    """A checkpoint is not as it was written."""
+
+
+@dataclass
+class Role:
+    workers: int
+    data_parallel_size: int
+    dtype: str  # of compute
+    metadata: list[str]  # the files in its folder that a Hugging Face folder has beside the weights
+
+
+@dataclass
+class Manifest:
+    step: int
+    total_steps: int
+    created: str
+    format: str
+    contents: list[str]
+    roles: dict[str, Role]
+    data: str
+    metrics: dict[str, float]
+    config: dict[str, Any]
+    versions: dict[str, str]
+    files: dict[str, Digest]
+
+    def commit(self, folder: Folder) -> None:
+        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
+        folder.write(f"{MANIFEST}.partial", json.dumps(fields | {"checksum": _checksum(fields)}, indent=1).encode())
+        folder.move(f"{MANIFEST}.partial", MANIFEST)
+
+    @classmethod
+    def read(cls, folder: Folder) -> "Manifest":
+        try:
+            fields = json.loads(folder.read(MANIFEST))
+            if fields.pop("checksum") != _checksum(fields):
+                raise ValueError("its checksum does not match")
+            if (version := fields.pop("format_version")) > FORMAT_VERSION:
+                raise UsageError(f"{folder} has format version {version}, from a newer rlcore. Upgrade to open it.")
+            fields["roles"] = {name: Role(**role) for name, role in fields["roles"].items()}
+            fields["files"] = {name: Digest(*digest) for name, digest in fields["files"].items()}
+            manifest = cls(**fields)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Damaged(f"{folder}/{MANIFEST} is damaged: {error}.") from None
+        names = [
+            *manifest.files,
+            *manifest.roles,
+            *(name for role in manifest.roles.values() for name in role.metadata),
+        ]
+        if any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in names):
+            raise Damaged(f"{folder}/{MANIFEST} names a file outside the checkpoint.")
+        return manifest
+
+    def reader(self, registry: Registry) -> CheckpointFormat:
+        if self.format not in registry.names("checkpoint"):  # never a "file.py:Class" that a checkpoint names
+            raise UsageError(
+                f"No installed plugin offers the checkpoint format {self.format!r}. Install the one that does."
+            )
+        return registry.load("checkpoint", self.format)()
+
+
+def faults(folder: Folder, files: dict[str, Digest]) -> list[str]:
+    """What is wrong with each file that is not as it was written."""
+    found = []
+    for name, digest in files.items():
+        if (size := folder.size(name)) is None:
+            found.append(f"{folder}/{name} is missing.")
+        elif size != digest.bytes:
+            found.append(f"{folder}/{name} has {size} bytes of {digest.bytes}.")
+        elif folder.digest(name) != digest:
+            found.append(f"{folder}/{name} does not match its checksum.")
+    return found
+
+
+def steps_in(root: Folder) -> tuple[list[int], list[int]]:
+    """The steps that are committed, and those whose save was interrupted, each in order."""
+    steps = sorted(int(match[1]) for name in root.names() if (match := re.fullmatch(r"step_([1-9]\d*)", name)))
+    committed = [step for step in steps if (root / f"step_{step}").size(MANIFEST) is not None]
+    return committed, [step for step in steps if step not in committed]
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(fields).encode())

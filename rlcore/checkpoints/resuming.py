@@ -1,0 +1,151 @@
+"""Finds the checkpoint that a run goes on from, checks that it can, and loads it."""
+
+import json
+import logging
+from dataclasses import dataclass
+from datetime import datetime
+
+from rlcore.checkpoints import extra
+from rlcore.checkpoints.hf_format import HuggingFaceFormat
+from rlcore.checkpoints.locating import checkpoints_at, newest_first
+from rlcore.checkpoints.manifest import Damaged, Manifest, faults, steps_in
+from rlcore.concurrency import gather
+from rlcore.config import Config
+from rlcore.config.recipe import flat_settings
+from rlcore.contracts import CheckpointFormat, Engine, Extent, Namespace
+from rlcore.errors import UsageError
+from rlcore.recorder import Recorder
+from rlcore.roles import EngineRole
+from rlcore.storage import Digest, Folder
+
+log = logging.getLogger("rlcore")
+
+_SHAPE_WEIGHTS = ("model.lora_rank", "model.lora_alpha", "model.lora_targets")
+_ORDER_ROWS = ("trainer.seed", "source.name", "sampler.name")
+_START_OVER = (
+    "To start a new run from its weights, set trainer.resume_mode={} and checkpoint.load_contents=[model], "
+    "with another trainer.output_dir."
+)
+
+
+@dataclass
+class Resumption:
+    config: Config
+    extent: Extent
+    root: Folder  # where this run saves
+    candidates: list[Folder]  # newest first
+    is_own: bool
+
+    @classmethod
+    def find(cls, config: Config, root: Folder, extent: Extent) -> "Resumption | None":
+        """Before any model loads."""
+        mode, own = config.trainer.resume_mode, newest_first(root)
+        for step in steps_in(root)[1]:
+            log.warning("The save of %s/step_%d was interrupted, so it is passed over.", root, step)
+        candidates = own if mode == "auto" else [] if mode == "disable" else checkpoints_at(mode)
+        if mode not in ("auto", "disable") and not candidates:
+            raise UsageError(
+                f"trainer.resume_mode: {mode} holds no checkpoint. Give a checkpoint or a run, auto or disable."
+            )
+        if own and (list(map(str, candidates[:1])) != [str(own[0])] or "extra" not in _contents(config)):
+            raise UsageError(
+                f"{root} holds checkpoints up to {own[0].name}, which this run would overwrite. To go on from them, "
+                "keep trainer.resume_mode=auto and load `extra`. Otherwise choose another folder."
+            )
+        if not candidates:
+            return None
+        resumption = cls(config, extent, root, candidates, bool(own))
+        for folder in candidates:
+            try:
+                resumption._check(folder, Manifest.read(folder))
+                break
+            except Damaged:
+                continue  # `load` reports it
+        return resumption
+
+    async def load(self, policy: EngineRole, recorder: Recorder) -> int:
+        """From the newest one that is whole. Returns the step that is done."""
+        (folder, manifest), contents = await self._first_whole(policy), _contents(self.config)
+        changes = self._check(folder, manifest)
+        is_chosen = manifest.format == self.config.names["checkpoint"]
+        tensors = [content for content in contents if content in ("model", "optimizer")]
+        if "model" not in contents:
+            await policy.call(_load, HuggingFaceFormat(), folder / "hf_model", ["model"])
+        if tensors:
+            reader = self.config.components.checkpoint if is_chosen else manifest.reader(recorder.registry)
+            await policy.call(_load, reader, folder / policy.name, tensors)
+        if "extra" not in contents:
+            log.info("Starting at step 0, with the %s of %s", " and ".join(contents), folder)
+            return 0
+        await extra.restore(policy, **json.loads(folder.read("extra.json")))
+        recorder.rewind(folder.read("metrics.jsonl").decode())
+        log.info("Resuming from %s", folder)
+        if changes:
+            log.warning("Changed since that checkpoint:\n%s", "\n".join(f"  {change}" for change in changes.values()))
+        return manifest.step
+
+    async def _first_whole(self, policy: EngineRole) -> tuple[Folder, Manifest]:
+        found, size = [], policy.workers.size
+        for index, folder in enumerate(self.candidates):
+            try:
+                manifest = Manifest.read(folder)
+                files = sorted(manifest.files.items(), key=lambda file: -file[1].bytes)
+                checks = (policy.workers.call(rank, _faults, folder, dict(files[rank::size])) for rank in range(size))
+                if wrong := [fault for share in await gather(checks) for fault in share]:
+                    raise Damaged(" ".join(wrong))
+            except Damaged as error:
+                found.append(str(error))
+                continue
+            for damaged, fault in zip(self.candidates[:index], found, strict=True):
+                log.warning("%s Going back to %s.", fault, folder.name)
+                if self.is_own:  # out of the way of this run's own save of that step
+                    self.root.move(damaged.name, f"{damaged.name}.damaged-{datetime.now():%Y%m%d-%H%M%S}")
+            return folder, manifest
+        raise UsageError(
+            "\n".join(["No checkpoint is whole. Restore these files, or start in another folder:", *found])
+        )
+
+    def _check(self, folder: Folder, manifest: Manifest) -> dict[str, str]:
+        """Returns the changes that can work, by key."""
+        contents, old, new = _contents(self.config), manifest.config, json.loads(json.dumps(flat_settings(self.config)))
+        if lacking := [content for content in contents if content not in manifest.contents]:
+            held = ",".join(manifest.contents)
+            raise UsageError(
+                f"{folder} has no {' or '.join(lacking)}. To do without, set checkpoint.load_contents=[{held}]."
+            )
+        changes = {key: f"{key}: {old[key]!r} -> {new[key]!r}" for key in new if key in old and old[key] != new[key]}
+        if refused := [
+            changes[key]
+            for key in _SHAPE_WEIGHTS
+            if key in changes and (old["model.lora_rank"] or new["model.lora_rank"])
+        ]:
+            raise UsageError(f"The weights in {folder} do not fit {', '.join(refused)}. Change that back.")
+        if "model.path" in changes and self.config.trainer.resume_mode == "auto":
+            raise UsageError(
+                f"{folder} is from another model ({changes['model.path']}). Choose another trainer.output_dir, or, "
+                f"if the model has only moved, set trainer.resume_mode={folder}."
+            )
+        if "extra" in contents:
+            refused = [changes[key] for key in _ORDER_ROWS if key in changes]
+            refused += [f"training data: {manifest.data} -> {self.extent.data}"] * (manifest.data != self.extent.data)
+            refused += [f"{self.extent.steps} steps in all"] * (self.extent.steps < manifest.step)
+            if refused:
+                raise UsageError(
+                    f"The run in {folder} cannot go on with {'; '.join(refused)}. Change that back. "
+                    + _START_OVER.format(folder)
+                )
+        return changes
+
+
+def _contents(config: Config) -> list[str]:
+    contents = config.checkpoint.load_contents or config.checkpoint.save_contents
+    return [content for content in contents if content != "hf_model" or "model" not in contents]
+
+
+def _faults(namespace: Namespace, folder: Folder, files: dict[str, Digest]) -> list[str]:
+    return faults(folder, files)
+
+
+def _load(engine: Engine, reader: CheckpointFormat, folder: Folder, contents: list[str]) -> None:
+    reader.load(engine, folder, contents)
+    engine.state_changed()

@@ -1,0 +1,135 @@
+"""Saves checkpoints in the background, one at a time."""
+
+import asyncio
+import json
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Self
+
+from rlcore.checkpoints import extra
+from rlcore.checkpoints.hf_format import write_metadata, write_weights
+from rlcore.checkpoints.manifest import Manifest, Role
+from rlcore.checkpoints.retention import prune
+from rlcore.config.recipe import flat_settings
+from rlcore.contracts import CheckpointFormat, Extent, Namespace
+from rlcore.errors import RunError
+from rlcore.recorder import Recorder
+from rlcore.roles import EngineRole, call_all
+from rlcore.storage import Digest, Folder
+
+log = logging.getLogger("rlcore")
+
+
+class Checkpointer:
+    def __init__(self, policy: EngineRole, recorder: Recorder, root: Folder, extent: Extent, done: int) -> None:
+        self._policy, self._recorder, self._root, self._extent = policy, recorder, root, extent
+        self._config, self._step, self._saved = policy.config, done, done
+        self._writing: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._writing:
+            if not isinstance(error, Exception):
+                self._writing.cancel()
+            await asyncio.gather(self._writing, return_exceptions=True)  # a run that fails keeps its last save
+
+    async def step_ended(self, step: int, save: bool) -> None:
+        # Taken at every step, because a request to stop may come when the next batch is half drawn.
+        self._step, self._controller = step, json.dumps(extra.controller_state(self._config))
+        if self._writing and self._writing.done():
+            await self._wait()
+        if save:
+            await self._save()
+
+    async def finish(self, save: bool) -> None:
+        if save and self._step > self._saved:
+            await self._save()
+        await self._wait()
+
+    async def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            await writing
+
+    async def _save(self) -> None:
+        await self._wait()
+        policy, step = self._policy, self._step
+        folder, contents = Folder(str(self._root)) / f"step_{step}", self._config.checkpoint.save_contents
+        small = {name: (self._recorder.folder / name).read_bytes() for name in ("config.yaml", "metrics.jsonl")}
+        if "extra" in contents:
+            workers = await extra.workers_state(policy)
+            small["extra.json"] = json.dumps({"controller": json.loads(self._controller), "workers": workers}).encode()
+        try:
+            await asyncio.to_thread(self._root.remove, folder.name)  # what an interrupted save of this step left
+            await call_all(policy.workers, _begin, policy.name, self._config.components.checkpoint, folder, contents)
+        except (OSError, RunError) as error:
+            raise self._failure(folder, error) from error
+        self._saved = step
+        self._writing = asyncio.create_task(self._complete(folder, small, self._recorder.history[-1]))
+
+    async def _complete(self, folder: Folder, small: dict[str, bytes], metrics: dict[str, float]) -> None:
+        try:
+            for written in await call_all(self._policy.workers, _finish):
+                folder.written |= written
+            await asyncio.to_thread(self._commit, folder, small, metrics)
+        except Exception as error:
+            raise self._failure(folder, error) from error
+        log.info("Saved %s", folder)
+        self._recorder.registry.hooks.rlcore_checkpoint_saved(step=metrics["step"], path=str(folder))
+        await asyncio.to_thread(prune, self._root, self._config.trainer)
+
+    def _commit(self, folder: Folder, small: dict[str, bytes], metrics: dict[str, float]) -> None:
+        policy, config, contents = self._policy, self._config, self._config.checkpoint.save_contents
+        for path, digest in folder.written.items():
+            if folder.size(path.removeprefix(f"{folder.path}/")) != digest.bytes:
+                raise RunError(f"{path} was written by a worker, but is not here. Use storage that all machines share.")
+        for name, data in small.items():
+            folder.write(name, data)
+        metadata = write_metadata(policy, folder / policy.name)
+        if "hf_model" in contents:
+            write_metadata(policy, folder / "hf_model")
+        dtype = str(policy.dtype).removeprefix("torch.")
+        Manifest(
+            step=int(metrics["step"]),
+            total_steps=self._extent.steps,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            format=config.names["checkpoint"],
+            contents=list(contents),
+            roles={policy.name: Role(policy.workers.size, policy.layouts[0].data_parallel_size, dtype, metadata)},
+            data=self._extent.data,
+            metrics={name: value for name, value in metrics.items() if math.isfinite(value)},
+            config=flat_settings(config),
+            versions=self._recorder.versions,
+            files={path.removeprefix(f"{folder.path}/"): digest for path, digest in sorted(folder.written.items())},
+        ).commit(folder)
+
+    def _failure(self, folder: Folder, error: Exception) -> RunError:
+        with suppress(Exception):
+            self._root.remove(folder.name)
+        return RunError(
+            f"{folder} could not be saved. Earlier checkpoints are untouched: make room or restore access, "
+            f"and run again to go on from the last one.\n{error}"
+        )
+
+
+# What follows runs on the workers.
+
+
+def _begin(namespace: Namespace, role: str, writer: CheckpointFormat, folder: Folder, contents: Sequence[str]) -> None:
+    folder = Folder(str(folder))
+    if "hf_model" in contents:
+        write_weights(namespace[role], folder / "hf_model")
+    tensors = [content for content in contents if content in ("model", "optimizer")]
+    namespace["saving"] = folder, writer.save(namespace[role], folder / role, tensors) if tensors else None
+
+
+async def _finish(namespace: Namespace) -> dict[str, Digest]:
+    folder, write = namespace.pop("saving")
+    if write:
+        await asyncio.to_thread(write)
+    return folder.written

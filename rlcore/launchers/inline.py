@@ -1,0 +1,47 @@
+"""The launcher that starts no process: it uses this one, and under torchrun its siblings too."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rlcore.contracts import Device, Workers
+from rlcore.errors import UsageError
+from rlcore.launchers import torchrun
+from rlcore.launchers.worker import Worker
+
+
+@dataclass
+class Inline:
+    def __post_init__(self) -> None:
+        self._workers: LocalWorkers | torchrun.Ranks | None = None
+
+    async def start(self, device: Device, sizes: Mapping[str, int | None]) -> dict[str, Workers]:
+        for role in set(sizes) - {"policy"}:
+            raise UsageError(f"{role}.colocate=false needs processes of its own. Set launcher=ray.")
+        if not device.available():
+            raise UsageError("The chosen device is not available. Check its driver and torch, or set device=auto.")
+        if torchrun.world_size() > 1:
+            self._workers = ranks = torchrun.Ranks(device)
+            await ranks.connect()
+        else:
+            self._workers = LocalWorkers(device)
+        return {"policy": self._workers}
+
+    async def close(self) -> None:
+        if self._workers:
+            await self._workers.close()
+
+
+class LocalWorkers:
+    size = 1
+
+    def __init__(self, device: Device) -> None:
+        self._worker = Worker(device)
+
+    async def call(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
+        return await self._worker.call(function, *args)
+
+    hold = call
+
+    async def close(self) -> None:
+        await self._worker.close()

@@ -1,0 +1,63 @@
+"""The actor behind each of Ray's workers."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import ray
+import torch
+import torch.distributed as dist
+
+from rlcore.collectives import COLLECTIVE_TIMEOUT
+from rlcore.contracts import Device
+from rlcore.errors import UsageError
+from rlcore.launchers.worker import Worker
+
+
+class RayWorker:
+    async def adopt(self, environment: dict[str, str], folder: str, paths: list[str], threads: int) -> tuple[str, str]:
+        """Takes on the controller's surroundings. Returns this machine's node id and address."""
+        os.environ.update(environment)
+        with suppress(OSError):
+            os.chdir(folder)
+        sys.path += [path for path in paths if path not in sys.path]
+        torch.set_num_threads(threads)
+        return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+
+    async def open_store(self, host: str, ports: tuple[int, int] | None) -> int:
+        """Returns a port that is already bound, so that nothing else can take it."""
+        listener = bind(host, ports)
+        port = listener.getsockname()[1]
+        self._server = dist.TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+        return port
+
+    async def join(self, device: Device, name: str, rank: int, size: int, host: str, port: int) -> None:
+        given = ray.get_runtime_context().get_accelerator_ids().get(device.ray_resource)
+        os.environ["LOCAL_RANK"] = str(device_index(os.environ.get(device.visible_devices_variable or ""), given))
+        self._worker, self._name = Worker(device), f"rank {rank} of the {name}"
+        if size > 1:
+            store = dist.TCPStore(host, port, timeout=COLLECTIVE_TIMEOUT)
+            await self._worker.join_group(store, rank, size, host == "127.0.0.1")
+
+    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        return await self._worker.call_for_another(self._name, function, *args)
+
+    async def close(self) -> None:
+        await self._worker.close()
+
+
+def bind(host: str, ports: tuple[int, int] | None) -> socket.socket:
+    for port in range(ports[0], ports[1] + 1) if ports else [0]:
+        with suppress(OSError):
+            return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    raise UsageError(f"No port in launcher.port_range={list(ports or ())} is free on {host}. Widen the range.")
+
+
+def device_index(visible: str | None, given: list[str] | None) -> int:
+    """Ray names a device by its id, and torch by its place among the visible ones."""
+    if not given:
+        return 0
+    return visible.split(",").index(given[0]) if visible else int(given[0])

@@ -1,0 +1,164 @@
+"""Under torchrun, rank 0 is the controller, and the other ranks serve its calls."""
+
+import asyncio
+import functools
+import itertools
+import os
+import pickle
+import secrets
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any
+
+import cloudpickle
+import torch.distributed as dist
+
+from rlcore.collectives import COLLECTIVE_TIMEOUT
+from rlcore.contracts import Device
+from rlcore.errors import RunError
+from rlcore.launchers.worker import Worker
+from rlcore.targets import send_user_code_by_value
+
+_runs = itertools.count()  # a script may make several
+_run_stores: list[dist.Store] = []  # the present run's, until the followers are called through it
+
+
+def world_size() -> int:
+    return int(os.environ["WORLD_SIZE"]) if {"WORLD_SIZE", "RANK", "MASTER_ADDR"} <= os.environ.keys() else 1
+
+
+def is_follower() -> bool:
+    return world_size() > 1 and os.environ["RANK"] != "0"
+
+
+@contextmanager
+def leading() -> Iterator[None]:
+    """Releases the followers of a run that fails before it needs them."""
+    if world_size() > 1:
+        _run_stores.append(_store_of_run())
+    try:
+        yield
+    finally:
+        if _run_stores:
+            _run_stores.pop().set("controller", pickle.dumps((None, None)))
+
+
+class Ranks:
+    def __init__(self, device: Device) -> None:
+        self.size, self._device, self._own = world_size(), device, Worker(device)
+        self._connections: dict[int, Connection] = {}
+        self._replies: dict[int, asyncio.Future[Any]] = {}
+        self._numbers = itertools.count()
+        self._loss: RunError | None = None
+
+    async def connect(self) -> None:
+        store, key = _run_stores.pop(), secrets.token_bytes(32)
+        with Listener(("127.0.0.1" if _is_one_machine() else "", 0), backlog=self.size, authkey=key) as listener:
+            store.set("controller", pickle.dumps((listener.address[1], key)))
+            for _ in range(1, self.size):
+                connection = listener.accept()
+                self._connections[connection.recv()] = connection
+        send_user_code_by_value(cloudpickle)
+        for rank, connection in self._connections.items():
+            connection.send_bytes(cloudpickle.dumps(self._device))
+            _receive_in_background(connection, functools.partial(self._receive, rank))
+        await self._own.join_group(store, 0, self.size, _is_one_machine())
+
+    async def call(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
+        if self._loss:
+            raise self._loss
+        if rank == 0:
+            return await self._own.call_for_another("rank 0", function, *args)
+        number = next(self._numbers)
+        self._replies[number] = reply = asyncio.get_running_loop().create_future()
+        with suppress(OSError):  # `_receive` reports a lost rank
+            self._connections[rank].send_bytes(number.to_bytes(8) + cloudpickle.dumps((function, args)))
+        return await reply
+
+    hold = call
+
+    async def close(self) -> None:
+        for connection in self._connections.values():
+            with suppress(OSError):
+                connection.send_bytes(b"")
+        if self._replies and dist.is_initialized() and dist.get_backend() != "gloo":
+            dist.distributed_c10d._abort_process_group()  # unlike gloo, it would wait on for a rank that has left
+        await self._own.close()
+
+    def _receive(self, rank: int, message: bytes) -> None:
+        if message:
+            reply, (result, error) = self._replies.pop(int.from_bytes(message[:8])), pickle.loads(message[8:])
+            if not reply.done():
+                reply.set_exception(error) if error else reply.set_result(result)
+        else:
+            self._loss = self._loss or RunError(f"The process of rank {rank} has died. See its output above.")
+            for reply in self._replies.values():
+                if not reply.done():
+                    reply.set_exception(self._loss)
+
+
+async def follow() -> None:
+    """Serves the controller until its run is over."""
+    store, rank = _store_of_run(), int(os.environ["RANK"])
+    port, key = pickle.loads(store.get("controller"))
+    if port is None:
+        return
+    with Client(("127.0.0.1" if _is_one_machine() else os.environ["MASTER_ADDR"], port), authkey=key) as connection:
+        connection.send(rank)
+        worker, messages = Worker(connection.recv()), asyncio.Queue[bytes]()
+        _receive_in_background(connection, messages.put_nowait)
+        await worker.join_group(store, rank, world_size(), _is_one_machine())
+
+        async def answer(message: bytes) -> None:
+            try:
+                function, args = pickle.loads(message[8:])
+                reply = cloudpickle.dumps((await worker.call_for_another(f"rank {rank}", function, *args), None))
+            except Exception as error:
+                reply = cloudpickle.dumps((None, error))
+            with suppress(OSError):
+                connection.send_bytes(message[:8] + reply)
+
+        # torchrun passes a signal to every rank, and the controller needs them all to save.
+        handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
+        running: set[asyncio.Task[None]] = set()
+        while message := await messages.get():
+            running.add(task := asyncio.create_task(answer(message)))
+            task.add_done_callback(running.discard)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        try:
+            await asyncio.wait_for(worker.close(), 10)
+        except TimeoutError:  # in a collective with a rank that has failed, which the controller reports
+            sys.stdout.flush()
+            os._exit(0)
+
+
+def _receive_in_background(connection: Connection, deliver: Callable[[bytes], None]) -> None:
+    """Delivers each message on the event loop, and an empty one last."""
+    loop = asyncio.get_running_loop()
+
+    def receive() -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            with suppress(EOFError, OSError):
+                while message := connection.recv_bytes():
+                    loop.call_soon_threadsafe(deliver, message)
+            loop.call_soon_threadsafe(deliver, b"")
+
+    threading.Thread(target=receive, daemon=True).start()
+
+
+@functools.cache
+def _store() -> dist.Store:
+    return next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))[0]
+
+
+def _store_of_run() -> dist.Store:
+    return dist.PrefixStore(f"rlcore/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_runs)}", _store())
+
+
+def _is_one_machine() -> bool:
+    return os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]

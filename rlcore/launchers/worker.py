@@ -1,0 +1,55 @@
+"""What runs in each worker's process, under every launcher."""
+
+import asyncio
+import gc
+import inspect
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from typing import Any
+
+import torch.distributed as dist
+
+from rlcore.collectives import COLLECTIVE_TIMEOUT, keep_collectives_on_loopback
+from rlcore.contracts import Device, Namespace
+from rlcore.errors import RunError, UsageError
+
+
+class Worker:
+    def __init__(self, device: Device) -> None:
+        self._device, self._on_exit = device, AsyncExitStack()
+        self._namespace: Namespace = {"on_exit": self._on_exit}
+        self._compute = ThreadPoolExecutor(1, "rlcore-compute", initializer=device.activate)
+
+    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await function(self._namespace, *args)
+        return await asyncio.wrap_future(self._compute.submit(function, self._namespace, *args))
+
+    async def call_for_another(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        """With errors that can travel, and say where they come from."""
+        try:
+            return await self.call(function, *args)
+        except (UsageError, RunError) as error:
+            raise type(error)(f"{error} (On {name}.)") from None
+        except Exception:
+            raise RunError(f"{name} failed:\n{traceback.format_exc().rstrip()}") from None
+
+    async def join_group(self, store: dist.Store, rank: int, size: int, one_machine: bool) -> None:
+        """Makes a pool's workers torch's default process group."""
+
+        def join(namespace: Namespace) -> None:
+            if one_machine:
+                keep_collectives_on_loopback()
+            backend = self._device.collective_backend
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
+            self._on_exit.callback(dist.destroy_process_group)
+
+        await self.call(join)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._compute.shutdown, cancel_futures=True)
+        await self._on_exit.aclose()
+        self._namespace.clear()
+        gc.collect()  # models hold cycles, and a notebook's next run needs their memory

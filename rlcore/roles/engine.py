@@ -1,0 +1,119 @@
+"""A model on its workers."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rlcore.batches import Row, collate
+from rlcore.concurrency import gather
+from rlcore.config import Config, OptimConfig
+from rlcore.contracts import Device, Engine, EngineLayout, EngineSetup, Metrics, Namespace, Workers
+from rlcore.flops import Flops
+from rlcore.model import Model
+from rlcore.objective import Objective, add_totals
+from rlcore.planning import plan
+from rlcore.roles.placement import ask_device, call_all, compute_dtype
+
+
+class EngineRole:
+    """Takes whole mini-batches, and plans how they are split."""
+
+    def __init__(self, name: str, config: Config, model: Model, workers: Workers) -> None:
+        self.name, self.config, self.model, self.workers = name, config, model, workers
+        self.flops = Flops.of(model.config)
+
+    async def start(self, optim: OptimConfig | None) -> None:
+        config, device = self.config, self.config.components.device
+        self.dtype = await compute_dtype(config, self.workers)
+        self.peak_flops: float | None = await ask_device(config, self.workers, "peak_flops")
+        setup = EngineSetup(config.model, device, self.dtype, optim, config.trainer.seed)
+        self.layouts: list[EngineLayout] = await call_all(
+            self.workers, _start, self.name, config.components.engine, setup
+        )
+        budget = config.engine.max_tokens_per_micro_batch
+        self.budget = min(each.max_tokens_per_micro_batch for each in self.layouts) if budget == "auto" else budget
+
+    async def call(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Runs `function(engine, *args)` on every worker."""
+        return await call_all(self.workers, _with_engine, self.name, function, *args)
+
+    async def logprobs(self, rows: Sequence[Row], method: str = "forward") -> Tensor:
+        """Of the rows' trained tokens."""
+        bare = [replace(row, columns={}) for row in rows]
+        found: dict[int, np.ndarray] = {}
+        for indices, values in await self._deal(bare, _logprobs, method):
+            ends = np.cumsum([rows[index].count for index in indices])
+            found |= zip(indices, np.split(values, ends), strict=False)
+        return torch.from_numpy(np.concatenate([found[index] for index in range(len(rows))]))
+
+    async def forward_backward(self, rows: Sequence[Row], objective: Objective) -> Metrics:
+        return add_totals(totals for _, totals in await self._deal(rows, _forward_backward, objective))
+
+    async def step(self, lr: float) -> float:
+        return (await self.call(_step, lr))[0]
+
+    async def peak_memory(self) -> int:
+        return max(await call_all(self.workers, _peak_memory, self.config.components.device))
+
+    def flops_of(self, rows: Sequence[Row]) -> float:
+        """Of one forward pass, in which a group's prompt counts once if the engine shares it."""
+        prefixes = [row.prefix * self.layouts[0].shares_prefixes for row in rows]
+        shared = {(row.group, prefix) for row, prefix in zip(rows, prefixes, strict=True)}
+        own = sum(self.flops.of_tokens(prefix, len(row.ids)) for row, prefix in zip(rows, prefixes, strict=True))
+        return own + sum(self.flops.of_tokens(0, p) for _, p in shared) + self.flops.head * sum(r.count for r in rows)
+
+    async def _deal(self, rows: Sequence[Row], function: Callable[..., Any], *args: Any) -> list[tuple[list[int], Any]]:
+        """Each micro-batch's rows, by index, with its result."""
+        layout, flops = self.layouts[0], self.flops
+        plans = plan(
+            [len(row.ids) for row in rows],
+            [row.prefix * layout.shares_prefixes for row in rows],
+            [row.group for row in rows],
+            layout.data_parallel_size,
+            self.budget,
+            lambda start, stop: flops.of_tokens(start, stop) + flops.head * (stop - start),
+        )
+        shares = [[[rows[index] for index in part] for part in parts] for parts in plans]
+        ranks = [each.data_parallel_rank for each in self.layouts]
+        results = await gather(
+            self.workers.call(worker, _with_engine, self.name, function, shares[rank], *args)
+            for worker, rank in enumerate(ranks)
+        )
+        by_rank = dict(zip(ranks, results, strict=True))  # the workers of one data-parallel rank all return the same
+        return [pair for rank, parts in enumerate(plans) for pair in zip(parts, by_rank[rank], strict=True)]
+
+
+# What follows runs on the workers.
+
+
+def _start(namespace: Namespace, name: str, configured: Engine, setup: EngineSetup) -> EngineLayout:
+    namespace[name] = engine = copy.copy(configured)  # roles start their own copies of the one configured engine
+    namespace["on_exit"].callback(engine.close)
+    return engine.start(setup)
+
+
+def _with_engine(namespace: Namespace, name: str, function: Callable[..., Any], *args: Any) -> Any:
+    return function(namespace[name], *args)
+
+
+def _logprobs(engine: Engine, share: list[list[Row]], method: str) -> list[np.ndarray]:
+    outputs: list[TensorDict] = getattr(engine, method)([collate(rows) for rows in share])
+    return [output["logprobs"].numpy() for output in outputs]
+
+
+def _forward_backward(engine: Engine, share: list[list[Row]], objective: Objective) -> list[Metrics]:
+    return engine.forward_backward([collate(rows) for rows in share], objective)
+
+
+def _step(engine: Engine, lr: float) -> float:
+    return engine.step(lr)
+
+
+def _peak_memory(namespace: Namespace, device: Device) -> int:
+    return device.peak_memory()

@@ -1,0 +1,50 @@
+"""Turns SIGTERM and the first Ctrl-C into a request to save and stop."""
+
+import asyncio
+import logging
+import signal
+import threading
+from collections.abc import Awaitable
+from typing import Self, TypeVar
+
+log = logging.getLogger("rlcore")
+T = TypeVar("T")
+
+
+class StopRequest:
+    def __enter__(self) -> Self:
+        self._loop = asyncio.get_running_loop()
+        self._requested: asyncio.Future[str] = self._loop.create_future()
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        self._previous = {number: signal.getsignal(number) for number in numbers}
+        for number in numbers:
+            self._loop.add_signal_handler(number, self._request, number)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number in list(self._previous):
+            self._restore(number)
+
+    @property
+    def cause(self) -> str | None:
+        return self._requested.result() if self._requested.done() else None
+
+    async def unless_requested(self, work: Awaitable[T]) -> T | None:
+        """Abandons `work` on a request, since a scheduler's grace period may be shorter than it."""
+        task = asyncio.ensure_future(work)
+        try:
+            await asyncio.wait([task, self._requested], return_when=asyncio.FIRST_COMPLETED)
+            return None if self.cause else task.result()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    def _request(self, number: signal.Signals) -> None:
+        if not self.cause:
+            log.warning("Got %s: saving, then stopping. Ctrl-C now stops at once.", number.name)
+            self._requested.set_result(number.name)
+            self._restore(signal.SIGINT)
+
+    def _restore(self, number: signal.Signals) -> None:
+        self._loop.remove_signal_handler(number)
+        signal.signal(number, self._previous.pop(number) or signal.SIG_DFL)

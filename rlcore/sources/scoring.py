@@ -1,0 +1,28 @@
+"""Gives episodes their rewards, and lets no failure pass silently."""
+
+import logging
+import math
+
+from rlcore.contracts import RewardManager
+from rlcore.episodes import Group
+from rlcore.errors import RunError
+
+log = logging.getLogger("rlcore")
+
+
+async def scored(group: Group, manager: RewardManager) -> Group:
+    for episode, score in zip(group.episodes, await manager.score(group), strict=True):
+        episode.score = score
+        if score.reward is not None and not math.isfinite(score.reward):
+            score.reward = None
+    return group
+
+
+def report_failures(groups: list[Group]) -> None:
+    scores = [(group.prompt.origin, episode.score) for group in groups for episode in group.episodes]
+    errors = [f"{origin}:\n{score.error}" for origin, score in scores if score.error]
+    if errors and all(score.reward is None for _, score in scores):
+        raise RunError(f"The reward failed on all {len(scores)} episodes of a batch. First on {errors[0]}")
+    if errors:
+        counts = f"{len(errors)} of {len(scores)}"
+        log.warning("The reward failed on %s episodes, which are left out. First on %s", counts, errors[0])

@@ -1,0 +1,49 @@
+"""The source that reads its episodes from the data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rlcore.config import Config
+from rlcore.contracts import Extent, Workers
+from rlcore.data.demonstrations import load_demonstrations
+from rlcore.episodes import Group
+from rlcore.model import Model
+from rlcore.roles import EngineRole
+from rlcore.sources.drawing import Drawing, require_files
+
+
+@dataclass
+class SupervisedSource:
+    supports = frozenset({"demonstrations"})
+
+    def prepare(self, config: Config, model: Model, training: bool) -> Extent:
+        require_files(config, training)
+        self._train = load_demonstrations("train", config.data, model) if training else []
+        self._val = load_demonstrations("val", config.data, model) if config.data.val_files is not None else []
+        self._sampler = config.components.sampler
+        self._drawing = Drawing(config, [group.prompt for group in self._train])
+        return self._drawing.extent
+
+    async def start(self, policy: EngineRole | None, workers: Mapping[str, Workers]) -> None:
+        pass
+
+    async def next_batch(self, step: int) -> list[Group]:
+        groups = [replace(self._train[row], step=step) for row in self._drawing.draw().values()]
+        self._sampler.observe(groups)
+        return groups
+
+    async def publish(self, version: int) -> None:
+        pass
+
+    async def validate(self, step: int) -> list[Group]:
+        return self._val
+
+    def state(self) -> Any:
+        return self._drawing.state()
+
+    async def restore(self, state: Any) -> None:
+        self._drawing.restore(state)
+
+    async def close(self) -> None:
+        pass

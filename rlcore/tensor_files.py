@@ -1,0 +1,147 @@
+"""safetensors files, read and written a slab of rows at a time, on any file system.
+
+The safetensors library needs all of a file's tensors in memory to write it, and a local file to read one.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlcore.errors import UsageError
+from rlcore.storage import Folder
+
+_SLAB = 2**22  # elements
+_INDEX = "model.safetensors.index.json"
+DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64,
+    "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
+}  # fmt: skip
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor that is read only when, and only as far as, it is needed. A scalar counts as one row."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    rows: Callable[[int, int], Tensor]  # from the first up to the second
+    keeps_dtype: bool = False  # the architecture needs it unrounded
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "StoredTensor":
+        return cls(tuple(tensor.shape), tensor.dtype, lambda start, stop: torch.atleast_1d(tensor)[start:stop].cpu())
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def spans(self) -> list[tuple[int, int]]:
+        return slab_spans(self.shape)
+
+    def copy_to(self, target: Tensor) -> Tensor:
+        for start, stop in self.spans():
+            torch.atleast_1d(target)[start:stop].copy_(self.rows(start, stop))
+        return target
+
+    def to(self, dtype: torch.dtype) -> "StoredTensor":
+        if self.keeps_dtype or not self.dtype.is_floating_point:
+            return self
+        return StoredTensor(self.shape, dtype, lambda start, stop: self.rows(start, stop).to(dtype))
+
+
+def slab_spans(shape: Sequence[int]) -> list[tuple[int, int]]:
+    rows, step = shape[0] if shape else 1, max(_SLAB // max(math.prod(shape[1:]), 1), 1)
+    return [(start, min(start + step, rows)) for start in range(0, rows, step)] if math.prod(shape) else []
+
+
+def in_file(folder: Folder, file: str, position: int, shape: Sequence[int], dtype: torch.dtype) -> StoredTensor:
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+
+    def rows(start: int, stop: int) -> Tensor:
+        data = bytearray(folder.read(file, position + start * row_bytes, position + stop * row_bytes))
+        if len(data) != (stop - start) * row_bytes:
+            raise UsageError(f"{folder}/{file} is cut short. Fetch or save it again.")
+        return torch.frombuffer(data, dtype=dtype).view(stop - start, *shape[1:])
+
+    return StoredTensor(tuple(shape), dtype, rows)
+
+
+def write_file(folder: Folder, file: str, tensors: Mapping[str, StoredTensor]) -> dict[str, int]:
+    """Returns where each tensor begins."""
+    header: dict[str, Any] = {}
+    size = 0
+    for name in sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize):  # so that each is aligned
+        tensor, end = tensors[name], size + tensors[name].nbytes
+        header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [size, size := end]}
+    text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+    text += b" " * (-len(text) % 8)
+    with folder.create(file) as write:
+        write(len(text).to_bytes(8, "little") + text)
+        for name in header:
+            for span in tensors[name].spans():
+                write(tensors[name].rows(*span).detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return {name: 8 + len(text) + entry["data_offsets"][0] for name, entry in header.items()}
+
+
+def read_file(folder: Folder, file: str) -> dict[str, StoredTensor]:
+    try:
+        size = int.from_bytes(folder.read(file, 0, 8), "little")
+        header = json.loads(folder.read(file, 8, 8 + min(size, 2**27)))
+        header.pop("__metadata__", None)
+        return {
+            name: in_file(folder, file, 8 + size + entry["data_offsets"][0], entry["shape"], DTYPES[entry["dtype"]])
+            for name, entry in header.items()
+        }
+    except (FileNotFoundError, ValueError, KeyError) as error:
+        raise UsageError(f"{folder}/{file} cannot be read as unquantised safetensors: {error!r}") from None
+
+
+def read_model(folder: Folder) -> dict[str, StoredTensor]:
+    """The tensors of a Hugging Face model or adapter."""
+    names = folder.names()
+    if _INDEX in names:
+        files = sorted(set(json.loads(folder.read(_INDEX))["weight_map"].values()))
+    else:
+        files = [name for name in ("model.safetensors", "adapter_model.safetensors") if name in names][:1]
+    if not files:
+        raise UsageError(f"{folder} holds no weights as safetensors. Give a Hugging Face folder that does.")
+    return {name: tensor for file in files for name, tensor in read_file(folder, file).items()}
+
+
+def name_shards(folder: Folder, shards: Sequence[Mapping[str, int]]) -> None:
+    """Gives files "0", "1", ... their final names and an index, from the bytes of each of their tensors."""
+    files = [f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors" for index in range(len(shards))]
+    if len(shards) == 1:
+        files = ["adapter_model.safetensors" if is_adapter(shards[0]) else "model.safetensors"]
+    for index, file in enumerate(files):
+        folder.move(str(index), file)
+    if len(shards) > 1:
+        weight_map = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
+        size = sum(size for shard in shards for size in shard.values())
+        folder.write(
+            _INDEX, json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2).encode()
+        )
+
+
+def is_adapter(tensors: Mapping[str, Any]) -> bool:
+    return all(".lora_" in name for name in tensors)
+
+
+def model_folder(path: str, *patterns: str) -> Path:
+    """A local folder as it is, or the hub's files that match."""
+    if Path(path).is_dir():
+        return Path(path)
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(path, allow_patterns=list(patterns)))
+
+
+def slabs(tensor: StoredTensor) -> Iterator[Tensor]:
+    return (tensor.rows(*span) for span in tensor.spans())
