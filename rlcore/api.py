@@ -25,6 +25,7 @@ from rlcore.registry import Registry
 from rlcore.roles import EngineRole, start_workers
 from rlcore.run_folder import RunFolder
 from rlcore.signals import StopRequest
+from rlcore.sources.scoring import RewardsFailed
 from rlcore.timeline import Timeline
 
 log = logging.getLogger("rlcore")
@@ -81,13 +82,17 @@ async def _train(
             folder.set_aside(folder.model)
         async with Checkpointer(policy, recorder, folder.checkpoints, extent, done) as checkpoints:
             with StopRequest() as stop:
-                done = await loop.train(done, extent, checkpoints, stop)
+                try:
+                    done = await loop.train(done, extent, checkpoints, stop)
+                except RewardsFailed:
+                    await checkpoints.finish(save=True)
+                    raise
                 await checkpoints.finish(save=bool(done < extent.steps or config.trainer.save_freq or resumption))
         if done < extent.steps:
-            notice = f"Stopped after step {done} of {extent.steps}. To go on, run again with trainer.output_dir={folder.path}"
+            notice = f"after step {done} of {extent.steps}. To go on, run again with trainer.output_dir={folder.path}"
             if stop.cause:
-                raise RunError(f"{stop.cause}: {notice}")
-            log.info(notice)
+                raise RunError(f"{stop.cause} stopped the run {notice}")
+            log.info("Stopped %s", notice)
         elif not folder.model.exists():
             await save_model(policy, folder.model)
             recorder.registry.hooks.rlcore_checkpoint_saved(step=done, path=str(folder.model))

@@ -61,7 +61,7 @@ class Agent(Protocol):
 
 
 class RewardManager(Protocol):
-    def prepare(self, prompts: Sequence[Prompt], total_steps: int) -> None:
+    def prepare(self, prompts: Sequence[Prompt], extent: Extent) -> None:
         """Raises UsageError if the prompts cannot be scored. No model has loaded yet."""
 
     async def score(self, group: Group) -> list[Score]:

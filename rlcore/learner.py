@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+import torch
 from torch import Tensor
 
 from rlcore.batches import Row, rows_of, set_column
@@ -85,12 +86,14 @@ class Learner:
         set_weights(rows, algorithm.aggregation)
         totals = await self.policy.forward_backward(rows, Objective(parts.loss, algorithm.kl_coef))
         gap = totals.get("logprob_gap/mean", 0) / sum(row.count for row in rows)
-        if gap > algorithm.max_logprob_gap and not supports(parts.source, "off_policy"):
+        usual = 0.01 if self.policy.dtype == torch.float32 else 0.25
+        limit = usual if algorithm.max_logprob_gap == "auto" else algorithm.max_logprob_gap
+        if gap > limit and not supports(parts.source, "off_policy"):
             raise RunError(
                 f"The sampler's and the trainer's log-probabilities differ by {gap:.3g} a token, above "
-                f"algorithm.max_logprob_gap={algorithm.max_logprob_gap}, so the gradient would be wrong. Likely "
-                "causes: the rollout did not get the weights or kept a stale cache, an agent changed sampled "
-                "tokens, or the model is unstable in bf16 (try model.dtype=float32)."
+                f"algorithm.max_logprob_gap={limit}, so the gradient would be wrong. Likely causes: the rollout did "
+                "not get the weights or kept a stale cache, an agent changed sampled tokens, the model gives other "
+                "results with a cache than without, or it is unstable in bf16 (try model.dtype=float32)."
             )
         grad_norm = await self.policy.step(lr)
         if not math.isfinite(grad_norm):

@@ -5,7 +5,7 @@ import logging
 import signal
 import threading
 from collections.abc import Awaitable
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 log = logging.getLogger("rlcore")
 T = TypeVar("T")
@@ -33,7 +33,8 @@ class StopRequest:
         """Abandons `work` on a request, since a scheduler's grace period may be shorter than it."""
         task = asyncio.ensure_future(work)
         try:
-            await asyncio.wait([task, self._requested], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [task, self._requested]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             return None if self.cause else task.result()
         finally:
             task.cancel()

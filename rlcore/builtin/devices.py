@@ -107,7 +107,7 @@ class Cuda:
 
 @contextmanager
 def _trace(file: Path, *activities: ProfilerActivity) -> Iterator[None]:
-    threads = torch.profiler._ExperimentalConfig(profile_all_threads=True)  # type: ignore[call-arg]
+    threads = torch.profiler._ExperimentalConfig(profile_all_threads=True)
     with torch.profiler.profile(activities=activities, experimental_config=threads, acc_events=False) as profiler:
         yield
     profiler.export_chrome_trace(str(file))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from rich import console, progress
+from rich import console, progress, table
 
 from rlcore.config import Config
 from rlcore.contracts import Metrics
@@ -49,8 +49,9 @@ class Console:
         self._total = total_steps
         self._first: tuple[int, float] | None = None
         if total_steps and sys.stdout.isatty():
-            columns = progress.BarColumn(20), progress.TextColumn("{task.description}", markup=False)
-            self._bar = progress.Progress(*columns, console=console.Console(), refresh_per_second=2)
+            rest = table.Column(ratio=1, no_wrap=True)  # the figures yield to the bar on a narrow terminal
+            columns = progress.BarColumn(16), progress.TextColumn("{task.description}", markup=False, table_column=rest)
+            self._bar = progress.Progress(*columns, console=console.Console(), refresh_per_second=2, expand=True)
             self._task = self._bar.add_task("starting", total=total_steps)
             self._bar.start()
 

@@ -95,7 +95,7 @@ def _interpolate(tree: dict[str, Any], text: str, key: str) -> Any:
         fields = dataclasses.fields(SECTIONS[section]) if section in SECTIONS else ()
         values = {field.name: field.default for field in fields} | tree.get(section, {})
         scope[section] = {
-            name: value.parse() if isinstance(value, Spelled) else value
+            name: value.parse(as_text=value.startswith("[")) if isinstance(value, Spelled) else value
             for name, value in values.items()
             if isinstance(value, str | int | float) and _is_wellformed(value)
         }

@@ -1,10 +1,12 @@
 """Builds a dataclass from untyped settings, with an error that names the key at fault."""
 
 import dataclasses
+import json
 import math
 import types
 import typing
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -35,10 +37,15 @@ class Spelled(str):
     """A value from the command line, which is read only once the type of its key is known."""
 
     def parse(self, as_text: bool = False) -> Any:
-        """By Hydra's grammar. What that cannot read, and unquoted text, is taken as typed."""
+        """As JSON, which can spell a newline, or by Hydra's grammar. Unquoted text is taken as typed."""
+        if self.startswith('"') or (self.startswith("[") and not as_text):
+            with suppress(ValueError):
+                return json.loads(self)
         try:
             override = OverridesParser.create().parse_override(f"key={self}")
         except HydraException:
+            if not as_text and self.startswith("[") and self.endswith("]"):
+                raise UsageError(f'{self} cannot be read as a list. Quote its items, as in ["a", "b"].') from None
             return str(self)
         if override.is_sweep_override():
             return str(self)

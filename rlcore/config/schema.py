@@ -92,7 +92,7 @@ class AlgorithmConfig:
     epochs: Count = 1  # passes over a batch
     kl_coef: NonNegative = 0.0
     aggregation: Aggregation = "token-mean"
-    max_logprob_gap: Positive = 0.25  # a larger mean gap between sampler and trainer stops the run
+    max_logprob_gap: Positive | Literal["auto"] = "auto"  # a larger mean gap between sampler and trainer stops the run
 
 
 @dataclass

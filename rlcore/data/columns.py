@@ -1,19 +1,21 @@
 """Finds the prompt and the answer among a data set's columns."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from rlcore.config import DataConfig
-from rlcore.data.datasets import Dataset
+from rlcore.data.datasets import PROMPT_COLUMNS, Dataset
 from rlcore.episodes import Message
 from rlcore.errors import UsageError, suggest
 
-_PROMPTS = ("prompt", "messages", "question", "problem", "query")
 _ANSWERS = ("reward_model.ground_truth", "ground_truth", "answer", "solution", "completion")
 _COMPLETIONS = ("completion", "response", "solution", "answer", "output")
+_STORED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 # The braces of a LaTeX command, as in \boxed{answer}, are no placeholder.
 _PLACEHOLDER = re.compile(r"\{\{(?P<escaped>\w*)\}\}|\\[A-Za-z]+\{(?!\{)|\{(?P<column>[A-Za-z_][\w.]*)\}")
 
@@ -25,13 +27,13 @@ class Columns:
 
     @classmethod
     def for_prompts(cls, dataset: Dataset, data: DataConfig) -> "Columns":
-        prompt = _find_prompt(dataset, data, _PROMPTS)
+        prompt = _find_prompt(dataset, data, PROMPT_COLUMNS)
         return cls(prompt, _find(dataset, "answer_key", data.answer_key, _ANSWERS))
 
     @classmethod
     def for_demonstrations(cls, dataset: Dataset, data: DataConfig) -> "Columns":
         """Whole conversations, or prompts with their completions."""
-        prompt = _find_prompt(dataset, data, ("messages", *_PROMPTS))
+        prompt = _find_prompt(dataset, data, ("messages", *PROMPT_COLUMNS))
         if prompt.lower() == "messages" or (prompt == data.messages_key):
             return cls(prompt, _find(dataset, "answer_key", data.answer_key, ()))
         completion = _find(dataset, "answer_key", data.answer_key, _COMPLETIONS)
@@ -44,8 +46,8 @@ class Columns:
 
     def content(self, row: dict[str, Any], template: str | None) -> str | list[Message]:
         """A row's prompt, as text or as messages. ValueError if it has none."""
-        content = lookup(row, self.prompt)
-        if isinstance(content, str) and content.strip() and not self._is_stored_chat(content):
+        content = _unless_chat(lookup(row, self.prompt))
+        if isinstance(content, str) and content.strip():
             return fill(template, row, content) if template else content
         messages = as_messages(content, self.prompt)
         users = [message for message in messages if message["role"] == "user"]
@@ -61,19 +63,15 @@ class Columns:
             return None
         if (value := lookup(row, self.answer)) is None:
             raise ValueError(f"{self.answer} is empty")
-        return str(value) if isinstance(value, int | float) else value
+        return str(value) if isinstance(value, int | float) else _unless_chat(value)
 
     def read(self, row: dict[str, Any], template: str | None) -> tuple[str | list[Message], Any]:
         """A row's prompt and its answer."""
-        content, answer = self.content(row, template), lookup(row, self.answer) if self.answer else None
-        is_whole = isinstance(content, list) and len(content) > 1 and content[-1]["role"] == "assistant"
-        if is_whole and isinstance(content, list) and self.prompt.lower() != "prompt":
+        content, answer = self.content(row, template), _unless_chat(lookup(row, self.answer) if self.answer else None)
+        if isinstance(content, list) and self.prompt.lower() != "prompt" and _ends_with_assistant(content[1:]):
             last = content.pop()  # a whole conversation: its last turn is the reference
-            answer = last.get("content") if answer is None else answer
-        return content, answer
-
-    def _is_stored_chat(self, text: str) -> bool:
-        return self.prompt.lower() == "messages" and text.lstrip().startswith("[")  # as JSON, in a CSV cell
+            answer = [last] if answer is None else answer
+        return content, answer[-1].get("content") if _ends_with_assistant(answer) else answer
 
 
 def lookup(row: Any, key: str) -> Any:
@@ -94,14 +92,29 @@ def as_messages(value: Any, column: str) -> list[Message]:
         is_message = isinstance(message, Mapping) and isinstance(message.get("role"), str)
         if not is_message or not (isinstance(message.get("content"), str | list) or message.get("tool_calls")):
             raise ValueError(f"each message in {column} needs a role and a content, unlike {message!r:.80}")
+        parts = message["content"] if isinstance(message.get("content"), list) else []
+        if any(isinstance(part, Mapping) and part.get("type", "text") != "text" for part in parts):
+            raise ValueError(f"a message in {column} has a part that is not text, which the model would not get")
     return [{"role": None, "content": ""} | {k: v for k, v in m.items() if v is not None} for m in value]
 
 
 def decoded(value: Any) -> Any:
-    """A list that was stored as JSON text or as an array, as a list."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
+    """A list or an object that was stored as an array, or as text in JSON's or Python's notation."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value.tolist() if hasattr(value, "tolist") else value
+    with suppress(ValueError):
         return json.loads(value)
-    return value.tolist() if hasattr(value, "tolist") else value
+    with suppress(ValueError, SyntaxError, RecursionError):
+        return ast.literal_eval(value.strip())
+    raise ValueError(f"{value!r:.60} is not valid JSON")
+
+
+def template_options(row: dict[str, Any]) -> dict[str, Any]:
+    """What a row gives the chat template beside its messages."""
+    options = decoded(row.get("chat_template_kwargs")) or {}
+    if not isinstance(options, Mapping):
+        raise ValueError("chat_template_kwargs must be an object")
+    return {**options, "tools": decoded(row.get("tools"))}
 
 
 def fill(template: str, row: dict[str, Any], prompt: str) -> str:
@@ -120,12 +133,22 @@ def fill(template: str, row: dict[str, Any], prompt: str) -> str:
     return _PLACEHOLDER.sub(replacement, template)
 
 
+def _unless_chat(value: Any) -> Any:
+    """Text as it is, unless it spells out messages, as a CSV cell may."""
+    return decoded(value) if isinstance(value, str) and _STORED_CHAT.match(value) else value
+
+
+def _ends_with_assistant(value: Any) -> bool:
+    last = value[-1] if isinstance(value, list) and value else None
+    return isinstance(last, Mapping) and last.get("role") == "assistant"
+
+
 def _find_prompt(dataset: Dataset, data: DataConfig, usual: Sequence[str]) -> str:
     setting = "prompt_key" if data.prompt_key else "messages_key"
     if prompt := _find(dataset, setting, getattr(data, setting), usual):
         return prompt
     raise UsageError(
-        f"{dataset.name} has no column named {', '.join(_PROMPTS)}. Set data.prompt_key to one "
+        f"{dataset.name} has no column named {', '.join(PROMPT_COLUMNS)}. Set data.prompt_key to one "
         f"of its columns: {', '.join(map(repr, dataset.rows[0]))}."
     )
 

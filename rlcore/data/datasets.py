@@ -16,6 +16,7 @@ from rlcore.episodes import Prompt
 from rlcore.errors import UsageError, suggest
 from rlcore.targets import is_target, load_target
 
+PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "query")
 _SPLITS = {"train": ["train"], "val": ["validation", "val", "dev", "test"]}
 _ENTRY_KEYS = {"path", "name", "split", "weight"}
 
@@ -39,21 +40,30 @@ def read_datasets(spec: Any, split: str) -> list[Dataset]:
     key = f"data.{split}_files"
     listed = isinstance(spec, list | tuple) and spec and not _is_row(spec[0])
     entries, datasets = spec if listed else [spec], []
-    weights = [entry.get("weight") if isinstance(entry, Mapping) else None for entry in entries]
+    weights = [entry.get("weight") if _is_entry(entry) else None for entry in entries]
     if weights != [None] * len(weights):
         if split != "train":
             raise UsageError(f"{key} takes no weights, since validation sees every row once. Remove them.")
-        if not all(type(weight) in (int, float) and 0 < weight < math.inf for weight in weights):
+        if not all(isinstance(weight, int | float) and 0 < weight < math.inf for weight in weights):
             raise UsageError(f"{key}: give every entry a weight above 0, as in {{path: ..., weight: 2}}, or none.")
     for index, (entry, weight) in enumerate(zip(entries, weights, strict=True)):
-        path = entry.get("path") if isinstance(entry, Mapping) else entry
+        path = entry["path"] if _is_entry(entry) else entry
         name = fspath(path) if isinstance(path, str | PathLike) else key
         datasets.append(replace(_collect(name, _rows(entry, split, key)), index=index, weight=weight))
     return datasets
 
 
 def _is_row(value: Any) -> bool:
-    return isinstance(value, Mapping) and "path" not in value
+    return isinstance(value, Mapping) and not _is_entry(value) and not _is_table(value)
+
+
+def _is_entry(value: Any) -> bool:
+    """A row may have a column named path too, but then also a prompt."""
+    return isinstance(value, Mapping) and "path" in value and not set(PROMPT_COLUMNS) & set(value)
+
+
+def _is_table(value: Any) -> bool:
+    return hasattr(value, "column_names")
 
 
 def _collect(name: str, located: Iterable[Located]) -> Dataset:
@@ -73,7 +83,7 @@ def _collect(name: str, located: Iterable[Located]) -> Dataset:
 
 def _rows(entry: Any, split: str, key: str) -> Iterator[Located]:
     options: dict[str, Any] = {}
-    if isinstance(entry, Mapping):
+    if _is_entry(entry):
         for unknown in sorted(set(entry) - _ENTRY_KEYS):
             raise UsageError(f"Unknown key {unknown} in an entry of {key}. {suggest(unknown, _ENTRY_KEYS)}")
         options = {name: value for name, value in entry.items() if name != "weight"}
@@ -115,8 +125,11 @@ def _from_object(rows: Any, name: str) -> Iterator[Located]:
         rows = map(without_borrowed_nulls, rows.to_pylist() if hasattr(rows, "to_pylist") else rows)
     elif hasattr(rows, "notna"):  # a pandas frame
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
-    if not isinstance(rows, Iterable):
-        raise UsageError(f"{name} must be a path, a hub name, rows, or a list of those, not {rows!r}.")
+    if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
+        raise UsageError(
+            f"{name} must be a path, {{path: ...}}, rows, or a list of those, not {rows!r:.80}. "
+            "Of a DatasetDict give one split, and make columns into rows with Dataset.from_dict."
+        )
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from rlcore.config import DataConfig
 from rlcore.data.chat import Chat
-from rlcore.data.columns import Columns, as_messages, decoded
+from rlcore.data.columns import Columns, as_messages, decoded, template_options
 from rlcore.data.datasets import read_datasets
 from rlcore.data.prompts import in_parts, keeps_overlong, row_errors, text_is_chat
 from rlcore.episodes import Episode, Group, Message, Prompt, Score, Trajectory
@@ -52,8 +52,8 @@ def load_demonstrations(split: str, data: DataConfig, model: Model) -> list[Grou
 
 def _texts(row: dict[str, Any], columns: Columns, chat: Chat, as_chat: bool, endings: list[str]) -> list[_Text]:
     content = columns.content(row, chat.data.prompt_template)
-    completion, tools = columns.completion(row), decoded(row.get("tools"))
-    if isinstance(content, str) and isinstance(completion, str) and not (as_chat or tools):
+    completion, options = columns.completion(row), template_options(row)
+    if isinstance(content, str) and isinstance(completion, str) and not (as_chat or options["tools"]):
         end = "" if completion.endswith(tuple(endings)) else chat.tokenizer.eos_token or ""
         texts = [_Text(whole := content + completion + end, [(len(content), len(whole))], rendered=False)]
     else:
@@ -61,7 +61,6 @@ def _texts(row: dict[str, Any], columns: Columns, chat: Chat, as_chat: bool, end
         if isinstance(completion, str):
             completion = [{"role": "assistant", "content": completion}]
         added = [] if completion is None else as_messages(completion, columns.answer or "")
-        options = {"tools": tools, **(row.get("chat_template_kwargs") or {})}
         texts = _conversation(
             list(map(_with_parsed_calls, given + added)), len(given) if added else 0, chat, options, endings
         )

@@ -32,8 +32,9 @@ def read_file(path: Path) -> Iterator[Located]:
 
 
 def without_borrowed_nulls(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives a nested object every key that any row has, as null. This takes those out again."""
-    return {column: _without_nulls(value) for column, value in row.items()}
+    """Arrow gives a nested object every key that any row has, as null. A chat template would render those."""
+    rendered = [column for column, value in row.items() if isinstance(value, list) or column == "chat_template_kwargs"]
+    return row | {column: _without_nulls(row[column]) for column in rendered}
 
 
 def _without_nulls(value: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlcore.config import DataConfig
 from rlcore.data.chat import Chat
-from rlcore.data.columns import Columns, decoded
+from rlcore.data.columns import Columns, template_options
 from rlcore.data.datasets import Dataset, read_datasets
 from rlcore.episodes import Prompt
 from rlcore.errors import UsageError
@@ -97,13 +97,13 @@ def _render(prompt: Prompt, columns: Columns, chat: Chat, as_chat: bool) -> str:
     row = prompt.row
     with row_errors(prompt.origin):
         prompt.content, prompt.answer = content, _ = columns.read(row, chat.data.prompt_template)
-        tools = decoded(row.get("tools"))
-        if isinstance(content, str) and not (as_chat or tools):
+        options = template_options(row)
+        if isinstance(content, str) and not (as_chat or options["tools"]):
             text = content
         else:
             turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
             prompt.messages = chat.with_system_prompt(turns)
             ending = "continue_final_message" if turns[-1]["role"] == "assistant" else "add_generation_prompt"
-            text = chat.render(prompt.messages, tools, **(row.get("chat_template_kwargs") or {}) | {ending: True})
+            text = chat.render(prompt.messages, **options | {ending: True})
         text.encode()  # JSON can hold half a surrogate pair, on which tokenizers fail obscurely
         return text

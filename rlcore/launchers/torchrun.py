@@ -44,7 +44,7 @@ def leading() -> Iterator[None]:
         yield
     finally:
         if _run_stores:
-            _run_stores.pop().set("controller", pickle.dumps((None, None)))
+            _run_stores.pop().set("controller", "")
 
 
 class Ranks:
@@ -56,9 +56,9 @@ class Ranks:
         self._loss: RunError | None = None
 
     async def connect(self) -> None:
-        store, key = _run_stores.pop(), secrets.token_bytes(32)
+        store, key = _run_stores.pop(), secrets.token_hex(32).encode()
         with Listener(("127.0.0.1" if _is_one_machine() else "", 0), backlog=self.size, authkey=key) as listener:
-            store.set("controller", pickle.dumps((listener.address[1], key)))
+            store.set("controller", f"{listener.address[1]} {key.decode()}")
             for _ in range(1, self.size):
                 connection = listener.accept()
                 self._connections[connection.recv()] = connection
@@ -104,10 +104,12 @@ class Ranks:
 async def follow() -> None:
     """Serves the controller until its run is over."""
     store, rank = _store_of_run(), int(os.environ["RANK"])
-    port, key = pickle.loads(store.get("controller"))
-    if port is None:
+    port, _, key = store.get("controller").partition(b" ")
+    if not port:
         return
-    with Client(("127.0.0.1" if _is_one_machine() else os.environ["MASTER_ADDR"], port), authkey=key) as connection:
+    with Client(
+        ("127.0.0.1" if _is_one_machine() else os.environ["MASTER_ADDR"], int(port)), authkey=key
+    ) as connection:
         connection.send(rank)
         worker, messages = Worker(connection.recv()), asyncio.Queue[bytes]()
         _receive_in_background(connection, messages.put_nowait)

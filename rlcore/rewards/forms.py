@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+from rlcore.contracts import Extent
 from rlcore.episodes import Group, Prompt, Score
 from rlcore.errors import UsageError, suggest
-from rlcore.rewards.scorers import SCORERS
+from rlcore.rewards.scorers import SCORERS, check_answer
 from rlcore.targets import is_target, load_target
 
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -64,19 +65,24 @@ class RewardFunction:
                     f"({', '.join(_VERL)}), or as (prompts, completions, **columns) with the row's columns: "
                     f"{', '.join(prompt.row)}."
                 )
-            if self.function in SCORERS.values() and prompt.answer in (None, ""):
+            try:
+                if self.function in SCORERS.values():
+                    check_answer(self.function, prompt.answer)
+            except ValueError as error:
                 raise UsageError(
-                    f"{prompt.origin} has no answer for the reward {self.name} to compare with. Add one, or "
-                    f"set data.answer_key to one of its columns: {', '.join(prompt.row)}."
-                )
+                    f"{prompt.origin}: {error}. Correct the row, or set data.answer_key to one of its columns: "
+                    f"{', '.join(prompt.row)}."
+                ) from None
 
-    def calls(self, group: Group, total_steps: int) -> list[dict[str, Any]]:
+    def calls(self, group: Group, extent: Extent) -> list[dict[str, Any]]:
         """Arguments for one call on the whole group in TRL's form, or for a call an episode in verl's."""
         prompt, episodes = group.prompt, group.episodes
         if not self.takes_group:
             extra_info = prompt.row.get("extra_info") or {}
             values = [(prompt.data_source, e.response, prompt.answer, extra_info) for e in episodes]
             return [self._taken(dict(zip(_VERL, each, strict=True))) for each in values]
+        done = max(group.step - 1, 0)
+        epoch = done * extent.rows_per_step / max(extent.rows, 1)
         as_text = isinstance(prompt.content, str)
         arguments: dict[str, Any] = {name: [value] * len(episodes) for name, value in prompt.row.items()}
         arguments.pop("prompt", None)
@@ -86,7 +92,7 @@ class RewardFunction:
                 e.response if as_text else [{"role": "assistant", "content": e.response}] for e in episodes
             ],
             "completion_ids": [[i for t in e.trajectories for i in t.token_ids[t.trained].tolist()] for e in episodes],
-            "trainer_state": SimpleNamespace(global_step=max(group.step - 1, 0), max_steps=total_steps),
+            "trainer_state": SimpleNamespace(global_step=done, max_steps=extent.steps, epoch=epoch),
         }
         return [self._taken(arguments)]
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from rlcore.concurrency import gather
 from rlcore.config import Positive, Whole
+from rlcore.contracts import Extent
 from rlcore.episodes import Group, Prompt, Score
 from rlcore.errors import UsageError
 from rlcore.rewards.forms import RewardFunction, load_function
@@ -30,7 +31,7 @@ class FunctionRewards:
     def __post_init__(self) -> None:
         self._pool: WorkerPool | None = None
 
-    def prepare(self, prompts: Sequence[Prompt], total_steps: int) -> None:
+    def prepare(self, prompts: Sequence[Prompt], extent: Extent) -> None:
         specs = list(self.function) if isinstance(self.function, list | tuple) else [self.function]
         if self.function is None or not specs:
             raise UsageError("reward.function is required: gsm8k, math, exact or file.py:name.")
@@ -42,7 +43,7 @@ class FunctionRewards:
         self._names = [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names, 1)]
         for function in self._functions:
             function.check(prompts)
-        self._total_steps = total_steps
+        self._extent = extent
         self._remote = [self._is_remote(*pair) for pair in zip(specs, self._functions, strict=True)]
         size = min(os.cpu_count() or 1, 8) if self.workers == "auto" else self.workers or 1
         self._pool = WorkerPool([spec if far else None for spec, far in zip(specs, self._remote, strict=True)], size)
@@ -63,7 +64,7 @@ class FunctionRewards:
         return isinstance(spec, str) if self.workers == "auto" else self.workers > 0
 
     async def _scores(self, index: int, group: Group) -> list[Score]:
-        calls = self._functions[index].calls(group, self._total_steps)
+        calls = self._functions[index].calls(group, self._extent)
         results = await gather(self._call(index, each, len(group.episodes) // len(calls)) for each in calls)
         return [score for scores in results for score in scores]
 

@@ -138,8 +138,9 @@ async def _wake_beside_policy(namespace: Namespace, version: int) -> None:
 
 
 def _next_bucket(namespace: Namespace, sends: bool) -> Bucket | None:
-    bucket = next(namespace.setdefault("stream", namespace["policy"].weights(BUCKET_BYTES)), None)
-    if bucket is None:
+    if "stream" not in namespace:
+        namespace["stream"] = namespace["policy"].weights(BUCKET_BYTES)
+    if (bucket := next(namespace["stream"], None)) is None:
         del namespace["stream"]
         return None
     return {name: tensor.to("cpu", copy=True) for name, tensor in bucket.items() if sends}

@@ -34,9 +34,10 @@ class ReplaySource:
             log.warning("source=replay starts no rollout, so data.val_files is not used.")
         self._reward, self._files = config.components.reward, find_episodes(self.path.expanduser(), model.tokenizer)
         steps = config.trainer.total_steps or config.trainer.total_epochs * len(self._files)
+        extent = Extent(steps, len(self._files), 1, f"{len(self._files)} stored steps")
         if self.rescore:
-            self._reward.prepare([prompt for file in self._files for prompt in read_prompts(file)], steps)
-        return Extent(steps, len(self._files), 1, f"{len(self._files)} stored steps")
+            self._reward.prepare([prompt for file in self._files for prompt in read_prompts(file)], extent)
+        return extent
 
     async def start(self, policy: EngineRole | None, workers: Mapping[str, Workers]) -> None:
         pass

@@ -28,7 +28,7 @@ class RolloutSource:
         self._train = load_prompts("train", config.data, model) if training else []
         self._val = load_prompts("val", config.data, model) if config.data.val_files is not None else []
         self._drawing = Drawing(config, self._train)
-        self._parts.reward.prepare(self._train + self._val, self._drawing.extent.steps)
+        self._parts.reward.prepare(self._train + self._val, self._drawing.extent)
         return self._drawing.extent
 
     async def start(self, policy: EngineRole | None, workers: Mapping[str, Workers]) -> None:

@@ -10,6 +10,10 @@ from rlcore.errors import RunError
 log = logging.getLogger("rlcore")
 
 
+class RewardsFailed(RunError):
+    """The weights are sound, so the run can save them before it stops."""
+
+
 async def scored(group: Group, manager: RewardManager) -> Group:
     for episode, score in zip(group.episodes, await manager.score(group), strict=True):
         episode.score = score
@@ -22,7 +26,9 @@ def report_failures(groups: list[Group]) -> None:
     scores = [(group.prompt.origin, episode.score) for group in groups for episode in group.episodes]
     errors = [f"{origin}:\n{score.error}" for origin, score in scores if score.error]
     if errors and all(score.reward is None for _, score in scores):
-        raise RunError(f"The reward failed on all {len(scores)} episodes of a batch. First on {errors[0]}")
+        raise RewardsFailed(f"The reward failed on all {len(scores)} episodes of a batch. First on {errors[0]}")
+    if scores and all(score.reward is None for _, score in scores):
+        log.warning("The reward gave None or NaN for all %d episodes of a batch. Check reward.function.", len(scores))
     if errors:
         counts = f"{len(errors)} of {len(scores)}"
         log.warning("The reward failed on %s episodes, which are left out. First on %s", counts, errors[0])

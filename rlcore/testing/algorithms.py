@@ -14,6 +14,7 @@ from torch import Tensor
 from rlcore.batches import Row, rows_of, set_column
 from rlcore.concurrency import gather
 from rlcore.config import ModelConfig
+from rlcore.contracts import Extent
 from rlcore.episodes import Generation, Group, Prompt, Request, Sampling
 from rlcore.model import Model
 from rlcore.objective import Objective, Scored, set_weights
@@ -106,7 +107,7 @@ class RewardManagerSuite(Suite):
     def test_scores_each_episode_alike_alone_and_concurrently(self) -> None:
         async def rewards() -> tuple[list[list[float]], ...]:
             manager = self.fresh()
-            manager.prepare([group.prompt for group in self.groups], 1)
+            manager.prepare([group.prompt for group in self.groups], Extent(1, 3, 3))
             try:
                 runs = [await manager.score(g) for g in self.groups], await gather(map(manager.score, self.groups))
             finally:

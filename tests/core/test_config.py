@@ -104,3 +104,10 @@ def test_schedule_warms_up_then_decays_toward_the_minimum(style, decay):
     optim = OptimConfig(lr=2, lr_warmup_steps=2, lr_decay_style=style, min_lr_ratio=0.1)
     expected = [1, 2, *(0.2 + 1.8 * share for share in decay)]
     assert [optim.lr_at(step, 6) for step in range(1, 7)] == pytest.approx(expected)
+
+
+def test_stop_strings_on_the_command_line():
+    assert configure(r'rollout.stop=["\n", "</a>"]').rollout.stop == ["\n", "</a>"]
+    assert configure("rollout.stop=</a>").rollout.stop == ["</a>"]
+    with pytest.raises(UsageError, match="Quote its items"):
+        configure("rollout.stop=[</a>]")

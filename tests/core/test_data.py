@@ -138,3 +138,21 @@ def test_bad_row_is_named_by_file_and_line(tmp_path, load, name, content, words)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=words):
         load(str(tmp_path / name))
+
+
+@pytest.mark.parametrize("spell", [lambda value: value, json.dumps, repr])
+def test_answer_is_the_text_of_a_closing_assistant_message(load, spell):
+    reply = [{"role": "assistant", "content": "4"}]
+    for row in ({"prompt": spell(user("Q")), "completion": spell(reply)}, {"messages": spell(user("Q") + reply)}):
+        (prompt,), texts = load([row | {"path": "a column like any other"}])
+        assert (prompt.answer, texts) == ("4", ["<s>user: Q</s>\nassistant: "])
+
+
+def test_nulls_in_extra_info_reach_the_reward(tmp_path, load):
+    rows = [{"prompt": "Q", "extra_info": {"hint": hint}} for hint in ("h", None)]
+    assert [prompt.row for prompt in load(write(tmp_path / "a.parquet", rows))[0]] == rows
+
+
+def test_image_is_refused(load):
+    with pytest.raises(UsageError, match=r"row 1: .* not text"):
+        load([{"prompt": user([{"type": "image"}, {"type": "text", "text": "Q"}])}])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from rlcore import Episode, Group, Prompt, Trajectory, UsageError
+from rlcore.contracts import Extent
 from rlcore.rewards import scorers
 from rlcore.rewards.manager import FunctionRewards
 
@@ -43,7 +44,7 @@ def score(responses, answer="7", **options):
 
     async def scores():
         manager = FunctionRewards(**options)
-        manager.prepare([prompt], 1)
+        manager.prepare([prompt], Extent(1, 1, 1))
         try:
             return await manager.score(group)
         finally:
@@ -61,6 +62,14 @@ def score(responses, answer="7", **options):
         ("gsm8k", "#### 180", 18, 0),
         ("gsm8k", "#### 18/5", 18, 0),
         ("gsm8k", "#### 18/5", 1, 0),
+        ("gsm8k", "#### 4\n#### five", 4, 0),
+        ("gsm8k", "#### 3,5", 3, 0),
+        ("gsm8k", "#### 1. First we add", 1, 0),
+        ("gsm8k", "#### 18 dollars", 18, 1),
+        ("exact", "no number", 1e-5, 0),
+        ("exact", "0.00001", 1e-5, 1),
+        ("exact", "b", ["a", "b"], 1),
+        ("math", r"\boxed{0.00001}", 1e-5, 1),
         ("exact", " Paris\n", "Paris", 1),
         ("exact", "7.", "7", 0),
         ("exact", "7", 7.0, 1),
@@ -115,7 +124,9 @@ def test_time_limit_holds_for_objects(function):
     ("options", "words"),
     [
         ({"function": "gsm"}, "Did you mean gsm8k"),
-        ({"function": "exact", "answer": None}, "row 1 has no answer"),
+        ({"function": "exact", "answer": None}, "row 1: it has no answer"),
+        ({"function": "exact", "answer": math.nan}, "row 1: it has no answer"),
+        ({"function": "gsm8k", "answer": "1/2"}, "row 1: gsm8k needs a number"),
         ({"function": "exact", "weights": [1, 2]}, "one weight for each"),
         ({"function": lambda completions, solution: 0}, "requires solution"),
         ({}, "reward.function is required"),

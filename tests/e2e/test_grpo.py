@@ -1,14 +1,13 @@
 """Whole runs in this process, on a tiny model."""
 
 import asyncio
-import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from runs import lines, weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlcore
@@ -18,14 +17,6 @@ from rlcore.testing import ARCHITECTURES, tiny_model
 from rlcore.testing.oracle import Oracle
 
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/train.jsonl"
-
-
-def weights(folder):
-    return {name: tensor.tolist() for name, tensor in load_file(Path(folder, "model.safetensors")).items()}
-
-
-def lines(file):
-    return [json.loads(line) for line in file.read_text().splitlines()]
 
 
 def test_learns_and_leaves_a_complete_folder(settings, capsys):
@@ -101,6 +92,15 @@ def test_failed_episode_is_left_out_of_the_baseline_and_counted(settings, failur
 def test_reward_that_always_raises_stops_the_run_with_its_traceback(settings):
     with pytest.raises(rlcore.RunError, match=r"(?s)test_grpo\.py.*ZeroDivisionError"):
         rlcore.run("grpo", settings | {"reward.function": lambda solution_str: 1 / 0})
+
+
+def test_reward_that_starts_to_fail_costs_no_finished_step(settings, tmp_path):
+    def reward(completions, trainer_state):
+        return [len(text) / (trainer_state.epoch == 0) for text in completions]
+
+    with pytest.raises(rlcore.RunError, match="ZeroDivisionError"):
+        rlcore.run("grpo", settings | {"reward.function": reward})
+    assert (tmp_path / "run/checkpoints/step_1/manifest.json").exists()
 
 
 @dataclass

@@ -94,7 +94,7 @@ def _open(settings: ModelConfig) -> tuple[Any, Mapping[str, StoredTensor]]:
     return model, {name: StoredTensor.of(t) for name, t in FileNames(model).in_files(stored_tensors(model).items())}
 
 
-def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 

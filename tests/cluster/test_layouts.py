@@ -1,0 +1,113 @@
+"""The gradient is the same however a run is spread over real processes."""
+
+import json
+
+import pytest
+import scenarios
+from runs import lines, run_all, weights
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import rlcore
+from rlcore.testing.oracle import assert_tensors_agree
+
+ULYSSES = "engine.ulysses_sequence_parallel_size"
+LAYOUTS = {  # the launcher, the workers, and settings
+    "small budget": ("torchrun", 1, {"engine.max_tokens_per_micro_batch": 64}),
+    "offload on one": ("torchrun", 1, {"engine.param_offload": True}),
+    "two": ("torchrun", 2, {}),
+    "two, small budget": ("torchrun", 2, {"engine.max_tokens_per_micro_batch": 64}),
+    "ulysses": ("torchrun", 2, {ULYSSES: 2, "engine.activation_checkpointing": True}),
+    "offload": ("torchrun", 2, {"engine.param_offload": True, "engine.optimizer_offload": True}),
+    "four": ("torchrun", 4, {}),
+    "hybrid": ("torchrun", 4, {"engine.fsdp_size": 2}),
+    "hybrid ulysses": ("torchrun", 4, {"engine.fsdp_size": 2, ULYSSES: 2}),
+    "ulysses beyond the key heads": ("torchrun", 4, {ULYSSES: 4}),
+    "ray": ("ray", 3, {"launcher.workers": 3}),
+}
+CASES = [(task, layout) for task in ("sft", "replay") for layout in LAYOUTS] + [
+    *((task, "two") for task in ("experts", "latent", "lora", "unpackable", "truncated")),
+    *((task, "ulysses") for task in ("window", "experts")),
+    ("lora", "hybrid ulysses"),
+    ("unpackable", "four"),
+]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("layouts")
+
+
+@pytest.fixture(scope="module")
+def tasks(root):
+    """Five rows a step, which divide among none of the ranks."""
+    stored = scenarios.grpo(root / "replay") | {"data.train_batch_size": 5, "rollout.top_k": 200}
+    rlcore.run("grpo", stored | {"trainer.total_steps": 2, "trainer.save_episodes": True})
+    replay = stored | {"source": "replay", "source.path": stored["trainer.output_dir"], "algorithm.kl_coef": 0.1}
+    convolutional = {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"], "intermediate_size": 96}
+    supervised = {
+        "sft": scenarios.sft(root / "sft"),
+        "experts": scenarios.sft(root / "experts", "qwen3_moe"),
+        "latent": scenarios.sft(root / "latent", "deepseek_v3"),
+        "window": scenarios.sft(root / "window", "gemma3_text"),
+        "unpackable": scenarios.sft(root / "unpackable", "lfm2", **convolutional),
+        "truncated": scenarios.sft(root / "truncated") | {"model.max_length": 40, "data.truncation": "right"},
+    }
+    rows = [{"question": "a" * length, "answer": "b"} for length in (1, 50, 60, 70, 80)]  # one keeps a target
+    (root / "truncated/rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return {
+        "replay": ("grpo", replay),
+        "lora": ("grpo", replay | {"model.lora_rank": 4}),
+        **{name: ("sft", settings | {"data.train_batch_size": 5}) for name, settings in supervised.items()},
+    }
+
+
+@pytest.fixture(scope="module")
+def folders(root, tasks):
+    """Runs every case, and each task in this process as "plain"."""
+
+    def job(task, layout, more):
+        recipe, settings = tasks[task]
+        folder = root / task / layout
+        spy = {"engine": f"{scenarios.PARTS}:Spy", "engine.report": str(folder / "gradient")}
+        steady = {"trainer.total_steps": 2, "optim.eps": 1e-3}  # Adam would blow up the rounding of a gradient of 0
+        return recipe, settings | spy | steady | more | {"trainer.output_dir": str(folder)}
+
+    for task in tasks:
+        rlcore.run(*job(task, "plain", {}))
+    for launcher, workers in dict.fromkeys(layout[:2] for layout in LAYOUTS.values()):
+        jobs = [job(task, name, LAYOUTS[name][2]) for task, name in CASES if LAYOUTS[name][:2] == (launcher, workers)]
+        run_all(root, jobs, **({"script": "two_nodes.py"} if launcher == "ray" else {"ranks": workers}))
+    return root
+
+
+@pytest.mark.parametrize(("task", "layout"), CASES)
+def test_gradient_metrics_and_weights_are_those_of_one_process(folders, task, layout):
+    spread, plain = folders / task / layout, folders / task / "plain"
+    assert_tensors_agree(load_file(spread / "gradient"), load_file(plain / "gradient"), 1e-5)
+    for found, expected in zip(lines(spread / "metrics.jsonl"), lines(plain / "metrics.jsonl"), strict=True):
+        assert found["tokens/trained"] == expected["tokens/trained"]
+        assert expected["grad_norm"] > 0
+        for name in {"loss", "grad_norm", "entropy", "kl"} & set(expected):
+            assert found[name] == pytest.approx(expected[name], rel=1e-4, abs=1e-7)
+    file = "model/adapter_model.safetensors" if task == "lora" else "model/model.safetensors"
+    assert_tensors_agree(load_file(spread / file), load_file(plain / file), 1e-5)
+
+
+@pytest.mark.parametrize(("layout", "shards"), [("two", 2), ("four", 4), ("hybrid", 2)])
+def test_a_rank_holds_only_its_share(folders, layout, shards):
+    whole, share = (lines(folders / "sft" / name / "gradient.0.json")[0]["elements"] for name in ("plain", layout))
+    assert share == pytest.approx(whole / shards, rel=0.01)
+
+
+def test_ray_workers_span_both_nodes_and_have_the_users_environment(folders):
+    facts = [lines(file)[0] for file in (folders / "sft/ray").glob("gradient.*.json")]
+    assert len({each["node"] for each in facts}) == 2
+    assert [each["environment"] for each in facts] == ["yes"] * 3
+
+
+def test_embeddings_stay_tied(folders):
+    folder = folders / "sft/two/model"
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert weights(folder).keys() == weights(folders / "sft/base").keys()
