@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PLUGINS := $(wildcard plugins/*)
 
-.PHONY: demo test test-gpu learn lint
+.PHONY: demo test test-gpu learn soak lint
 
 demo: .venv/.run
 	$(BIN)/rlcore run quickstart
@@ -15,6 +15,9 @@ test-gpu: .venv/.dev
 
 learn: .venv/.dev
 	$(BIN)/pytest -m learn -s
+
+soak: .venv/.dev
+	$(BIN)/python tests/support/soak.py 200
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -16,18 +16,18 @@ def lora_config(settings: ModelConfig, model: Any) -> Any:
     from transformers.pytorch_utils import Conv1D
 
     head = model.get_output_embeddings()
-    linear = {
-        name.rpartition(".")[2]: module
-        for name, module in model.named_modules()
-        if type(module) in (nn.Linear, Conv1D) and module is not head
-    }
-    for unknown in set(settings.lora_targets) - set(linear):
-        raise UsageError(f"model.lora_targets: the model's layers have no linear {unknown}. {suggest(unknown, linear)}")
+    linear = {n: m for n, m in model.named_modules() if type(m) in (nn.Linear, Conv1D) and m is not head}
+    kinds = {name.rpartition(".")[2] for name in linear}
+    for unknown in set(settings.lora_targets) - kinds:
+        raise UsageError(f"model.lora_targets: the model's layers have no linear {unknown}. {suggest(unknown, kinds)}")
+    # peft would take a bare up_proj to mean the fused experts too, which are no linear layers.
+    parts = 2 if any(parameter.ndim > 2 for parameter in model.parameters()) else 1
+    chosen = [name.split(".") for name in linear if name.rpartition(".")[2] in (settings.lora_targets or kinds)]
     return LoraConfig(
         task_type="CAUSAL_LM",
         base_model_name_or_path=settings.location,
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
-        target_modules=sorted(settings.lora_targets or linear),
+        target_modules=sorted({".".join(name[-parts:]) for name in chosen}),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
     )

@@ -115,7 +115,9 @@ class Folder:
         if self.is_local:  # fsspec would take brackets in a path for a pattern
             Path(source).replace(target)
         else:
-            self._fs.mv(source, target, recursive=self._fs.isdir(source))
+            self._fs.invalidate_cache()
+            for file in self._fs.find(source) if self._fs.isdir(source) else [source]:
+                self._fs.mv(file, target + file.removeprefix(source))
         self._sync(target)
         if source in self.written:
             self.written[target] = self.written.pop(source)

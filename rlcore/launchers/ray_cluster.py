@@ -12,7 +12,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from rlcore.errors import RunError, UsageError
+from rlcore.launchers.reaper import reaping
 
 _TOKEN = secrets.token_hex(32)  # one a process, since Ray reads it only once
 
@@ -34,7 +37,7 @@ def connected(address: str | None) -> Iterator[bool]:
             settings |= {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
             settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
             options |= {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-        on_terminate = signal.getsignal(signal.SIGTERM)
+        on_terminate, earlier = signal.getsignal(signal.SIGTERM), set(psutil.Process().children())
         with _environment(settings):
             import ray
 
@@ -43,6 +46,8 @@ def connected(address: str | None) -> Iterator[bool]:
                 ray.init(**options)
             except ConnectionError as error:
                 raise UsageError(f"No Ray cluster answers at {address}. Check launcher.address.\n{error}") from None
+        if not address:
+            stack.enter_context(reaping(set(psutil.Process().children()) - earlier, home))
         stack.callback(ray.shutdown)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)  # Ray has replaced it

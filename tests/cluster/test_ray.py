@@ -81,7 +81,7 @@ def test_private_cluster_is_on_loopback_and_ends_with_the_driver(tmp_path, numbe
     finally:
         driver.kill()
     assert len(started) > 4
-    wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in started), 120)
+    wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in started), 30)
     if number == signal.SIGINT:
         assert status == 1
         assert list(tmp_path.glob("run/checkpoints/step_*/manifest.json")), (tmp_path / "output.txt").read_text()

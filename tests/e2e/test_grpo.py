@@ -3,11 +3,10 @@
 import asyncio
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import torch
-from runs import lines, weights
+from runs import GSM8K, lines, weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlcore
@@ -15,8 +14,6 @@ from rlcore.builtin.advantages import Grpo
 from rlcore.cli import main
 from rlcore.testing import ARCHITECTURES, tiny_model
 from rlcore.testing.oracle import Oracle
-
-GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/train.jsonl"
 
 
 def test_learns_and_leaves_a_complete_folder(settings, capsys):

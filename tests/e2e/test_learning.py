@@ -1,6 +1,9 @@
 """Real models, for minutes."""
 
 import pytest
+import torch
+from runs import GSM8K, lines
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlcore
 
@@ -11,3 +14,25 @@ pytestmark = pytest.mark.learn
 def test_quickstart_gains_thirty_points(tmp_path, seed):
     first, *_, last = rlcore.run("quickstart", {"trainer.seed": seed, "trainer.output_dir": tmp_path}).metrics
     assert last["val/reward/mean"] - first["val/reward/mean"] >= 0.3
+
+
+def test_supervised_training_on_gsm8k_lowers_validation_loss_from_transformers_own(tmp_path):
+    if not GSM8K.exists():
+        pytest.skip("GSM8K is not beside the checkout")
+    rows, path = lines(GSM8K), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    data = {"data.train_files": rows[:96], "data.val_files": rows[-32:], "data.train_batch_size": 8}
+    settings = {"model.path": path, "sampler": "sequential", "optim.lr": 1e-4, "trainer.output_dir": tmp_path}
+    before, first, *_, last = rlcore.run("sft", data | settings | {"trainer.save_freq": 0}).metrics
+
+    tokenizer, model = AutoTokenizer.from_pretrained(path), AutoModelForCausalLM.from_pretrained(path, dtype="float32")
+    losses = []
+    for row in rows[:8]:
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": row["question"]}], add_generation_prompt=True
+        )
+        answer = [*tokenizer.encode(row["answer"]), tokenizer.eos_token_id]
+        ids, labels = prompt["input_ids"] + answer, [-100] * len(prompt["input_ids"]) + answer
+        losses += [model(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item()] * len(answer)
+    print("first loss", first["loss"], "transformers", sum(losses) / len(losses))
+    assert first["loss"] == pytest.approx(sum(losses) / len(losses), 1e-5)
+    assert last["val/loss"] < before["val/loss"] - 0.1

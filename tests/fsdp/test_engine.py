@@ -1,5 +1,6 @@
 import json
 import logging
+from contextlib import closing
 
 import pytest
 import torch
@@ -68,3 +69,29 @@ def test_rotary_embedding_that_depends_on_length_is_not_packed(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
     file.write_text(json.dumps(json.loads(file.read_text()) | {"rope_parameters": rope}))
     assert not start(tmp_path).shares_prefixes
+
+
+class TestOffloaded(testing.EngineSuite):
+    """Through FSDP, in a group of one."""
+
+    component = FsdpEngine(param_offload=True)
+    architectures = {"deepseek_v3": {}, "gpt2": {}}
+
+
+def test_router_stays_in_fp32_when_sharded(tmp_path):
+    folder, streams = testing.tiny_model(tmp_path, "deepseek_v3"), []
+    for engine in (FsdpEngine(), FsdpEngine(param_offload=True)):
+        with closing(engine):
+            engine.start(EngineSetup(ModelConfig(str(folder)), Cpu(), torch.bfloat16, OptimConfig()))
+            streams.append(next(engine.weights(2**30)))
+    torch.testing.assert_close(*streams, atol=0, rtol=0)
+
+
+def test_files_in_an_older_layout_load_too(tmp_path):
+    """GPT-2's own leave the first part of each name out."""
+    file = testing.tiny_model(tmp_path, "gpt2") / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file({name.removeprefix("transformer."): t for name, t in weights.items()}, file, {"format": "pt"})
+    start(tmp_path, engine := FsdpEngine())
+    found = {f"transformer.{name.removeprefix('transformer.')}": t for name, t in next(engine.weights(2**30)).items()}
+    torch.testing.assert_close(found, weights, atol=0, rtol=0)

@@ -1,7 +1,9 @@
 """Compiled layers, flex_attention, the Triton kernels and CUDA graphs."""
 
 import pytest
+import scenarios
 import torch
+from runs import outcome, run_all
 
 import rlcore
 from rlcore import testing
@@ -43,3 +45,39 @@ def test_bf16_run_has_a_small_gap_and_repeats(tmp_path, architecture):
     print(architecture, "gap", max(line["logprob_gap/mean"] for line in first))
     assert max(line["logprob_gap/mean"] for line in first) < 0.02
     assert [line["grad_norm"] for line in first] == [line["grad_norm"] for line in second]
+
+
+class TestEngineOffloaded(testing.EngineSuite):
+    """Through FSDP and NCCL, in a group of one."""
+
+    component, device, dtype = FsdpEngine(param_offload=True), Cuda(), torch.bfloat16
+    architectures = {"qwen3": {}, "deepseek_v3": {}}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "architecture", "more"),
+    [
+        ("grpo", "qwen3", {"algorithm.kl_coef": 0.1, "rollout.top_p": 0.9}),
+        ("grpo", "llama", {"algorithm.kl_coef": 0.1, "model.lora_rank": 8}),
+        ("grpo", "qwen3_moe", {"engine.optimizer_offload": True}),
+        ("sft", "deepseek_v3", {}),
+        ("sft", "qwen3", {"engine.param_offload": True}),
+    ],
+)
+def test_deterministic_run_resumes_bit_for_bit_in_a_fresh_process(tmp_path, monkeypatch, recipe, architecture, more):
+    settings = (
+        getattr(scenarios, recipe)(tmp_path, architecture, hidden_size=256) | more | {"trainer.deterministic": True}
+    )
+    whole, stopped = settings | {"trainer.output_dir": tmp_path / "whole"}, settings | {"trainer.stop_after_step": 2}
+    for name, jobs in (("first", [whole, stopped]), ("second", [settings])):
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / name))  # as on another machine
+        run_all(tmp_path, [(recipe, job) for job in jobs])
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+def test_compiled_lora_run_with_a_trace(tmp_path):
+    settings = {"model.lora_rank": 8, "algorithm.kl_coef": 0.1, "optim.lr": 1e-2, "trainer.profile_steps": [3]}
+    result = rlcore.run("grpo", tiny_run(tmp_path) | settings | {"trainer.total_steps": 3})
+    assert all(line["logprob_gap/mean"] < 0.02 and line["perf/mfu"] > 0 for line in result.metrics)
+    assert result.metrics[0]["kl"] < 1e-4 < 1e-3 < result.metrics[2]["kl"]
+    assert "attend_to_own" in (result.output_dir / "traces/step_3_policy_0.json").read_text()

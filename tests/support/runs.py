@@ -12,6 +12,7 @@ import psutil
 from safetensors.torch import load_file
 
 SUPPORT = Path(__file__).parent
+GSM8K = SUPPORT.parents[2] / "shared/data/gsm8k/train.jsonl"
 
 
 def weights(folder):

@@ -30,21 +30,28 @@ class ShardedWeights:
     """Shards that train are fp32, and are gathered in the compute dtype. Only one layer is ever whole at start-up."""
 
     def __init__(self, loader: Loader, transformer: Transformer, fsdp_size: int, offload: bool) -> None:
-        self._device, self._dtype, self._wide = transformer.device, transformer.dtype, loader.kept_wide
+        self._device, self._dtype = transformer.device, transformer.dtype
         self.loss_scale = world = dist.get_world_size()  # FSDP takes the mean of the ranks' gradients, not their sum
         shape = {"replicas": world // fsdp_size, "shards": fsdp_size} if fsdp_size < world else {"shards": world}
         mesh = init_device_mesh(self._device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
         self._shards = mesh.get_group("shards")
-        policies: dict[str, Any] = {
-            "mp_policy": MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False),
-            "offload_policy": CPUOffloadPolicy(self._device.type != "cpu") if offload else OffloadPolicy(),
-        }
-        self._root: Any = _Root(loader.model)
-        for module in (*transformer.layers.modules, self._root):
+        placement = CPUOffloadPolicy(self._device.type != "cpu") if offload else OffloadPolicy()
+
+        def shard(module: nn.Module, dtype: torch.dtype) -> None:
             for parameter in module.parameters():
                 if not isinstance(parameter, DTensor):
-                    loader.fill(parameter, torch.float32 if parameter.requires_grad else self._dtype)
-            fully_shard(module, mesh=mesh, **policies)
+                    loader.fill(parameter, torch.float32 if parameter.requires_grad else dtype)
+            precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=placement)
+
+        self._root: Any = _Root(loader.model)
+        self._wide: set[str] = set()
+        for name, module in loader.model.named_modules() if self._dtype != torch.float32 else ():
+            if (own := {key for key, _ in module.named_parameters(name)}) and own <= loader.kept_wide - self._wide:
+                shard(module, torch.float32)  # such as a router. FSDP gathers a unit in one dtype.
+                self._wide |= own
+        for module in (*transformer.layers.modules, self._root):
+            shard(module, self._dtype)
         self.state = stored_tensors(loader.model)
         self.trained = {name: tensor for name, tensor in self.state.items() if tensor.requires_grad}
 
