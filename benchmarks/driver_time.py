@@ -55,7 +55,7 @@ class Episodes:
             raise Enough
         return self.groups
 
-    async def start(self, *args: Any) -> None:
+    async def start(self, *args: Any, **kwargs: Any) -> None:
         pass
 
     publish = validate = close = start

@@ -5,7 +5,9 @@ The safetensors library needs all of a file's tensors in memory to write it, and
 
 import json
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,8 @@ from torch import Tensor
 from rlcore.errors import UsageError
 from rlcore.storage import Folder
 
-_SLAB = 2**22  # elements
+_SLAB = 2**21  # elements
+_THREADS = 4
 _INDEX = "model.safetensors.index.json"
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64,
@@ -82,11 +85,20 @@ def write_file(folder: Folder, file: str, tensors: Mapping[str, StoredTensor]) -
         header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [size, size := end]}
     text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
     text += b" " * (-len(text) % 8)
-    with folder.create(file) as write:
+
+    def slab(tensor: StoredTensor, start: int, stop: int) -> memoryview:
+        return tensor.rows(start, stop).detach().contiguous().view(-1).view(torch.uint8).numpy().data
+
+    with folder.create(file) as write, ThreadPoolExecutor(_THREADS) as threads:
         write(len(text).to_bytes(8, "little") + text)
-        for name in header:
-            for span in tensors[name].spans():
-                write(tensors[name].rows(*span).detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+        ahead: deque[Future[memoryview]] = deque()  # a few slabs are read and converted while one is written
+        for tensor in map(tensors.__getitem__, header):
+            for span in tensor.spans():
+                ahead.append(threads.submit(slab, tensor, *span))
+                if len(ahead) > _THREADS:
+                    write(ahead.popleft().result())
+        for rest in ahead:
+            write(rest.result())
     return {name: 8 + len(text) + entry["data_offsets"][0] for name, entry in header.items()}
 
 

@@ -4,7 +4,6 @@ import json
 import math
 import shutil
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,8 +17,6 @@ from rlcore.registry import Registry
 from rlcore.storage import Folder
 from rlcore.tensor_files import StoredTensor, is_adapter, model_folder, name_shards, read_model, slabs, write_file
 from rlcore.weights import in_buckets
-
-_THREADS = 4
 
 
 @dataclass
@@ -146,8 +143,8 @@ def _model_at(path: str) -> Folder:
 
 def _write(model: _Source, folder: Folder, shard_bytes: float) -> None:
     shards = list(in_buckets(model.tensors.items(), shard_bytes))
-    with ThreadPoolExecutor(_THREADS) as threads:
-        list(threads.map(lambda index: write_file(folder, str(index), shards[index]), range(len(shards))))
+    for index, shard in enumerate(shards):
+        write_file(folder, str(index), shard)
     name_shards(folder, [{name: tensor.nbytes for name, tensor in shard.items()} for shard in shards])
     for name, data in model.files.items():
         folder.write(name, data)
