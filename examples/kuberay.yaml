@@ -8,7 +8,7 @@ spec:
   entrypoint: >-
     rlcore run grpo launcher=ray launcher.workers=16 launcher.wait_s=900
     model.path=Qwen/Qwen3-8B data.train_files=/shared/train.parquet reward.function=math
-    trainer.output_dir=/shared/runs/grpo
+    device=cuda trainer.output_dir=/shared/runs/grpo
   backoffLimit: 3  # each retry goes on from the last checkpoint
   shutdownAfterJobFinishes: true
   rayClusterSpec:

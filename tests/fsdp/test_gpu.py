@@ -51,7 +51,14 @@ class TestEngineOffloaded(testing.EngineSuite):
     """Through FSDP and NCCL, in a group of one."""
 
     component, device, dtype = FsdpEngine(param_offload=True), Cuda(), torch.bfloat16
-    architectures = {"qwen3": {}, "deepseek_v3": {}}
+    architectures = {"qwen3": {}}
+
+
+class TestExpertsOffloaded(testing.EngineSuite):
+    """In fp32, because bf16 sends some tokens to other experts than the oracle does."""
+
+    component, device = FsdpEngine(param_offload=True), Cuda()
+    architectures = {"deepseek_v3": {}}
 
 
 @pytest.mark.parametrize(
