@@ -1,6 +1,6 @@
 """Supervised tokens a second of `rlcore run sft`, and of TRL's SFTTrainer with packing.
 
-    python benchmarks/sft_speed.py [--without-trl] [--set key=value ...]
+    python benchmarks/sft_speed.py [--trl-packs N ...] [--set key=value ...]
 
 Both train one epoch on the same rows, at about the same tokens a step. A figure leaves the first two steps out.
 """
@@ -20,7 +20,7 @@ ROWS_PER_STEP, STEPS, LONGEST = 128, 8, 2048
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--without-trl", action="store_true")
+    parser.add_argument("--trl-packs", nargs="*", default=["2", "4"], help="micro-batch sizes to try for TRL")
     parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="for rlcore")
     args = parser.parse_args()
     lengths = (
@@ -35,8 +35,14 @@ def main() -> None:
         settings = [f"model.path={model}", f"data.train_files={data}", f"data.train_batch_size={ROWS_PER_STEP}"]
         settings += ["trainer.save_freq=0", f"trainer.output_dir={folder / 'rlcore'}", *args.set]
         commands = {"rlcore": ["-m", "rlcore", "run", "sft", *settings]}
-        if not args.without_trl:
-            commands["trl"] = [Path(__file__).with_name("trl_sft.py"), model, data, folder / "trl"]
+        for packs in args.trl_packs:
+            commands[f"trl-{packs}"] = [
+                Path(__file__).with_name("trl_sft.py"),
+                model,
+                data,
+                folder / f"trl-{packs}",
+                packs,
+            ]
         report = []
         for framework, command in commands.items():
             subprocess.run([sys.executable, *command], check=True)

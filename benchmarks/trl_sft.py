@@ -1,4 +1,4 @@
-"""The TRL side of sft_speed.py: MODEL DATA OUT."""
+"""The TRL side of sft_speed.py: MODEL DATA OUT PACKS, the last for each micro-batch."""
 
 import json
 import sys
@@ -10,10 +10,9 @@ from datasets import Dataset
 from sft_speed import LONGEST
 from trl_timing import Timer, fast_settings
 
-# Without flash-attn, TRL's attention grows with the square of a micro-batch's tokens, so small ones are fastest.
-PACKS, PACKS_PER_STEP = int(__import__("os").environ.get("PACKS", 2)), 32
+PACKS_PER_STEP = 32
 
-model, data, out = sys.argv[1:]
+model, data, out, packs = sys.argv[1:]
 timer = Timer(Path(out))
 
 
@@ -29,8 +28,8 @@ config = trl.SFTConfig(
     packing=True,
     max_length=LONGEST,
     num_train_epochs=1,
-    per_device_train_batch_size=PACKS,
-    gradient_accumulation_steps=PACKS_PER_STEP // PACKS,
+    per_device_train_batch_size=int(packs),
+    gradient_accumulation_steps=PACKS_PER_STEP // int(packs),
 )
 rows = Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
 Counting(model=model, args=config, train_dataset=rows, callbacks=[timer]).train()

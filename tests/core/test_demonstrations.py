@@ -16,7 +16,7 @@ REASONING = """{%- set state = namespace(last=0) %}
 {%- if tools %}{{ tools | tojson }}{% endif %}
 {%- for m in messages %}[{{ m.role }}]
 {%- if m.role == 'assistant' and loop.index0 > state.last %}<think>{{ m.reasoning_content or '' }}</think>{% endif %}
-{{- m.content }}{% for call in m.tool_calls or [] %}<call>{{ call.function.arguments | tojson }}{% endfor %}</s>{{ '\n' }}
+{{- m.content }}{% for c in m.tool_calls or [] %}<call>{{ c.function.arguments | tojson }}{% endfor %}</s>{{ '\n' }}
 {%- endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"""
 
 
