@@ -53,7 +53,7 @@ def main() -> None:
             for framework, (step, generate, train, first, tokens, peak) in runs.items():
                 figures = f"{step:6.2f}  {generate:10.2f}  {train:7.2f}  {first:12.1f}  {tokens:6.0f}  {peak:8.1f}"
                 lines.append(f"{name:<12} {framework:<9}  {figures}  {baseline / step:7.1f}x")
-    print("\n".join(lines))
+            print("\n".join(lines), flush=True)
 
 
 def measure(command: list[str], folder: Path) -> list[float]:

@@ -10,10 +10,9 @@ from datasets import Dataset
 from trl_timing import Timer, fast_settings
 from workloads import WORKLOADS, odd_share
 
-MICRO_BATCH = 16  # sequences
-
 name, model, data, out = sys.argv[1:]
 workload, timer = WORKLOADS[name], Timer(Path(out))
+micro_batch = 8 if name == "long-prompt" else 16  # sequences. 16 long ones do not fit into 80 GB.
 
 
 def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -27,8 +26,8 @@ config = trl.GRPOConfig(
     num_train_epochs=1,
     num_generations=workload.samples,
     max_completion_length=workload.response_length,
-    per_device_train_batch_size=MICRO_BATCH,
-    gradient_accumulation_steps=workload.prompts * workload.samples // MICRO_BATCH,
+    per_device_train_batch_size=micro_batch,
+    gradient_accumulation_steps=workload.prompts * workload.samples // micro_batch,
 )
 rows = Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
 trl.GRPOTrainer(model=model, reward_funcs=reward, args=config, train_dataset=rows, callbacks=[timer]).train()
