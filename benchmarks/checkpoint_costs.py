@@ -72,17 +72,17 @@ def bare_copy(engine: Engine) -> tuple[float, int]:
 
 def save(folder: Path) -> None:
     """Times the loop's call that saves, a bare copy of the same tensors, and the wait until the files are whole."""
-    shape, times, step_ended = QWEN3_0_6B if torch.cuda.is_available() else SMOLLM2_135M, [], Checkpointer.step_ended
+    shape, times, tend = QWEN3_0_6B if torch.cuda.is_available() else SMOLLM2_135M, [], Checkpointer.tend
 
-    async def timed(self: Checkpointer, step: int, save: bool) -> None:
+    async def timed(self: Checkpointer, save: bool) -> None:
         copy, size = (await self._policy.call(bare_copy))[0]
         began = time.perf_counter()
-        await step_ended(self, step, save)
+        await tend(self, save)
         held = time.perf_counter() - began
         await self.finish(save=False)
         times.append((size / 1e9, held, copy, time.perf_counter() - began))
 
-    Checkpointer.step_ended = timed
+    Checkpointer.tend = timed
     data = write_rows(shape, [{"prompt": 8, "completion": 8}] * 5, folder / "rows.jsonl")
     settings = {
         "model.path": write_model(shape, folder / "model"),

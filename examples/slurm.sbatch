@@ -15,10 +15,11 @@ RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN
 head=$(hostname)  # this script runs on the job's first node
 
-srun --nodes=1 --nodelist="$head" ray start --block --head --port=6379 --include-dashboard=false &
-until ray health-check --address="$head:6379" 2>/dev/null; do sleep 2; done
+srun --nodes=1 --ntasks=1 --nodelist="$head" ray start --block --head --port=6379 --include-dashboard=false &
+timeout 300 bash -c "until ray health-check --address=$head:6379 2>/dev/null; do sleep 2; done"
 if ((SLURM_NNODES > 1)); then
-    srun --nodes=$((SLURM_NNODES - 1)) --exclude="$head" ray start --block --address="$head:6379" &
+    others=$((SLURM_NNODES - 1))
+    srun --nodes=$others --ntasks=$others --exclude="$head" ray start --block --address="$head:6379" &
 fi
 
 # By exec, so that the signal before the time limit reaches rlcore, which then saves.

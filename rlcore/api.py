@@ -60,8 +60,8 @@ def _execute(recipe: str | Path, overrides: Overrides, training: bool) -> Result
         model = Model.open(config.model)
         extent = config.components.source.prepare(config, model, training)
         folder = stack.enter_context(RunFolder(config, Path(recipe).stem, training))
-        resumption = Resumption.find(config, folder.checkpoints, extent) if training else None
-        if not (resumption and resumption.is_own):
+        resumption = Resumption.find(config, model, folder, extent) if training else None
+        if not (resumption and resumption.is_at_home):
             folder.make_room()
         log.info("Writing to %s", folder.path)
         recorder = stack.enter_context(Recorder(config, registry, folder.path, model.tokenizer, extent.steps))
@@ -78,7 +78,7 @@ async def _train(
     async with _started(config, model, recorder, training=True) as loop:
         policy = loop.learner.policy
         done = await resumption.load(policy, recorder) if resumption else 0
-        if done < extent.steps:
+        if not (resumption and resumption.was_last):
             folder.set_aside(folder.model)
         async with Checkpointer(policy, recorder, folder.checkpoints, extent, done) as checkpoints:
             with StopRequest() as stop:
@@ -121,7 +121,9 @@ async def _started(config: Config, model: Model, recorder: Recorder, training: b
             role: EngineRole(role, config, model, workers[role]) for role in ("reference", "policy") if used[role]
         }
         for name, role in engines.items():  # the policy last, since it sizes its micro-batches by what is left
-            await role.start(config.optim if training and name == "policy" else None)
+            await role.start(
+                config.optim if training and name == "policy" else None, workers.get("rollout") is role.workers
+            )
         await source.start(engines.get("policy"), workers)
         yield Loop(config, source, Learner(config, engines.get("policy"), engines.get("reference")), recorder, timeline)  # type: ignore[arg-type]
     finally:

@@ -29,7 +29,8 @@ def check_combination(config: Config, training: bool) -> None:
     chosen = {group: f"{group}={name}" for group, name in config.names.items()}
     for group, contract in _CONTRACTS.items():
         members = [name for name in vars(contract) if name == "__call__" or not name.startswith("_")]
-        if missing := [name for name in members if not hasattr(getattr(parts, group), name)]:
+        # Not hasattr, which would run a property, and ask for a GPU that only the workers have.
+        if missing := [name for name in members if name not in dir(getattr(parts, group))]:
             raise UsageError(f"{chosen[group]} lacks {', '.join(missing)}. See rlcore.contracts.{contract.__name__}.")
     if not training:
         return

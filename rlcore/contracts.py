@@ -138,6 +138,7 @@ class EngineSetup:
     dtype: torch.dtype
     optim: OptimConfig | None  # None for a frozen model
     seed: int = 0
+    beside_rollout: bool = False  # one will start on this device too
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Turns a batch of scored groups into updates of the policy."""
 
+import copy
 import itertools
 import logging
 import math
@@ -84,7 +85,8 @@ class Learner:
     async def _update(self, rows: list[Row], lr: float) -> Metrics:
         algorithm, parts = self.config.algorithm, self.config.components
         set_weights(rows, algorithm.aggregation)
-        totals = await self.policy.forward_backward(rows, Objective(parts.loss, algorithm.kl_coef))
+        # A copy, so that a loss keeps no more in this process than it would in another.
+        totals = await self.policy.forward_backward(rows, Objective(copy.copy(parts.loss), algorithm.kl_coef))
         gap = totals.get("logprob_gap/mean", 0) / sum(row.count for row in rows)
         usual = 0.01 if self.policy.dtype == torch.float32 else 0.25
         limit = usual if algorithm.max_logprob_gap == "auto" else algorithm.max_logprob_gap

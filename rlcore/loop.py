@@ -27,7 +27,7 @@ class Loop:
         await self.source.publish(version=done)
         if not done and trainer.val_before_train and (metrics := await self.validate(0)):
             self.recorder.record(0, metrics)
-        for step in range(done + 1, min(trainer.stop_after_step or extent.steps, extent.steps) + 1):
+        for step in range(done + 1, extent.steps + 1):
             async with self.timeline.step(step):
                 async with phase("generate"):
                     groups = await stop.unless_requested(self.source.next_batch(step))
@@ -40,10 +40,15 @@ class Loop:
                 metrics |= self._report("train", step, groups)
             metrics |= self.timeline.metrics
             metrics |= await speed_metrics(metrics, self.learner.policy)
-            if step == extent.steps or extent.is_due(step, trainer.test_freq):
-                metrics |= await self.validate(step)
-            self.recorder.record(step, metrics)
-            await checkpoints.step_ended(done := step, save=extent.is_due(step, trainer.save_freq))
+            try:
+                if step == extent.steps or extent.is_due(step, trainer.test_freq):
+                    metrics |= await self.validate(step)
+            finally:  # the weights have moved on, whatever became of validation
+                self.recorder.record(step, metrics)
+                checkpoints.step_ended(done := step)
+            await checkpoints.tend(save=extent.is_due(step, trainer.save_freq))
+            if step == trainer.stop_after_step:
+                break
         return done
 
     async def validate(self, step: int) -> Metrics:

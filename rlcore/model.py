@@ -3,6 +3,7 @@
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from rlcore.adapters import lora_config
 from rlcore.config import ModelConfig
 from rlcore.errors import UsageError
-from rlcore.tensor_files import model_folder
+from rlcore.storage import Folder
+from rlcore.tensor_files import WEIGHT_FILES, fingerprint, model_folder, read_model
 
 _UNSTATED_CONTEXT = 32768  # for architectures without a limit of their own
 
@@ -59,6 +61,14 @@ class Model:
         holders = (self.tokenizer, self.generation_config, self.config.get_text_config())
         stated = [getattr(holder, "eos_token_id", None) for holder in holders]
         return {i for ids in stated for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
+
+    @cached_property
+    def base_fingerprint(self) -> str:
+        """Of the weights under an adapter. Empty without one, and for files that only transformers can read."""
+        if self.settings.lora_rank:
+            with suppress(Exception):
+                return fingerprint(read_model(Folder(model_folder(self.settings.path, *WEIGHT_FILES))))
+        return ""
 
     def save_metadata(self, folder: Path, dtype: torch.dtype) -> None:
         """Writes every file of a model folder but the weights."""

@@ -33,7 +33,7 @@ class RunFolder:
             ) from None
         self.model = self.path / "model"
         self.checkpoints = Folder(trainer.checkpoint_dir or self.path / "checkpoints")
-        self._is_apart = training and trainer.checkpoint_dir and str(self.checkpoints) != str(Folder(self.path))
+        self._is_apart = training and str(self.checkpoints) != str(Folder(self.path))
 
     def __enter__(self) -> Self:
         with self._stack:

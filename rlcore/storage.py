@@ -34,7 +34,19 @@ class Folder:
             raise UsageError(
                 f"{location} cannot be opened. Check the address, or install its package: {error}"
             ) from None
+        if set(path) & set("*?["):
+            raise UsageError(f"{location} would be taken for a pattern. Choose a name without *, ? and [.")
         self.path = path.rstrip("/")
+
+    def afresh(self) -> "Folder":
+        """The same folder, with no file counted as written."""
+        fresh = copy.copy(self)
+        fresh.written = {}
+        return fresh
+
+    @property
+    def is_link(self) -> bool:
+        return self.is_local and Path(self.path).is_symlink()
 
     @property
     def is_local(self) -> bool:
@@ -57,7 +69,7 @@ class Folder:
         self._fs.invalidate_cache()
         try:
             paths = self._fs.ls(self.path, detail=False)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths if path.rstrip("/") != self.path)
 
@@ -129,7 +141,7 @@ class Folder:
         with suppress(FileNotFoundError):
             if not self.is_local:
                 self._fs.rm(path, recursive=True)
-            elif Path(path).is_dir():
+            elif Path(path).is_dir() and not Path(path).is_symlink():
                 shutil.rmtree(path)
             else:
                 Path(path).unlink()

@@ -14,7 +14,7 @@ from rlcore.errors import UsageError, suggest
 
 _TARGET = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):[A-Za-z_]\w*")
 _user_modules: set[str] = set()
-_user_folders: set[Path] = set()
+_added_folders: set[str] = set()
 
 
 def is_target(text: str) -> bool:
@@ -38,14 +38,17 @@ def load_target(target: str) -> Any:
 
 def send_user_code_by_value(pickler: Any) -> None:
     """Makes a cloudpickle send users' files and their neighbours whole, since other machines may lack them."""
-    for module in list(sys.modules.values()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and module.__name__ in sys.modules:
-            package = module.__name__.partition(".")[0]
-            places = [folder / name for folder in _user_folders for name in (package, f"{package}.py")]
-            is_users = module.__name__ in _user_modules or any(Path(file).is_relative_to(place) for place in places)
-            if is_users and package != "rlcore":
-                pickler.register_pickle_by_value(module)
+    for name in _user_modules & sys.modules.keys():
+        pickler.register_pickle_by_value(sys.modules[name])
+
+
+def forget_user_code() -> None:
+    """So that a process's next run sees edits, and no earlier run's module of the same name."""
+    for name in _user_modules:
+        sys.modules.pop(name, None)
+    sys.path[:] = [folder for folder in sys.path if folder not in _added_folders]
+    _user_modules.clear()
+    _added_folders.clear()
 
 
 def describe(error: BaseException) -> str:
@@ -56,15 +59,12 @@ def describe(error: BaseException) -> str:
 
 
 def _import_file(path: Path) -> ModuleType:
-    # Named by content too, so that a notebook's next run sees an edit.
-    digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]
-    name = f"{path.stem.replace('.', '_')}_{digest}"
+    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # for imports of its neighbours
-        _user_modules.add(name)
-        _user_folders.add(path.parent)
-        spec = importlib.util.spec_from_file_location(name, path)
+            _added_folders.add(str(path.parent))
+        spec, earlier = importlib.util.spec_from_file_location(name, path), set(sys.modules)
         assert spec
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:
@@ -72,4 +72,12 @@ def _import_file(path: Path) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
+        finally:
+            _user_modules.update([name], (new for new in set(sys.modules) - earlier if _lies_in(path.parent, new)))
     return sys.modules[name]
+
+
+def _lies_in(folder: Path, name: str) -> bool:
+    package, file = name.partition(".")[0], getattr(sys.modules[name], "__dict__", {}).get("__file__")
+    places = (folder / package, folder / f"{package}.py")
+    return package != "rlcore" and isinstance(file, str) and any(map(Path(file).is_relative_to, places))

@@ -3,6 +3,7 @@
 The safetensors library needs all of a file's tensors in memory to write it, and a local file to read one.
 """
 
+import hashlib
 import json
 import math
 from collections import deque
@@ -21,6 +22,7 @@ from rlcore.storage import Folder
 _SLAB = 2**21  # elements
 _THREADS = 4
 _INDEX = "model.safetensors.index.json"
+WEIGHT_FILES = ("model*.safetensors", _INDEX)
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64,
     "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
@@ -140,6 +142,14 @@ def name_shards(folder: Folder, shards: Sequence[Mapping[str, int]]) -> None:
         folder.write(
             _INDEX, json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2).encode()
         )
+
+
+def fingerprint(tensors: Mapping[str, StoredTensor]) -> str:
+    """From the first row of each, which tells one model from another and costs next to nothing."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(tensors[name].rows(0, 1).float().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def is_adapter(tensors: Mapping[str, Any]) -> bool:

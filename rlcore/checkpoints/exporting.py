@@ -15,7 +15,16 @@ from rlcore.checkpoints.merging import merged
 from rlcore.errors import RunError, UsageError, suggest
 from rlcore.registry import Registry
 from rlcore.storage import Folder
-from rlcore.tensor_files import StoredTensor, is_adapter, model_folder, name_shards, read_model, slabs, write_file
+from rlcore.tensor_files import (
+    StoredTensor,
+    fingerprint,
+    is_adapter,
+    model_folder,
+    name_shards,
+    read_model,
+    slabs,
+    write_file,
+)
 from rlcore.weights import in_buckets
 
 
@@ -24,6 +33,7 @@ class _Source:
     tensors: dict[str, StoredTensor]
     files: dict[str, bytes]  # all but the weights
     dtype: str | None  # that the run computed in
+    base: str = ""  # a fingerprint of the weights under an adapter
 
 
 def export(
@@ -91,12 +101,15 @@ def compare(folder: Path, reference: str) -> int:
 
 
 def _open(location: str, role: str) -> _Source:
-    if not (found := checkpoints_at(location)):
-        folder = Folder(location)
-        if not {"model", "config.json", "adapter_config.json"} & set(folder.names()):
+    found, given = checkpoints_at(location), Folder(location)
+    manifest = Manifest.read(found[0]) if found else None
+    # A run's final model is newer than any checkpoint but that of its last step.
+    if not manifest or (manifest.step < manifest.total_steps and "model" in given.names()):
+        if not {"model", "config.json", "adapter_config.json"} & set(given.names()):
             raise UsageError(f"{location} holds no checkpoint and no model. Give a checkpoint or a run's folder.")
-        return _open_model(folder / "model" if "model" in folder.names() else folder)
-    folder, manifest = found[0], Manifest.read(found[0])
+        print(f"Reading {(folder := given / 'model' if 'model' in given.names() else given)}")
+        return _open_model(folder)
+    print(f"Reading {(folder := found[0])}")
     if role not in manifest.roles:
         raise UsageError(f"{folder} has no {role}. {suggest(role, manifest.roles)}")
     part = role if "model" in manifest.contents else "hf_model"
@@ -108,7 +121,7 @@ def _open(location: str, role: str) -> _Source:
     tensors = manifest.reader(Registry()).weights(folder / part) if part == role else read_model(folder / part)
     described = manifest.roles[role]
     files = {name: (folder / part).read(name) for name in described.metadata}
-    return _Source(_kept(tensors), files, described.dtype)
+    return _Source(_kept(tensors), files, described.dtype, manifest.base)
 
 
 def _open_model(folder: Folder) -> _Source:
@@ -128,6 +141,8 @@ def _kept(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
 def _merged(adapter: _Source, base: str | None) -> _Source:
     settings = json.loads(adapter.files.pop("adapter_config.json"))
     model = _open_model(_model_at(base or settings["base_model_name_or_path"]))
+    if adapter.base and adapter.base != fingerprint(model.tensors):
+        raise UsageError("The adapter was trained on other weights than its base now has. Give those with --base.")
     has_template = "tokenizer_config.json" in adapter.files  # which may be the run's own
     files = {name: data for name, data in model.files.items() if not (has_template and "chat_template" in name)}
     usual = str(max(model.tensors.values(), key=lambda tensor: tensor.nbytes).dtype).removeprefix("torch.")

@@ -1,5 +1,7 @@
 """Finds the checkpoints behind a path that a user gave."""
 
+from contextlib import suppress
+
 import yaml
 
 from rlcore.checkpoints.manifest import MANIFEST, steps_in
@@ -19,10 +21,9 @@ def checkpoints_at(location: str) -> list[Folder]:
     if "policy" in names:
         raise UsageError(f"{folder} has no {MANIFEST}, so its save never finished. Use an earlier checkpoint.")
     roots = [folder, folder / "checkpoints"]
-    if "config.yaml" in names and (
-        apart := yaml.safe_load(folder.read("config.yaml"))["trainer"].get("checkpoint_dir")
-    ):
-        roots.append(Folder(apart))
+    with suppress(FileNotFoundError, NotADirectoryError, KeyError, TypeError, yaml.YAMLError):
+        if apart := yaml.safe_load(folder.read("config.yaml"))["trainer"]["checkpoint_dir"]:
+            roots.append(Folder(apart))
     return next((found for root in roots if (found := newest_first(root))), [])
 
 

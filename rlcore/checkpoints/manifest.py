@@ -14,6 +14,7 @@ from rlcore.registry import Registry
 from rlcore.storage import Digest, Folder
 
 MANIFEST = "manifest.json"
+UNFINISHED = f"{MANIFEST}.partial"  # marks a folder that is ours to remove
 FORMAT_VERSION = 1
 
 
@@ -42,11 +43,12 @@ class Manifest:
     config: dict[str, Any]
     versions: dict[str, str]
     files: dict[str, Digest]
+    base: str = ""  # a fingerprint of the weights under an adapter
 
     def commit(self, folder: Folder) -> None:
         fields = {"format_version": FORMAT_VERSION, **asdict(self)}
-        folder.write(f"{MANIFEST}.partial", json.dumps(fields | {"checksum": _checksum(fields)}, indent=1).encode())
-        folder.move(f"{MANIFEST}.partial", MANIFEST)
+        folder.write(UNFINISHED, json.dumps(fields | {"checksum": _checksum(fields)}, indent=1).encode())
+        folder.move(UNFINISHED, MANIFEST)
 
     @classmethod
     def read(cls, folder: Folder) -> "Manifest":
@@ -59,6 +61,8 @@ class Manifest:
             fields["roles"] = {name: Role(**role) for name, role in fields["roles"].items()}
             fields["files"] = {name: Digest(*digest) for name, digest in fields["files"].items()}
             manifest = cls(**fields)
+        except FileNotFoundError:
+            raise Damaged(f"{folder}/{MANIFEST} is missing.") from None
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"{folder}/{MANIFEST} is damaged: {error}.") from None
         names = [
@@ -92,10 +96,27 @@ def faults(folder: Folder, files: dict[str, Digest]) -> list[str]:
 
 
 def steps_in(root: Folder) -> tuple[list[int], list[int]]:
-    """The steps that are committed, and those whose save was interrupted, each in order."""
+    """The steps that pass for checkpoints, and those whose save or removal was interrupted, each in order."""
     steps = sorted(int(match[1]) for name in root.names() if (match := re.fullmatch(r"step_([1-9]\d*)", name)))
-    committed = [step for step in steps if (root / f"step_{step}").size(MANIFEST) is not None]
-    return committed, [step for step in steps if step not in committed]
+    listed = {step: (root / f"step_{step}").names() or [UNFINISHED] for step in steps}
+    interrupted = [step for step, names in listed.items() if UNFINISHED in names and MANIFEST not in names]
+    return [step for step in steps if step not in interrupted], interrupted
+
+
+def begin(root: Folder, name: str) -> None:
+    discard(root, name)  # what an interrupted save of this step left
+    (root.afresh() / name).write(UNFINISHED, b"")
+
+
+def discard(root: Folder, name: str) -> None:
+    """In such an order that half a checkpoint never passes for a whole one. A link's target stays."""
+    folder = root / name
+    if not folder.is_link:
+        if MANIFEST in folder.names():
+            folder.move(MANIFEST, UNFINISHED)
+        for part in set(folder.names()) - {UNFINISHED}:
+            folder.remove(part)
+    root.remove(name)
 
 
 def _checksum(fields: dict[str, Any]) -> str:

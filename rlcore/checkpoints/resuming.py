@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -14,8 +15,10 @@ from rlcore.config import Config
 from rlcore.config.recipe import flat_settings
 from rlcore.contracts import CheckpointFormat, Engine, Extent, Namespace
 from rlcore.errors import UsageError
+from rlcore.model import Model
 from rlcore.recorder import Recorder
 from rlcore.roles import EngineRole
+from rlcore.run_folder import RunFolder
 from rlcore.storage import Digest, Folder
 
 log = logging.getLogger("rlcore")
@@ -35,10 +38,14 @@ class Resumption:
     root: Folder  # where this run saves
     candidates: list[Folder]  # newest first
     is_own: bool
+    base: str  # the model's fingerprint, under LoRA
+    is_at_home: bool = True  # the run's folder is the one that the checkpoint was saved from
+    was_last: bool = False  # the loaded checkpoint ended its run, as it ends this one
 
     @classmethod
-    def find(cls, config: Config, root: Folder, extent: Extent) -> "Resumption | None":
+    def find(cls, config: Config, model: Model, home: RunFolder, extent: Extent) -> "Resumption | None":
         """Before any model loads."""
+        root = home.checkpoints
         mode, own = config.trainer.resume_mode, newest_first(root)
         for step in steps_in(root)[1]:
             log.warning("The save of %s/step_%d was interrupted, so it is passed over.", root, step)
@@ -50,17 +57,23 @@ class Resumption:
         if own and (list(map(str, candidates[:1])) != [str(own[0])] or "extra" not in _contents(config)):
             raise UsageError(
                 f"{root} holds checkpoints up to {own[0].name}, which this run would overwrite. To go on from them, "
-                "keep trainer.resume_mode=auto and load `extra`. Otherwise choose another folder."
+                "keep trainer.resume_mode=auto, with `extra` saved and loaded. Otherwise choose another folder."
             )
         if not candidates:
             return None
-        resumption = cls(config, extent, root, candidates, bool(own))
+        resumption = cls(config, extent, root, candidates, bool(own), model.base_fingerprint, bool(own))
         for folder in candidates:
-            try:
-                resumption._check(folder, Manifest.read(folder))
+            with suppress(Damaged):  # `load` reports it
+                resumption._check(folder, manifest := Manifest.read(folder))
+                owner, here = manifest.config["trainer.output_dir"], str(home.path.resolve())
+                if own and owner != here and str(root) != f"{here}/checkpoints":
+                    resumption.is_at_home = False
+                    if mode == "auto" and config.trainer.output_dir:
+                        raise UsageError(
+                            f"{root} belongs to the run in {owner}. Choose another trainer.checkpoint_dir, or, to "
+                            f"go on with that run here, set trainer.resume_mode={folder}."
+                        )
                 break
-            except Damaged:
-                continue  # `load` reports it
         return resumption
 
     async def load(self, policy: EngineRole, recorder: Recorder) -> int:
@@ -79,7 +92,14 @@ class Resumption:
             return 0
         await extra.restore(policy, **json.loads(folder.read("extra.json")))
         recorder.rewind(folder.read("metrics.jsonl").decode())
+        self.was_last = manifest.step == manifest.total_steps == self.extent.steps
+        if self.was_last:
+            (recorder.folder / "config.yaml").write_bytes(folder.read("config.yaml"))
+            log.warning("The run in %s is complete, so nothing is trained. Raise its steps to go on.", folder)
+            return manifest.step
         log.info("Resuming from %s", folder)
+        if "optimizer" not in contents:
+            log.warning("The optimiser starts afresh, since it is not among the loaded contents.")
         if changes:
             log.warning("Changed since that checkpoint:\n%s", "\n".join(f"  {change}" for change in changes.values()))
         return manifest.step
@@ -114,19 +134,23 @@ class Resumption:
                 f"{folder} has no {' or '.join(lacking)}. To do without, set checkpoint.load_contents=[{held}]."
             )
         changes = {key: f"{key}: {old[key]!r} -> {new[key]!r}" for key in new if key in old and old[key] != new[key]}
+        changes.pop("trainer.output_dir", None)
         if refused := [
             changes[key]
             for key in _SHAPE_WEIGHTS
             if key in changes and (old["model.lora_rank"] or new["model.lora_rank"])
         ]:
             raise UsageError(f"The weights in {folder} do not fit {', '.join(refused)}. Change that back.")
+        if manifest.base and self.base and manifest.base != self.base:
+            raise UsageError(f"The adapter in {folder} was trained on other weights than model.path has. Give those.")
         if "model.path" in changes and self.config.trainer.resume_mode == "auto":
             raise UsageError(
                 f"{folder} is from another model ({changes['model.path']}). Choose another trainer.output_dir, or, "
                 f"if the model has only moved, set trainer.resume_mode={folder}."
             )
         if "extra" in contents:
-            refused = [changes[key] for key in _ORDER_ROWS if key in changes]
+            counts_epochs = () if self.config.trainer.total_steps else ("data.train_batch_size",)
+            refused = [changes[key] for key in (*_ORDER_ROWS, *counts_epochs) if key in changes]
             refused += [f"training data: {manifest.data} -> {self.extent.data}"] * (manifest.data != self.extent.data)
             refused += [f"{self.extent.steps} steps in all"] * (self.extent.steps < manifest.step)
             if refused:

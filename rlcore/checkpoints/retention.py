@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from rlcore.checkpoints.manifest import MANIFEST, Manifest, steps_in
+from rlcore.checkpoints.manifest import MANIFEST, Manifest, discard, steps_in
 from rlcore.config.schema import TrainerConfig
 from rlcore.errors import UsageError
 from rlcore.storage import Folder
@@ -17,8 +17,8 @@ def prune(root: Folder, trainer: TrainerConfig) -> None:
         scores = {step: score for step in committed if (score := _score(root / f"step_{step}")) is not None}
         kept |= {max(scores, key=scores.__getitem__)} if scores else set()
     for step in sorted({*committed, *interrupted} - kept):
-        (root / f"step_{step}").remove(MANIFEST)  # first, so that half a checkpoint never passes for a whole one
-        root.remove(f"step_{step}")
+        if step in interrupted or MANIFEST in (root / f"step_{step}").names():  # else it may be someone else's
+            discard(root, f"step_{step}")
 
 
 def _score(folder: Folder) -> float | None:

@@ -11,7 +11,7 @@ from typing import Self
 
 from rlcore.checkpoints import extra
 from rlcore.checkpoints.hf_format import write_metadata, write_weights
-from rlcore.checkpoints.manifest import Manifest, Role
+from rlcore.checkpoints.manifest import Manifest, Role, begin, discard
 from rlcore.checkpoints.retention import prune
 from rlcore.config.recipe import flat_settings
 from rlcore.contracts import CheckpointFormat, Extent, Namespace
@@ -38,9 +38,12 @@ class Checkpointer:
                 self._writing.cancel()
             await asyncio.gather(self._writing, return_exceptions=True)  # a run that fails keeps its last save
 
-    async def step_ended(self, step: int, save: bool) -> None:
+    def step_ended(self, step: int) -> None:
         # Taken at every step, because a request to stop may come when the next batch is half drawn.
         self._step, self._controller = step, json.dumps(extra.controller_state(self._config))
+
+    async def tend(self, save: bool) -> None:
+        """Reports a background save that has failed, and starts a new one if asked."""
         if self._writing and self._writing.done():
             await self._wait()
         if save:
@@ -59,13 +62,13 @@ class Checkpointer:
     async def _save(self) -> None:
         await self._wait()
         policy, step = self._policy, self._step
-        folder, contents = Folder(str(self._root)) / f"step_{step}", self._config.checkpoint.save_contents
+        folder, contents = self._root.afresh() / f"step_{step}", self._config.checkpoint.save_contents
         small = {name: (self._recorder.folder / name).read_bytes() for name in ("config.yaml", "metrics.jsonl")}
         if "extra" in contents:
             workers = await extra.workers_state(policy)
             small["extra.json"] = json.dumps({"controller": json.loads(self._controller), "workers": workers}).encode()
         try:
-            await asyncio.to_thread(self._root.remove, folder.name)  # what an interrupted save of this step left
+            await asyncio.to_thread(begin, self._root, folder.name)
             await call_all(policy.workers, _begin, policy.name, self._config.components.checkpoint, folder, contents)
         except (OSError, RunError) as error:
             raise self._failure(folder, error) from error
@@ -102,15 +105,16 @@ class Checkpointer:
             contents=list(contents),
             roles={policy.name: Role(policy.workers.size, policy.layouts[0].data_parallel_size, dtype, metadata)},
             data=self._extent.data,
+            base=policy.model.base_fingerprint,
             metrics={name: value for name, value in metrics.items() if math.isfinite(value)},
-            config=flat_settings(config),
+            config=flat_settings(config) | {"trainer.output_dir": str(self._recorder.folder.resolve())},
             versions=self._recorder.versions,
             files={path.removeprefix(f"{folder.path}/"): digest for path, digest in sorted(folder.written.items())},
         ).commit(folder)
 
     def _failure(self, folder: Folder, error: Exception) -> RunError:
         with suppress(Exception):
-            self._root.remove(folder.name)
+            discard(self._root, folder.name)
         return RunError(
             f"{folder} could not be saved. Earlier checkpoints are untouched: make room or restore access, "
             f"and run again to go on from the last one.\n{error}"
@@ -121,7 +125,7 @@ class Checkpointer:
 
 
 def _begin(namespace: Namespace, role: str, writer: CheckpointFormat, folder: Folder, contents: Sequence[str]) -> None:
-    folder = Folder(str(folder))
+    folder = folder.afresh()
     if "hf_model" in contents:
         write_weights(namespace[role], folder / "hf_model")
     tensors = [content for content in contents if content in ("model", "optimizer")]

@@ -14,12 +14,14 @@ from rlcore.config.recipe import Overrides, read_settings
 from rlcore.config.schema import GROUPS, SECTIONS, Components, Config
 from rlcore.errors import UsageError, suggest
 from rlcore.registry import Registry
+from rlcore.targets import forget_user_code
 
 log = logging.getLogger("rlcore")
 
 
 def compose(recipe: str | Path, overrides: Overrides = (), registry: Registry | None = None) -> Config:
     registry = registry or Registry()
+    forget_user_code()
     tree = read_settings(recipe, overrides)
     _refuse_unknown({key: tree[key] for key in tree if key not in SECTIONS and key not in GROUPS}, {})
     interpolate = functools.partial(_interpolate, tree)

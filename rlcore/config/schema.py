@@ -152,6 +152,10 @@ class TrainerConfig:
     keep_every: Whole = 0  # also keeps steps that are a multiple of this
     keep_best: bool = False  # also keeps the best by validation
 
+    def __post_init__(self) -> None:
+        if self.checkpoint_dir and "://" not in self.checkpoint_dir:  # config.yaml is also read from other folders
+            self.checkpoint_dir = str(Path(self.checkpoint_dir).expanduser().resolve())
+
 
 @dataclass
 class CheckpointConfig:

@@ -15,6 +15,7 @@ from rlcore.errors import UsageError, suggest
 
 _ANSWERS = ("reward_model.ground_truth", "ground_truth", "answer", "solution", "completion")
 _COMPLETIONS = ("completion", "response", "solution", "answer", "output")
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"human": "user", "gpt": "assistant"}
 _STORED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 # The braces of a LaTeX command, as in \boxed{answer}, are no placeholder.
 _PLACEHOLDER = re.compile(r"\{\{(?P<escaped>\w*)\}\}|\\[A-Za-z]+\{(?!\{)|\{(?P<column>[A-Za-z_][\w.]*)\}")
@@ -35,7 +36,7 @@ class Columns:
         """Whole conversations, or prompts with their completions."""
         prompt = _find_prompt(dataset, data, ("messages", *PROMPT_COLUMNS))
         if prompt.lower() == "messages" or (prompt == data.messages_key):
-            return cls(prompt, _find(dataset, "answer_key", data.answer_key, ()))
+            return cls(prompt, _find(dataset, "answer_key", data.answer_key, _COMPLETIONS[:1]))
         completion = _find(dataset, "answer_key", data.answer_key, _COMPLETIONS)
         if completion is None and isinstance(lookup(dataset.rows[0], prompt), str):
             raise UsageError(
@@ -92,6 +93,8 @@ def as_messages(value: Any, column: str) -> list[Message]:
         is_message = isinstance(message, Mapping) and isinstance(message.get("role"), str)
         if not is_message or not (isinstance(message.get("content"), str | list) or message.get("tool_calls")):
             raise ValueError(f"each message in {column} needs a role and a content, unlike {message!r:.80}")
+        if (role := _ROLES.get(message["role"].strip().lower(), message["role"])) != message["role"]:
+            raise ValueError(f"chat templates know the role {message['role']!r} in {column} as {role!r}")
         parts = message["content"] if isinstance(message.get("content"), list) else []
         if any(isinstance(part, Mapping) and part.get("type", "text") != "text" for part in parts):
             raise ValueError(f"a message in {column} has a part that is not text, which the model would not get")

@@ -64,6 +64,7 @@ class Ranks:
                 self._connections[connection.recv()] = connection
         send_user_code_by_value(cloudpickle)
         for rank, connection in self._connections.items():
+            connection.send(sys.path)
             connection.send_bytes(cloudpickle.dumps(self._device))
             _receive_in_background(connection, functools.partial(self._receive, rank))
         await self._own.join_group(store, 0, self.size, _is_one_machine())
@@ -111,6 +112,7 @@ async def follow() -> None:
         ("127.0.0.1" if _is_one_machine() else os.environ["MASTER_ADDR"], int(port)), authkey=key
     ) as connection:
         connection.send(rank)
+        sys.path += [path for path in connection.recv() if path not in sys.path]
         worker, messages = Worker(connection.recv()), asyncio.Queue[bytes]()
         _receive_in_background(connection, messages.put_nowait)
         await worker.join_group(store, rank, world_size(), _is_one_machine())

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rlcore.collectives import COLLECTIVE_TIMEOUT, keep_collectives_on_loopback
+from rlcore.collectives import COLLECTIVE_TIMEOUT, collectives_on_loopback
 from rlcore.contracts import Device, Namespace
 from rlcore.errors import RunError, UsageError
 
@@ -41,7 +41,7 @@ class Worker:
 
         def join(namespace: Namespace) -> None:
             if one_machine:
-                keep_collectives_on_loopback()
+                self._on_exit.enter_context(collectives_on_loopback())
             backend = self._device.collective_backend
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
             self._on_exit.callback(dist.destroy_process_group)

@@ -83,6 +83,7 @@ class _Worker:
 
 
 def _serve(descriptor: int, parent: int) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process, and the step must finish
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as incoming:
         connection.setblocking(True)

@@ -28,11 +28,11 @@ class EngineRole:
         self.name, self.config, self.model, self.workers = name, config, model, workers
         self.flops = Flops.of(model.config)
 
-    async def start(self, optim: OptimConfig | None) -> None:
+    async def start(self, optim: OptimConfig | None, beside_rollout: bool = False) -> None:
         config, device = self.config, self.config.components.device
         self.dtype = await compute_dtype(config, self.workers)
         self.peak_flops: float | None = await ask_device(config, self.workers, "peak_flops")
-        setup = EngineSetup(config.model, device, self.dtype, optim, config.trainer.seed)
+        setup = EngineSetup(config.model, device, self.dtype, optim, config.trainer.seed, beside_rollout)
         self.layouts: list[EngineLayout] = await call_all(
             self.workers, _start, self.name, config.components.engine, setup
         )

@@ -1,25 +1,26 @@
 """A run's way through its training rows."""
 
 import hashlib
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rlcore.config import Config
 from rlcore.contracts import Extent
-from rlcore.episodes import Prompt
+from rlcore.episodes import Ids, Prompt
 from rlcore.errors import UsageError
 
 
 class Drawing:
     """Batches run on across an epoch's end, so only the last one of a run can be short."""
 
-    def __init__(self, config: Config, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, config: Config, prompts: Sequence[Prompt], targets: Iterable[Ids] = ()) -> None:
         self._sampler, self._size, self._drawn = config.components.sampler, config.data.train_batch_size, 0
         trainer, digest = config.trainer, hashlib.sha256()
         self._limit = math.inf if trainer.total_steps else trainer.total_epochs * len(prompts)
-        for prompt in prompts:
-            digest.update(prompt.token_ids.tobytes())
+        for ids in itertools.chain((prompt.token_ids for prompt in prompts), targets):
+            digest.update(ids.tobytes())
         steps = (trainer.total_steps or math.ceil(self._limit / self._size)) if prompts else 0
         self.extent = Extent(steps, len(prompts), self._size, f"{len(prompts)} rows, hash {digest.hexdigest()[:12]}")
         if prompts:

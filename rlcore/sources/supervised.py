@@ -22,7 +22,8 @@ class SupervisedSource:
         self._train = load_demonstrations("train", config.data, model) if training else []
         self._val = load_demonstrations("val", config.data, model) if config.data.val_files is not None else []
         self._sampler = config.components.sampler
-        self._drawing = Drawing(config, [group.prompt for group in self._train])
+        texts = (t.token_ids for group in self._train for t in group.episodes[0].trajectories)
+        self._drawing = Drawing(config, [group.prompt for group in self._train], texts)
         return self._drawing.extent
 
     async def start(self, policy: EngineRole | None, workers: Mapping[str, Workers]) -> None:

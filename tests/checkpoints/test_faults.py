@@ -42,6 +42,7 @@ def test_save_interrupted_after_any_file_gives_way_to_the_previous_step(saved, t
         shutil.copytree(complete, tmp_path / "run")
         for file in files[count:]:
             (tmp_path / "run" / file.relative_to(complete)).unlink()
+        (tmp_path / "run" / last / "manifest.json.partial").touch()  # a save's first file
         caplog.clear()
         rlcore.run("sft", saved)
         assert "step_2 was interrupted" in caplog.text
@@ -65,7 +66,7 @@ def test_damaged_file_is_named_and_the_previous_step_is_used(saved, tmp_path, ca
     assert main(["inspect", str(tmp_path / "run/checkpoints/step_2")]) == 2
     assert name in capsys.readouterr().err
     rlcore.run("sft", saved)
-    assert f"step_2/{name}" in caplog.text or (name, damage) == ("manifest.json", Path.unlink)
+    assert f"step_2/{name}" in caplog.text
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 
 
@@ -157,3 +158,21 @@ def test_sigkill_at_random_moments(tmp_path):
     report = json.loads(output.splitlines()[-1])
     assert report["kills"] == 20
     assert report["inside a save"] >= 5
+
+
+@pytest.mark.parametrize("mode", ["auto", "disable"])
+def test_another_trainers_step_folder_is_never_removed(settings, tmp_path, mode):
+    (foreign := tmp_path / "theirs/step_500").mkdir(parents=True)
+    (foreign / "model.safetensors").write_text("precious")
+    with pytest.raises(rlcore.UsageError, match="step_500"):
+        rlcore.run(
+            "grpo", settings | {"trainer": {"checkpoint_dir": foreign.parent, "save_freq": 1, "resume_mode": mode}}
+        )
+    assert (foreign / "model.safetensors").exists()
+
+
+def test_retention_removes_a_link_and_not_its_target(saved, tmp_path):
+    (tmp_path / "next/checkpoints").mkdir(parents=True)
+    (tmp_path / "next/checkpoints/step_2").symlink_to(tmp_path / "run/checkpoints/step_2")
+    rlcore.run("sft", saved | {"trainer.output_dir": tmp_path / "next", "trainer.max_ckpt_to_keep": 1})
+    assert (steps(tmp_path / "run"), steps(tmp_path / "next")) == ([1, 2], [3])

@@ -9,6 +9,8 @@ import scenarios
 from runs import lines, outcome, run_all, weights
 
 import rlcore
+from rlcore.cli import main
+from rlcore.testing import tiny_model
 
 STATEFUL = {"loss": f"{scenarios.PARTS}:Noisy", "advantage": f"{scenarios.PARTS}:Annealed", "sampler": "curriculum"}
 KINDS = {
@@ -130,7 +132,8 @@ def test_weights_alone_start_a_new_run(settings, tmp_path, content):
 
 def test_finished_run_can_be_extended_and_keeps_its_earlier_model(settings, tmp_path):
     first = weights(rlcore.run("grpo", settings | {"trainer.save_freq": 5}).model_path)
-    assert weights(rlcore.run("grpo", settings).model_path) == first
+    assert weights(rlcore.run("grpo", settings | {"optim.lr": 0.5}).model_path) == first
+    assert "lr: 0.001" in (tmp_path / "run/config.yaml").read_text()
     rlcore.run("grpo", settings | {"trainer.total_steps": 3})
     rlcore.run("grpo", settings | {"trainer.total_steps": 3, "trainer.output_dir": tmp_path / "whole"})
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
@@ -151,3 +154,36 @@ def test_two_runs_cannot_share_a_folder(settings):
         return [1] * len(completions)
 
     assert rlcore.run("grpo", settings | {"reward.function": second_run}).metrics[0]["reward/failed"] == 0
+
+
+def test_reward_that_fails_in_validation_saves_the_step_that_was_trained(settings, tmp_path):
+    reward, settings = settings["reward.function"], settings | {"trainer.total_steps": 3}
+    validation = {"data.val_files": [{"question": "?"}], "trainer.test_freq": 2, "trainer.val_before_train": False}
+
+    def down_in_validation(completion_ids, answer=None):
+        return reward(completion_ids) if answer else 1 / 0
+
+    with pytest.raises(rlcore.RunError, match="ZeroDivisionError"):
+        rlcore.run("grpo", settings | validation | {"reward.function": down_in_validation})
+    rlcore.run("grpo", settings)
+    whole = rlcore.run("grpo", settings | {"trainer.output_dir": tmp_path / "whole"})
+    assert weights(tmp_path / "run/model") == weights(whole.model_path)
+
+
+def test_another_runs_checkpoint_dir_is_not_taken_over(settings, tmp_path):
+    settings |= {"trainer.checkpoint_dir": tmp_path / "apart", "trainer.save_freq": 1}
+    rlcore.run("grpo", settings)
+    with pytest.raises(rlcore.UsageError, match="belongs to the run in"):
+        rlcore.run("grpo", settings | {"trainer.output_dir": tmp_path / "other"})
+
+
+def test_other_targets_and_another_base_under_an_adapter_are_noticed(tmp_path):
+    settings, rows = scenarios.sft(tmp_path) | {"model.lora_rank": 2}, tmp_path / "rows.jsonl"
+    rlcore.run("sft", settings | {"trainer.stop_after_step": 1})
+    rows.write_text(rows.read_text().replace('"}]}', '!"}]}'))
+    with pytest.raises(rlcore.UsageError, match="training data"):
+        rlcore.run("sft", settings)
+    tiny_model(tmp_path / "base", seed=1)
+    with pytest.raises(rlcore.UsageError, match="trained on other weights"):
+        rlcore.run("sft", settings)
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--merge"]) == 2

@@ -4,6 +4,7 @@ import pytest
 
 from rlcore import UsageError
 from rlcore.cli import main
+from rlcore.compatibility import check_combination
 from rlcore.config import OptimConfig, compose
 from rlcore.config.recipe import write_recipe
 from rlcore.recipes import shipped_recipes
@@ -111,3 +112,15 @@ def test_stop_strings_on_the_command_line():
     assert configure("rollout.stop=</a>").rollout.stop == ["</a>"]
     with pytest.raises(UsageError, match="Quote its items"):
         configure("rollout.stop=[</a>]")
+
+
+def test_each_run_imports_its_own_files_neighbours(tmp_path):
+    for value in (1, 2):
+        (folder := tmp_path / str(value)).mkdir()
+        (folder / "neighbour.py").write_text(f"VALUE = {value}")
+        (folder / "loss.py").write_text("import neighbour\nclass Loss:\n    value = neighbour.VALUE")
+        assert configure(f"loss={folder}/loss.py:Loss").components.loss.value == value
+
+
+def test_controller_needs_no_gpu_to_choose_one():
+    assert check_combination(configure("device=cuda"), training=True) is None

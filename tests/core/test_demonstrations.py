@@ -16,7 +16,7 @@ REASONING = """{%- set state = namespace(last=0) %}
 {%- if tools %}{{ tools | tojson }}{% endif %}
 {%- for m in messages %}[{{ m.role }}]
 {%- if m.role == 'assistant' and loop.index0 > state.last %}<think>{{ m.reasoning_content or '' }}</think>{% endif %}
-{{- m.content }}{% for c in m.tool_calls or [] %}<call>{{ c.function.arguments | tojson }}{% endfor %}</s>{{ '\n' }}
+{{- m.content }}{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}{% endfor %}</s>{{ '\n' }}
 {%- endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"""
 
 
@@ -79,7 +79,7 @@ def test_tool_calls_are_trained_and_tool_output_is_not(marked, arguments):
     call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
     messages = [*turns("Q", None, tool_calls=[call]), {"role": "tool", "content": "2"}, turns("", "A")[1]]
     assert marked({"messages": messages, "tools": [{"name": "f"}]}, chat_template=REASONING) == [
-        '[{"name": "f"}][user]Q</s>\n[assistant]«<think></think><call>{"x": 1}</s>»\n'
+        '[{"name": "f"}][user]Q</s>\n[assistant]«<think></think><call>{"name": "f", "arguments": {"x": 1}}</s>»\n'
         "[tool]2</s>\n[assistant]«<think></think>A</s>»\n"
     ]
 
@@ -118,3 +118,23 @@ def test_truncation(marked, side, text):
 def test_rows_that_cannot_be_trained_on_are_refused(marked, row, settings, words):
     with pytest.raises(UsageError, match=words):
         marked(row, **settings)
+
+
+def test_turn_that_ends_with_the_next_ones_opening_token_is_taught_to_stop(marked):
+    template = "{% for m in messages %}{{ '</s>' if m.role == 'user' else '>' }}{{ m.content }}{% endfor %}"
+    template += "{{ '>' if add_generation_prompt }}"
+    assert marked({"messages": turns("Q", "A", "R", "B")}, chat_template=template) == ["</s>Q>«A</s>»R>«B</s>»"]
+
+
+def test_what_a_template_drops_does_not_pass_silently(marked, caplog):
+    marked({"messages": turns("Q", "A", reasoning_content="because")})
+    assert "drops part of an assistant turn" in caplog.text
+    with pytest.raises(UsageError, match="does not render the tool calls of message 2"):
+        marked({"messages": turns("Q", "", tool_calls=[{"function": {"name": "search", "arguments": {}}}])})
+    with pytest.raises(UsageError, match="know the role 'human'"):
+        marked({"messages": [{"role": "human", "content": "Q"}, turns("", "A")[1]]})
+
+
+def test_turn_of_weight_zero_is_only_context(marked):
+    (text,) = marked({"messages": turns("Q", "A", weight=0) + turns("R", "B")})
+    assert text.count("«") == 1

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from tensordict import TensorDict
 
 from rlcore import UsageError
-from rlcore.collectives import keep_collectives_on_loopback
+from rlcore.collectives import collectives_on_loopback
 from rlcore.config import Count
 from rlcore.contracts import Bucket, EngineLayout, EngineSetup, EngineState, Metrics, supports
 from rlcore.objective import Objective
@@ -57,7 +57,7 @@ class FsdpEngine:
             probe(transformer, quiet=rank > 0)
             self._check_ulysses()
             if not dist.is_initialized():  # FSDP does the offloading, and needs a group even of one
-                keep_collectives_on_loopback()
+                self._on_close.enter_context(collectives_on_loopback())
                 dist.init_process_group(device.collective_backend, store=dist.HashStore(), rank=0, world_size=1)
                 self._on_close.callback(dist.destroy_process_group)
             self._weights = ShardedWeights(loader, transformer, self.fsdp_size or world, self.param_offload)
@@ -73,6 +73,8 @@ class FsdpEngine:
         self._scorer = Scorer(transformer, flex, compiled, self.activation_checkpointing, ulysses, self._weights.most)
         gradients = sum(master.nbytes for master in self._weights.trained.values()) // (self.fsdp_size or world)
         free = device.memory()[0] - (0 if self.param_offload else gradients * (3 if self.optimizer_offload else 1))
+        if self.is_sharded and setup.beside_rollout:  # which may keep a whole copy of the weights
+            free -= sum(parameter.numel() for parameter in loader.model.parameters()) * setup.dtype.itemsize
         budget = token_budget(transformer, free, self.activation_checkpointing or not setup.optim)
         return EngineLayout(budget * split, transformer.packs, world // split, rank // split)
 

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from rlcore import UsageError
 from rlcore.config import ModelConfig
 from rlcore.storage import Folder
-from rlcore.tensor_files import StoredTensor, model_folder, read_model, slabs
+from rlcore.tensor_files import WEIGHT_FILES, StoredTensor, model_folder, read_model, slabs
 from rlcore.weights import assemble
 from rlcore_fsdp import lora
 from rlcore_fsdp.names import FileNames, stored_tensors
@@ -69,7 +69,7 @@ def _open(settings: ModelConfig) -> tuple[Any, Mapping[str, StoredTensor]]:
         if getattr(config, "quantization_config", None):
             raise UsageError(f"model.path: {settings.path} is quantised and cannot be trained. Use its full weights.")
         with suppress(Exception):  # whatever stands in the way, from_pretrained deals with it or names it
-            files = read_model(Folder(model_folder(settings.path, "model*.safetensors", "*.safetensors.index.json")))
+            files = read_model(Folder(model_folder(settings.path, *WEIGHT_FILES)))
             with register_module_parameter_registration_hook(_on_meta):
                 model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **trust)
             if _are_its_own(files, model):
