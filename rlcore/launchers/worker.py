@@ -19,6 +19,7 @@ from rlcore.errors import RunError, UsageError
 class Worker:
     def __init__(self, device: Device) -> None:
         self._device, self._on_exit = device, AsyncExitStack()
+        device.activate()  # for the event loop's thread too, which would otherwise open the first GPU
         self._namespace: Namespace = {"on_exit": self._on_exit}
         self._compute = ThreadPoolExecutor(1, "rlcore-compute", initializer=device.activate)
 
