@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # a stray call would start a Ray that is not kept on loopback
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
 

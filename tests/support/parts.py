@@ -29,7 +29,7 @@ class Spy(FsdpEngine):
         if not (note := report.with_suffix(f".{rank}.json")).exists():
             shards = [getattr(t, "_local_tensor", t) for t in self.state().model.values()]
             facts = {"elements": sum(shard.numel() for shard in shards)}
-            if ray := sys.modules.get("ray"):
+            if (ray := sys.modules.get("ray")) and ray.is_initialized():
                 facts["node"] = ray.get_runtime_context().get_node_id()
             note.write_text(json.dumps(facts | {"environment": os.environ.get("SET_AFTER_THE_CLUSTER_STARTED")}))
             if rank == 0:
