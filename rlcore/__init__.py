@@ -8,16 +8,30 @@ from rlcore.hookspecs import Component, hookimpl
 
 if TYPE_CHECKING:
     from rlcore.api import Result, evaluate, run
-    from rlcore.episodes import Episode, Generation, Group, Prompt, Request, Sampling, Score, Trajectory
+    from rlcore.conversation import Conversation
+    from rlcore.episodes import (
+        Episode,
+        Generation,
+        Group,
+        Media,
+        Prompt,
+        Request,
+        Sampling,
+        Score,
+        ToolResult,
+        Trajectory,
+    )
     from rlcore.objective import Scored, Tokens
     from rlcore.policy import Policy
 
 __version__ = "0.1.0"
 __all__ = [
     "Component",
+    "Conversation",
     "Episode",
     "Generation",
     "Group",
+    "Media",
     "Policy",
     "Prompt",
     "Request",
@@ -27,6 +41,7 @@ __all__ = [
     "Score",
     "Scored",
     "Tokens",
+    "ToolResult",
     "Trajectory",
     "UsageError",
     "evaluate",
@@ -38,7 +53,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `import rlcore` does not pay for torch.
     if name in __all__:
-        for module in ("episodes", "policy", "objective", "api"):
+        for module in ("episodes", "policy", "conversation", "objective", "api"):
             if name in (names := vars(import_module(f"rlcore.{module}"))):
                 return names[name]
     raise AttributeError(f"module 'rlcore' has no attribute {name!r}")

@@ -6,6 +6,7 @@ sequences  length, trained (a count), temperature, weight (of each of its tokens
 tokens     ids, trained (a mask), and under routing replay, experts: [layers, top-k] a token, -1 for any
 trained    what is known of each trained token: advantages, sampler_logprobs, kept (a count), ...
 kept       ids: those that top-k and top-p kept, token after token; absent if sampling kept all
+media      no tensor: `media_of` gives each sequence's images and videos
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlcore.episodes import Group, Ids, Trajectory
+from rlcore.episodes import Group, Ids, Media, Trajectory
 from rlcore.errors import RunError
 
 
@@ -36,17 +37,22 @@ class Row:
     advantage: float = 0.0  # of every token, unless a column has their own
     weight: float = 0.0
     experts: np.ndarray | None = None  # [tokens, layers, top-k], to replay
+    media: tuple[Media, ...] = ()
+    overlap: int = 0  # leading tokens common to it and the row before, if that is of the same episode
 
 
 def rows_of(groups: Sequence[Group], with_experts: bool = False) -> list[Row]:
     episodes = [(index, group, episode) for index, group in enumerate(groups) for episode in group.episodes]
-    rows, trajectories = [], []
+    rows, trajectories = list[Row](), list[Trajectory]()
     for number, (index, group, episode) in enumerate(episodes):
         for t in episode.trajectories:
             if not len(t) or t.trained[0]:
                 raise RunError("A trajectory must begin with an untrained token, since nothing predicts the first.")
             count, prefix = int(np.count_nonzero(t.trained)), _prefix(group, t)
             rows.append(Row(t.token_ids, t.trained, count, prefix, index, number, group.temperature, t.kept_ids))
+            rows[-1].media = t.media
+            if len(rows) > 1 and rows[-2].episode == number:
+                rows[-1].overlap = _overlap(trajectories[-1], t)
             trajectories.append(t)
     _covers([len(t.kept_ids) for t in trajectories], rows, "kept ids")
     if _covers([len(t.logprobs) for t in trajectories], rows, "log-probabilities"):
@@ -102,7 +108,13 @@ def collate(rows: Sequence[Row]) -> TensorDict:
     if kept := [ids for row in rows for ids in row.kept_ids]:
         batch["trained", "kept"] = torch.tensor([len(ids) for ids in kept])
         batch["kept"] = TensorDict({"ids": _join(kept, np.int32)}, [sum(map(len, kept))])
+    if any(row.media for row in rows):
+        batch.set_non_tensor("media", tuple(row.media for row in rows))
     return batch
+
+
+def media_of(batch: TensorDict) -> tuple[tuple[Media, ...], ...]:
+    return batch.get_non_tensor("media", None) or ((),) * len(batch["sequences"])
 
 
 def per_token(batch: TensorDict, values: Tensor) -> Tensor:
@@ -122,7 +134,15 @@ def _join(arrays: list[np.ndarray], dtype: type) -> Tensor:
 
 def _prefix(group: Group, trajectory: Trajectory) -> int:
     prompt = group.prompt.token_ids
-    return len(prompt) if np.array_equal(trajectory.token_ids[: len(prompt)], prompt) else 0
+    media = group.prompt.media
+    is_shared = np.array_equal(trajectory.token_ids[: len(prompt)], prompt) and trajectory.media[: len(media)] == media
+    return len(prompt) if is_shared else 0
+
+
+def _overlap(one: Trajectory, other: Trajectory) -> int:
+    size = min(len(one), len(other))
+    common = int(np.append(one.token_ids[:size] != other.token_ids[:size], True).argmax())
+    return min([common, *(each.start for each in set(one.media) ^ set(other.media))])
 
 
 def _covers(present: list[int], rows: list[Row], what: str) -> bool:

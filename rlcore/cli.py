@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     sub = commands.add_parser("plugins", help="list the installed plugins and their components")
     sub.add_argument("--json", action="store_true", help="print JSON")
     sub.set_defaults(command=_plugins)
+    commands.add_parser("doctor", help="check the installation and the devices").set_defaults(command=_doctor)
     sub = commands.add_parser("inspect", help="show what a checkpoint holds, and verify it")
     sub.add_argument("source", metavar="CHECKPOINT_OR_RUN")
     sub.set_defaults(command=_inspect)
@@ -62,6 +63,12 @@ def _run(args: argparse.Namespace) -> None:
 def _eval(args: argparse.Namespace) -> None:
     if folder := rlcore.evaluate(args.recipe, args.overrides).output_dir:
         print(f"The metrics and samples are in {folder}")
+
+
+def _doctor(args: argparse.Namespace) -> None:
+    from rlcore.doctor import doctor
+
+    doctor()
 
 
 def _inspect(args: argparse.Namespace) -> None:

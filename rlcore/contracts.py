@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tensordict import TensorDict
 
     from rlcore.config import Config, ModelConfig, OptimConfig
-    from rlcore.episodes import Episode, Generation, Group, Prompt, Request, Score
+    from rlcore.episodes import Episode, Generation, Group, Prompt, Request, Score, ToolResult
     from rlcore.model import Model
     from rlcore.objective import Objective, Scored, Tokens
     from rlcore.policy import Policy
@@ -66,7 +66,33 @@ class Advantage(Protocol):
 
 
 class Agent(Protocol):
-    async def __call__(self, prompt: Prompt, policy: Policy) -> Episode: ...
+    """Supports "lifecycle" if it has `prepare(config, model)`, called before the data is read, and `async close()`.
+
+    With "framing", its `frame(row, messages, tools)` returns the messages and tool schemas that a row's prompt is
+    rendered from, or raises ValueError. With "turn_rewards", its episodes need no reward.function.
+    """
+
+    async def __call__(self, prompt: Prompt, policy: Policy) -> Episode:
+        """Many calls run at once, on one event loop. An exception fails that episode, which is then left out."""
+
+
+class Tool(Protocol):
+    """One function or several that a model can call. The `kwargs` are from a row's `tools_kwargs`."""
+
+    async def schemas(self) -> list[dict[str, Any]]:
+        """In OpenAI's form. Asked once, on an event loop that ends before the first episode."""
+
+    async def create(self, **kwargs: Any) -> Any:
+        """An episode's state, before its first call."""
+
+    async def execute(self, state: Any, name: str, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:
+        """The model is told of an exception, and goes on."""
+
+    async def release(self, state: Any, **kwargs: Any) -> float | None:
+        """However the episode ends. May return a last reward."""
+
+    async def close(self) -> None:
+        """Frees what episodes have shared."""
 
 
 class RewardManager(Protocol):
@@ -91,7 +117,7 @@ class Sampler(Protocol):
         """The indices of the next `count` prompts."""
 
     def observe(self, groups: Sequence[Group]) -> None:
-        """Sees the scored groups of a draw."""
+        """Sees the scored groups of a draw. Under algorithm.max_staleness, later draws may come first."""
 
     def state(self) -> Any: ...
 
@@ -108,7 +134,13 @@ class Logger(Protocol):
 
 
 class Device(Protocol):
-    """May support "compile", "flex_attention", "grouped_mm", "triton" and "cuda_graphs"."""
+    """May support "compile", "flex_attention", "grouped_mm", "triton" and "cuda_graphs".
+
+    With "fused_ops", its `fused_ops()` returns an rlcore.fused_ops.FusedOps. With "backends", it has
+    `prepare_backend(package)`, which comes before an engine imports that library, and `server_settings(package)`,
+    which returns flags and environment variables for its servers. With "diagnosis", `missing()` returns a sentence
+    for each thing that this machine lacks.
+    """
 
     @staticmethod
     def available() -> bool: ...
@@ -189,6 +221,8 @@ class Engine(Protocol):
     With "values", it can have a value head: `score.weight` [1, hidden] and `score.bias` [1], which are zeros
     where the model's files lack them. Its only output is then "values", from the state before each trained token.
 
+    With "media", it takes the models that rlcore.vision.takes_media, and micro-batches with their images and videos.
+
     With "routing_replay", it sends tokens to the "experts" that a micro-batch names, weighted by its own router.
     Its `forward_with_experts` returns, for each micro-batch, what `forward` does and the "experts" that it chose.
 
@@ -249,12 +283,14 @@ class RolloutSetup:
     is_restart: bool = False
     folder: Path | None = None  # which every machine sees, for logs and weights
     traces: Path | None = None  # likewise, if some steps are profiled
+    overlaps: bool = False  # it generates while its devices train, and so never sleeps
 
 
 class Rollout(Protocol):
     """Tokens in, tokens out. Supports "kept_ids" and "experts" if it can return them, and "lora" if it takes adapters.
 
-    With "top_p_of_all", its top-p is a share of all probability, and not of what top-k has left.
+    With "media", it takes requests with images and videos. With "top_p_of_all", its top-p is a share of all
+    probability, and not of what top-k has left.
 
     One that runs in servers of its own subclasses rlcore.servers.ServerRollout, and is then restarted if it fails.
     One that sizes itself by free memory may have `state` and `restore`, so that a resumed run gets the same size.
@@ -346,6 +382,10 @@ class Source(Protocol):
     It supports "demonstrations" if its episodes are to be imitated, and "preferences" if they are given in ranked
     groups. Both are validated by their loss. It supports "off_policy" if other weights may have sampled them, and
     "greedy" if it can give groups that episode. With "metrics", it has `metrics()`, of its work since the last call.
+
+    With "staleness", it heeds algorithm.max_staleness, and `validate` may then run beside the next step. With "files",
+    `files()` returns a function that gives, later and on another thread, more of its present state as {name: bytes}.
+    `restore` then gets those after the state.
     """
 
     def prepare(self, config: Config, model: Model, training: bool) -> Extent:

@@ -1,6 +1,7 @@
 """The data of a run, from a prompt to a scored group. Tokens are the truth: text is only ever derived."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +10,23 @@ from numpy.typing import ArrayLike, NDArray
 Ids = NDArray[np.int32]
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An image or a video, still encoded, and the tokens that stand for it. rlcore.vision gives its tensors."""
+
+    kind: Literal["image", "video"]
+    files: tuple[bytes | str, ...] = field(repr=False)  # contents or paths; several are a video's frames
+    key: str  # a digest of the contents
+    size: tuple[int, int, int]  # frames, height and width, before the processor
+    start: int = 0  # of its tokens in a sequence, those that frame or divide it included
+    length: int = 0
+    patches: int = 0  # that the encoder computes
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
 
 
 @dataclass(slots=True)
@@ -24,6 +42,9 @@ class Prompt:
     data_source: str = ""
     dataset: int = 0  # which entry of data.train_files it is from
     weight: float | None = None  # that entry's, in a weighted mixture
+    media: tuple[Media, ...] = ()
+    tools: Any = None  # the schemas that the chat template rendered
+    agent: str | None = None  # the one that its row chose
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +68,7 @@ class Request:
     token_ids: Ids
     sampling: Sampling
     seed: int  # from 0 to 2**63 - 1
+    media: tuple[Media, ...] = ()
 
 
 @dataclass(slots=True)
@@ -64,8 +86,13 @@ class Generation:
 class Trajectory:
     """One context as the model saw it. `logprobs`, `versions` and `kept_ids` cover its trained tokens."""
 
-    def __init__(self, token_ids: ArrayLike) -> None:
+    # Defaults, for subclasses and stored objects that set neither.
+    media: tuple[Media, ...] = ()
+    turn_rewards: tuple[tuple[int, float], ...] = ()  # each with the number of trained tokens before it
+
+    def __init__(self, token_ids: ArrayLike, media: Sequence[Media] = ()) -> None:
         self.token_ids: Ids = np.asarray(token_ids, np.int32)
+        self.media = tuple(media)
         self.trained = np.zeros(len(self.token_ids), bool)
         self.logprobs = np.zeros(0, np.float32)
         self.versions = np.zeros(0, np.int32)
@@ -75,8 +102,9 @@ class Trajectory:
     def __len__(self) -> int:
         return len(self.token_ids)
 
-    def add_tokens(self, token_ids: ArrayLike, trained: bool = False) -> None:
-        """Appends tokens that the model did not sample, such as a tool's output."""
+    def add_tokens(self, token_ids: ArrayLike, trained: bool = False, media: Sequence[Media] = ()) -> None:
+        """Appends tokens that the model did not sample, such as a tool's output. `media` are placed within them."""
+        self.media += tuple(replace(each, start=len(self) + each.start) for each in media)
         added = np.asarray(token_ids, np.int32)
         self.token_ids = np.concatenate([self.token_ids, added])
         self.trained = np.concatenate([self.trained, np.full(len(added), trained)])
@@ -89,6 +117,10 @@ class Trajectory:
         if (experts := generation.experts) is not None:  # earlier tokens keep those that they were sampled with
             known = experts[:0] if self.experts is None else self.experts
             self.experts = np.concatenate([known, experts[len(known) :]])
+
+    def add_reward(self, reward: float) -> None:
+        """For the turn that was sampled last. An episode's turn rewards are a part of its reward, named "turns"."""
+        self.turn_rewards += ((int(self.trained.sum()), float(reward)),)
 
 
 @dataclass(slots=True)
@@ -107,6 +139,8 @@ class Episode:
     response: str = ""  # the text that rewards judge
     finish_reason: FinishReason = "stop"
     score: Score = field(default_factory=lambda: Score(None))
+    messages: list[Message] | None = None  # the whole chat, for people to read
+    metrics: dict[str, float] = field(default_factory=dict)  # logged as agent/NAME, by their means
 
 
 @dataclass(slots=True)
@@ -119,3 +153,11 @@ class Group:
     temperature: float = 1.0  # at which it was sampled
     greedy: Episode | None = None  # scored and never trained on, for an advantage that needs it
     dropped: bool = False  # by algorithm.filter_groups: reported, and not trained on
+    occurrence: int = 0  # which of the run's drawn prompts it is
+
+
+@dataclass(slots=True)
+class ToolResult:
+    text: str = ""
+    images: list[Any] = field(default_factory=list)  # PIL images, or the contents or paths of files
+    reward: float | None = None  # for the turn that called

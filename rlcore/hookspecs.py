@@ -64,6 +64,11 @@ def rlcore_agents() -> list[Component] | None:
 
 
 @hookspec
+def rlcore_tools() -> list[Component] | None:
+    """Tools, which an agent offers to the model."""
+
+
+@hookspec
 def rlcore_sources() -> list[Component] | None:
     """Sources, which give the loop its groups."""
 

@@ -1,6 +1,7 @@
 """All that a run knows of its model without loading a weight."""
 
 import copy
+import logging
 import re
 import shutil
 from contextlib import suppress
@@ -10,13 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from rlcore.adapters import lora_config
 from rlcore.config import ModelConfig
 from rlcore.errors import UsageError
 from rlcore.storage import Folder
 from rlcore.tensor_files import WEIGHT_FILES, fingerprint, model_folder, read_model
+from rlcore.vision import Vision, auto_class, takes_media
+
+log = logging.getLogger("rlcore")
 
 _UNSTATED_CONTEXT = 32768  # for architectures without a limit of their own
 
@@ -50,6 +54,8 @@ class Model:
             raise UsageError(f"model.path: {path} cannot be opened. {remedy}\n{error}") from error
         if len(model.tokenizer) <= len(model.tokenizer.all_special_ids):
             raise UsageError(f"model.path: {path} holds no tokenizer. Save the model's tokenizer there.")
+        if takes_media(config):
+            model.tokenizer.chat_template = model.vision.processor.chat_template or model.tokenizer.chat_template
         with suppress(OSError):
             model.generation_config = GenerationConfig.from_pretrained(path)
         return model
@@ -64,6 +70,10 @@ class Model:
         holders = (self.tokenizer, self.generation_config, self.config.get_text_config())
         stated = [getattr(holder, "eos_token_id", None) for holder in holders]
         return {i for ids in stated for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
+
+    @cached_property
+    def vision(self) -> Vision:
+        return Vision(self.settings, self.config)
 
     @cached_property
     def base_fingerprint(self) -> str:
@@ -81,16 +91,21 @@ class Model:
     @cached_property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the tensors in its files that the model is known to use, tied ones once."""
-        with suppress(Exception):
+        try:
             files, shell = read_model(Folder(model_folder(self.settings.path, *WEIGHT_FILES))), self._shell()
             used, modules = shell.state_dict().keys() - shell.all_tied_weights_keys, dict(shell.named_modules())
             experts = {name for name in files if ".experts." in name and name.partition(".experts.")[0] in modules}
             return {name: tensor.shape for name, tensor in files.items() if name in used or name in experts}
-        return {}
+        except Exception as error:
+            log.warning("A sync is not checked for missing tensors, since the model's files are unusual: %s", error)
+            return {}
 
     def save_metadata(self, folder: Path, dtype: torch.dtype) -> None:
         """Writes every file of a model folder but the weights."""
         self.config.dtype = dtype
+        if takes_media(self.config):
+            self.vision.processor.chat_template = self.tokenizer.chat_template
+            self.vision.processor.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         self.save_config(folder)
 
@@ -113,4 +128,4 @@ class Model:
 
     def _shell(self) -> Any:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(self.config, trust_remote_code=self.settings.trust_remote_code)
+            return auto_class(self.config).from_config(self.config, trust_remote_code=self.settings.trust_remote_code)

@@ -22,6 +22,7 @@ HOOKS = {
     "reward": "rlcore_reward_managers",
     "checkpoint": "rlcore_checkpoint_formats",
     "agent": "rlcore_agents",
+    "tool": "rlcore_tools",
     "source": "rlcore_sources",
     "sampler": "rlcore_samplers",
     "launcher": "rlcore_launchers",

@@ -1,6 +1,6 @@
 """A run's settings: a recipe and overrides, checked against dataclasses."""
 
-from rlcore.config.compose import compose
+from rlcore.config.compose import build_component, compose
 from rlcore.config.options import Count, Fraction, NonNegative, Positive, Text, Whole
 from rlcore.config.schema import Config, DataConfig, ModelConfig, OptimConfig
 
@@ -15,5 +15,6 @@ __all__ = [
     "Positive",
     "Text",
     "Whole",
+    "build_component",
     "compose",
 ]

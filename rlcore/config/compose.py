@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,17 @@ def compose(recipe: str | Path, overrides: Overrides = (), registry: Registry | 
     for role in ROLES:
         config_of(config, role)  # which refuses a wrong key of a role that this run does not use, too
     return config
+
+
+def build_component(kind: str, name: str, options: Mapping[str, Any], section: str) -> Any:
+    """One that another component uses. Errors name the options as keys of `section`."""
+    try:
+        cls = Registry().load(kind, name)
+    except UsageError as error:
+        raise UsageError(f"{section}: {error}") from error
+    for unknown in sorted(set(options) - set(option_names(cls))):
+        raise UsageError(f"Unknown key {section}.{unknown}. {suggest(unknown, option_names(cls))}")
+    return build(cls, options, section, lambda text, _: text)
 
 
 def _choose(registry: Registry, group: str, choice: Any) -> tuple[str, type]:

@@ -28,6 +28,11 @@ class ModelConfig:
     lora_rank: Whole = 0  # 0 trains all weights
     lora_alpha: Positive = 32.0  # an adapter's output is scaled by alpha / rank
     lora_targets: list[str] = field(default_factory=list)  # names of linear layers; all but the output's if empty
+    freeze_vision: bool = False  # the encoder of images, and its projection into the text's space
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)  # for transformers' processor, such as max_pixels
+    max_image_pixels: Count = 50_000_000  # of a file, before the processor shrinks it; a larger one is refused
+    video_fps: Positive = 2.0  # frames taken from a second of a video file, and the rate of a list of frames
+    max_video_frames: Count = 32  # taken from a file, evenly spread
 
     @property
     def location(self) -> str:
@@ -50,6 +55,8 @@ class DataConfig:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     max_prompt_length: Count | None = None  # tokens
     truncation: Literal["drop", "error", "left", "right"] = "drop"
+    agent_key: str | None = "agent_name"  # the column in which a row may name its agent
+    agents: dict[str, Any] = field(default_factory=dict)  # for those names: {name: a component, option: value, ...}
 
 
 @dataclass
@@ -118,6 +125,7 @@ class AlgorithmConfig:
     routing_replay: Literal["rollout", "trainer"] | None = None  # whose choice of experts every update repeats
     filter_groups: str | None = None  # "reward" or a part's name: groups in which it is all equal are replaced
     max_refills: Whole = 10  # further draws a step, for filter_groups
+    max_staleness: Whole = 0  # steps by which sampling may run ahead of training; 0 is synchronous
 
     def __post_init__(self) -> None:
         if not self.kl_coef and self.kl_target:
@@ -199,6 +207,8 @@ class TrainerConfig:
     max_ckpt_to_keep: Count | None = None  # of the newest; all if unset
     keep_every: Whole = 0  # also keeps steps that are a multiple of this
     keep_best: bool = False  # also keeps the best by validation
+    max_restarts: Whole = 0  # from the last checkpoint, when one of Ray's workers dies
+    stall_timeout_s: Positive | None = None  # without any progress; unset is never, or an hour under max_staleness
 
     def __post_init__(self) -> None:
         if self.checkpoint_dir and "://" not in self.checkpoint_dir:  # config.yaml is also read from other folders

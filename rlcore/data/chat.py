@@ -1,18 +1,26 @@
 """Turns text and messages into tokens, alike for every kind of run."""
 
+import re
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlcore.config import DataConfig
-from rlcore.episodes import Message
+from rlcore.episodes import Ids, Media, Message
 from rlcore.errors import UsageError
+from rlcore.vision import Vision, takes_media
+
+_BREAK = "\ufdd0"  # a noncharacter, at which text is tokenised apart
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, data: DataConfig) -> None:
-        self.tokenizer, self.data = tokenizer, data
+    def __init__(self, tokenizer: Any, data: DataConfig, vision: Vision | None = None) -> None:
+        self.tokenizer, self.data, self.vision = tokenizer, data, vision
+        self.takes_media = bool(vision and takes_media(vision.config))
+        self._patterns: dict[tuple[int, ...], re.Pattern[str]] = {}
         if data.chat_template:
             tokenizer.chat_template = _template(data.chat_template)  # so the trained model is saved with it
         bos = tokenizer.bos_token_id
@@ -34,6 +42,8 @@ class Chat:
             )
         try:
             options = self.data.chat_template_kwargs | options
+            if self.takes_media:  # many of their templates drop a content that is no list of parts
+                messages = [m | {"content": _as_parts(m.get("content"))} for m in messages]
             return self.tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **options)
         except Exception as error:
             raise ValueError(f"the chat template fails on it with {type(error).__name__}: {error}") from error
@@ -54,9 +64,62 @@ class Chat:
             results.append((bos + ids, np.array([(0, 0)] * len(bos) + spans).reshape(-1, 2)))
         return results
 
+    def expand(self, ids: list[int], media: Sequence[Media]) -> tuple[Ids, tuple[Media, ...], Any]:
+        """As Vision.expand, for any model."""
+        if self.vision and self.takes_media:
+            return self.vision.expand(ids, media)
+        return np.array(ids, np.int32), (), slice(None)
+
+    def pattern_of(self, ids: tuple[int, ...]) -> re.Pattern[str]:
+        """Matches those of them that are added tokens, and so tokenised whole."""
+        if ids not in self._patterns:
+            added = [token.content for index, token in self.tokenizer.added_tokens_decoder.items() if index in ids]
+            self._patterns[ids] = re.compile("|".join(map(re.escape, sorted(added, key=len)[::-1])) or "(?!)")
+        return self._patterns[ids]
+
+    def escaped(self, message: Message, tokens: re.Pattern[str] | None = None) -> Message:
+        """So that `encode_escaped` takes `tokens` in its content for text. By default, those are all special ones."""
+        content = message.get("content")
+        if isinstance(content, list):
+            texts = [isinstance(part, dict) and "text" in part for part in content]
+            pairs = zip(content, texts, strict=True)
+            return message | {
+                "content": [p | {"text": self.escaped_text(p["text"], tokens)} if t else p for p, t in pairs]
+            }
+        return message | {"content": self.escaped_text(content or "", tokens)}
+
+    def escaped_text(self, text: str, tokens: re.Pattern[str] | None = None) -> str:
+        text = text.replace(_BREAK, "").encode(errors="replace").decode()  # tokenizers fail on half a surrogate pair
+        return (tokens or self._special).sub(lambda token: token[0][0] + _BREAK + token[0][1:], text)
+
+    def encode_escaped(self, text: str, media: Sequence[Media], is_start: bool = True) -> tuple[Ids, tuple[Media, ...]]:
+        """Of what the template has rendered."""
+        ids: list[int] = []
+        for index, piece in enumerate(text.split(_BREAK)):
+            # After a special token, since some tokenizers put a space before the start of a text.
+            lead = "" if is_start and not index else self._lead
+            ids += self.tokenizer.encode(lead + piece, add_special_tokens=False, verbose=False)[bool(lead) :]
+        return self.expand(ids, media)[:2]
+
+    def without_special_tokens(self, text: str) -> str:
+        return self._special.sub("", text)
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        return self.pattern_of(tuple(i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special))
+
+    @cached_property
+    def _lead(self) -> str:
+        added = self.tokenizer.added_tokens_decoder.values()
+        return next((token.content for token in added if token.special and not token.rstrip), "")
+
     def _missing_bos(self, ids: list[int], rendered: bool) -> list[int]:
         """A template writes its own special tokens. Plain text gets the tokenizer's BOS, unless it has it."""
         return [] if rendered or ids[:1] == self._bos else self._bos
+
+
+def _as_parts(content: Any) -> Any:
+    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
 
 
 def _template(setting: str) -> str:

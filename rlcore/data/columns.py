@@ -10,6 +10,7 @@ from typing import Any
 
 from rlcore.config import DataConfig
 from rlcore.data.datasets import PROMPT_COLUMNS, Dataset
+from rlcore.data.media import KINDS
 from rlcore.episodes import Message
 from rlcore.errors import UsageError, suggest
 
@@ -66,10 +67,13 @@ class Columns:
             return fill(template, row, content) if template else content
         messages = as_messages(content, self.prompt)
         users = [message for message in messages if message["role"] == "user"]
-        if template and not (users and isinstance(users[-1]["content"], str)):
-            raise ValueError("data.prompt_template needs a user message of plain text")
-        if template:
+        if template and users and isinstance(users[-1]["content"], str):
             users[-1]["content"] = fill(template, row, users[-1]["content"])
+        elif template:  # the text after its images
+            *parts, last = users[-1]["content"] if users else [None]
+            if not (isinstance(last, Mapping) and isinstance(last.get("text"), str)):
+                raise ValueError("data.prompt_template needs a user message that ends in text")
+            users[-1]["content"] = [*parts, {**last, "text": fill(template, row, last["text"])}]
         return messages
 
     def completion(self, row: dict[str, Any]) -> Any:
@@ -110,8 +114,8 @@ def as_messages(value: Any, column: str) -> list[Message]:
         if (role := _ROLES.get(message["role"].strip().lower(), message["role"])) != message["role"]:
             raise ValueError(f"chat templates know the role {message['role']!r} in {column} as {role!r}")
         parts = message["content"] if isinstance(message.get("content"), list) else []
-        if any(isinstance(part, Mapping) and part.get("type", "text") != "text" for part in parts):
-            raise ValueError(f"a message in {column} has a part that is not text, which the model would not get")
+        if any(isinstance(part, Mapping) and part.get("type", "text") not in ("text", *KINDS) for part in parts):
+            raise ValueError(f"a message in {column} has a part that is not text, an image or a video")
     return [{"role": None, "content": ""} | {k: v for k, v in m.items() if v is not None} for m in value]
 
 

@@ -11,6 +11,7 @@ from rlcore.config import DataConfig
 from rlcore.data.chat import Chat
 from rlcore.data.columns import Columns, as_messages, template_options
 from rlcore.data.datasets import Dataset, read_datasets
+from rlcore.data.media import row_media, whole_media, with_media
 from rlcore.data.prompts import in_parts, keeps_overlong, row_errors, text_is_chat
 from rlcore.data.turns import Text, assistant_turns
 from rlcore.episodes import Episode, Group, Message, Prompt, Score, Trajectory
@@ -37,7 +38,7 @@ def load_examples(
     """A group for each row, with an episode for each example. `open_dataset` also says whether plain text is a chat."""
     if data.max_prompt_length:
         raise UsageError("data.max_prompt_length is for sampled prompts. Limit whole rows with model.max_length.")
-    chat, groups = Chat(model.tokenizer, data), []
+    chat, groups = Chat(model.tokenizer, data, model.vision), []
     endings = [ending for ending in model.tokenizer.convert_ids_to_tokens(sorted(model.end_token_ids)) if ending]
     for dataset in read_datasets(getattr(data, f"{split}_files"), split):
         (read, as_chat), found, flawed = open_dataset(dataset, chat), [], defaultdict(list)
@@ -45,17 +46,17 @@ def load_examples(
             rows = []
             for origin, row in part:
                 with row_errors(origin):
-                    options = template_options(row)
-                    rows.append([(_texts(p, c, options, chat, as_chat, endings), reward) for p, c, reward in read(row)])
+                    rows.append([(_texts(p, c, row, origin, chat, as_chat, endings), r) for p, c, r in read(row)])
                 for flaw in {flaw for texts, _ in rows[-1] for text in texts for flaw in text.flaws}:
                     flawed[flaw].append(origin)
             flat = [text for examples in rows for texts, _ in examples for text in texts]
             encoded = iter(chat.encode_with_spans([text.text for text in flat], [text.rendered for text in flat]))
             for (origin, row), examples in zip(part, rows, strict=True):
-                episodes = [
-                    Episode([_trajectory(text, *next(encoded)) for text in texts], score=Score(reward))
-                    for texts, reward in examples
-                ]
+                with row_errors(origin):
+                    episodes = [
+                        Episode([_trajectory(chat, text, *next(encoded)) for text in texts], score=Score(reward))
+                        for texts, reward in examples
+                    ]
                 found.append(Group(dataset.prompt(origin, row), episodes))
         for flaw, origins in flawed.items():
             where = f"{len(origins)} rows (first {origins[0]})"
@@ -67,12 +68,15 @@ def load_examples(
 def _texts(
     content: str | list[Message],
     completion: Any,
-    options: dict[str, Any],
+    row: dict[str, Any],
+    origin: str,
     chat: Chat,
     as_chat: bool,
     endings: list[str],
 ) -> list[Text]:
-    if isinstance(content, str) and isinstance(completion, str) and not (as_chat or options["tools"]):
+    options, media = template_options(row), row_media(row, chat.vision)
+    as_chat = bool(as_chat or options["tools"] or any(media.values()))
+    if isinstance(content, str) and isinstance(completion, str) and not as_chat:
         end = "" if completion.endswith(tuple(endings)) else chat.tokenizer.eos_token or ""
         texts = [Text(whole := content + completion + end, [(len(content), len(whole))], rendered=False)]
     else:
@@ -82,16 +86,20 @@ def _texts(
         if isinstance(completion, str):
             completion = [{"role": "assistant", "content": completion}]
         added = [] if completion is None else as_messages(completion, "the completion")
-        texts = assistant_turns(given + added, len(given) if added else 0, chat, options, endings)
+        messages = with_media(given + added, chat.vision, media, origin)
+        texts = assistant_turns(messages, len(given) if added else 0, chat, options, endings)
     for text in texts:
         text.text.encode()  # JSON can hold half a surrogate pair, on which tokenizers fail obscurely
     return texts
 
 
-def _trajectory(text: Text, ids: list[int], spans: np.ndarray) -> Trajectory:
-    trajectory = Trajectory(ids)
+def _trajectory(chat: Chat, text: Text, ids: list[int], spans: np.ndarray) -> Trajectory:
+    expanded, media, sources = chat.expand(ids, text.media)
+    trajectory, spans = Trajectory(expanded, media), spans[sources]
     for start, end in text.targets:
         trajectory.trained |= (spans[:, 1] > start) & (spans[:, 0] < end)
+    for each in media:
+        trajectory.trained[each.start : each.end] = False
     return trajectory
 
 
@@ -106,7 +114,8 @@ def _fit(groups: list[Group], limit: int, data: DataConfig, name: str) -> list[G
         shared = _longest(group) if len(group.episodes) > 1 else 0
         for t in (t for episode in group.episodes for t in episode.trajectories):
             start = max((shared or len(t)) - limit, 0) if data.truncation == "left" else 0
-            t.token_ids, t.trained = t.token_ids[start : start + limit], t.trained[start : start + limit]
+            kept, t.media = whole_media(t.media, start, start + limit)
+            t.token_ids, t.trained = t.token_ids[kept], t.trained[kept]
             t.trained[:1] = False  # nothing predicts the first token
         if not all(any(t.trained.any() for t in episode.trajectories) for episode in group.episodes):
             idle.append(group.prompt.origin)
@@ -115,6 +124,7 @@ def _fit(groups: list[Group], limit: int, data: DataConfig, name: str) -> list[G
                 continue
         first = group.episodes[0].trajectories[0]
         group.prompt.token_ids = first.token_ids[: first.trained.argmax() or len(first)]
+        group.prompt.media = tuple(each for each in first.media if each.end <= len(group.prompt.token_ids))
     if len(idle) == len(groups):
         raise UsageError(f"Truncation leaves {name} no assistant token. Raise model.max_length, or cut on the left.")
     if idle:

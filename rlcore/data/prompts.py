@@ -1,16 +1,19 @@
 """Makes every row a prompt of tokens, so that a bad or overlong one shows before the first step."""
 
+import functools
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
+from rlcore.agents import Agents
 from rlcore.config import DataConfig
+from rlcore.contracts import supports
 from rlcore.data.chat import Chat
 from rlcore.data.columns import Columns, template_options
 from rlcore.data.datasets import Dataset, read_datasets
+from rlcore.data.media import media_in, row_media, whole_media, with_media
 from rlcore.episodes import Prompt
 from rlcore.errors import UsageError
 from rlcore.model import Model
@@ -20,17 +23,21 @@ log = logging.getLogger("rlcore")
 _ROWS_AT_A_TIME = 4096  # tokenised together, in parallel
 
 
-def load_prompts(split: str, data: DataConfig, model: Model) -> list[Prompt]:
-    chat, prompts = Chat(model.tokenizer, data), []
+def load_prompts(split: str, data: DataConfig, model: Model, agents: Agents | None = None) -> list[Prompt]:
+    chat, prompts = Chat(model.tokenizer, data, model.vision), []
     limit = min(data.max_prompt_length or model.context_length, model.context_length - 1)
-    kept = slice(-limit, None) if data.truncation == "left" else slice(limit)
     for dataset in read_datasets(getattr(data, f"{split}_files"), split):
-        found = _prompts(dataset, chat)
+        found = _prompts(dataset, chat, agents)
         lengths = [len(prompt.token_ids) for prompt in found]
         if not keeps_overlong(found, lengths, limit, data, f"prompts in {dataset.name}", "data.max_prompt_length"):
             found = [prompt for prompt in found if len(prompt.token_ids) <= limit]
         for prompt in found:
-            prompt.token_ids = prompt.token_ids[kept]
+            if (excess := len(prompt.token_ids) - limit) > 0:
+                start = excess if data.truncation == "left" else 0
+                kept, prompt.media = whole_media(prompt.media, start, start + limit)
+                prompt.token_ids = prompt.token_ids[kept]
+            if not len(prompt.token_ids):
+                raise UsageError(f"{prompt.origin}: truncation leaves no token. Raise data.max_prompt_length.")
         prompts += found
     return prompts
 
@@ -72,16 +79,21 @@ def keeps_overlong(
     return data.truncation != "drop"
 
 
-def _prompts(dataset: Dataset, chat: Chat) -> list[Prompt]:
+def _prompts(dataset: Dataset, chat: Chat, agents: Agents | None) -> list[Prompt]:
     columns, prompts = Columns.for_prompts(dataset, chat.data), []
     as_chat = text_is_chat(columns, chat)
     for part in in_parts(dataset):
         made = [dataset.prompt(origin, row) for origin, row in part]
-        texts = [_render(prompt, columns, chat, as_chat) for prompt in made]
+        for prompt in made:
+            prompt.agent = agents.named_by(prompt) if agents else None
+        render = functools.partial(_render, columns=columns, chat=chat, as_chat=as_chat, agents=agents)
+        with ThreadPoolExecutor() as threads:  # which decode images
+            texts = list((threads.map if chat.takes_media else map)(render, made))
         for prompt, ids in zip(made, chat.encode(texts, [p.messages is not None for p in made]), strict=True):
             if not ids:
                 raise UsageError(f"{prompt.origin}: the prompt has no tokens. Correct or remove the row.")
-            prompt.token_ids = np.array(ids, np.int32)
+            with row_errors(prompt.origin):
+                prompt.token_ids, prompt.media, _ = chat.expand(ids, media_in(prompt.messages or ()))
         prompts += made
     if prompts[0].messages is None and chat.tokenizer.chat_template and chat.data.prompt_format == "auto":
         log.warning(
@@ -92,18 +104,22 @@ def _prompts(dataset: Dataset, chat: Chat) -> list[Prompt]:
     return prompts
 
 
-def _render(prompt: Prompt, columns: Columns, chat: Chat, as_chat: bool) -> str:
+def _render(prompt: Prompt, columns: Columns, chat: Chat, as_chat: bool, agents: Agents | None) -> str:
     """Fills in all of the prompt but its tokens, and returns its text."""
     row = prompt.row
     with row_errors(prompt.origin):
         prompt.content, prompt.answer = content, _ = columns.read(row, chat.data.prompt_template)
-        options = template_options(row)
-        if isinstance(content, str) and not (as_chat or options["tools"]):
+        options, given, agent = template_options(row), row_media(row, chat.vision), agents and agents.of(prompt)
+        frames = supports(agent, "framing")
+        if isinstance(content, str) and not (as_chat or options["tools"] or frames or any(given.values())):
             text = content
         else:
             turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
-            prompt.messages = chat.with_system_prompt(turns)
+            turns = with_media(chat.with_system_prompt(turns), chat.vision, given, prompt.origin)
+            if frames:
+                turns, options["tools"] = agent.frame(row, turns, options["tools"])  # type: ignore[union-attr]
+            prompt.messages, prompt.tools = turns, options["tools"]
             ending = "continue_final_message" if turns[-1]["role"] == "assistant" else "add_generation_prompt"
-            text = chat.render(prompt.messages, **options | {ending: True})
+            text = chat.render(turns, **options | {ending: True})
         text.encode()  # JSON can hold half a surrogate pair, on which tokenizers fail obscurely
         return text

@@ -9,7 +9,8 @@ from typing import Any
 
 from rlcore.data.chat import Chat
 from rlcore.data.columns import decoded
-from rlcore.episodes import Message
+from rlcore.data.media import media_in
+from rlcore.episodes import Media, Message
 
 _MARK = "\0"  # stands for a message's content
 
@@ -20,6 +21,7 @@ class Text:
     targets: list[tuple[int, int]]  # in characters
     rendered: bool = True
     flaws: list[str] = field(default_factory=list)  # what the template does to them that a user should know
+    media: list[Media] = field(default_factory=list)
 
 
 def assistant_turns(
@@ -31,11 +33,11 @@ def assistant_turns(
     """
     template = _Template(chat, options, endings)
     try:
-        return template.turns([_with_arguments(message, as_text=False) for message in messages], first)
+        return template.turns([with_arguments(message, as_text=False) for message in messages], first)
     except ValueError:  # most templates take a call's arguments as an object, and some as JSON text
         if not any(message.get("tool_calls") for message in messages):
             raise
-        return template.turns([_with_arguments(message, as_text=True) for message in messages], first)
+        return template.turns([with_arguments(message, as_text=True) for message in messages], first)
 
 
 @dataclass
@@ -62,7 +64,7 @@ class _Template:
                 )
             host = next((later for later in texts if later.text.startswith(text[:end])), None)
             if host is None:
-                texts.append(host := Text(text, []))
+                texts.append(host := Text(text, [], media=media_in(messages[: index + 1])))
             host.targets.append((start, start + len(turn)))
             if end is None:
                 host.flaws.append("leaves an assistant turn without an end token, so stopping is not taught")
@@ -109,7 +111,7 @@ def _words(message: Message) -> list[str]:
     return words[:: len(words) // 32 + 1]
 
 
-def _with_arguments(message: Message, as_text: bool) -> Message:
+def with_arguments(message: Message, as_text: bool) -> Message:
     if not message.get("tool_calls"):
         return message
     calls = json.loads(json.dumps(decoded(message["tool_calls"]), default=str))

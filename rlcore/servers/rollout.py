@@ -7,7 +7,7 @@ import secrets
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 from rlcore.collectives import LOOPBACK, loopback_settings, reserved_port
 from rlcore.config import Config
-from rlcore.contracts import Bucket, Metrics, RolloutSetup
+from rlcore.contracts import Bucket, Metrics, RolloutSetup, supports
 from rlcore.episodes import Generation, Request
 from rlcore.errors import ReplicaFailed, RunError, UsageError
 from rlcore.inside import weight_receiver
@@ -56,7 +56,7 @@ class ServerRollout(ServerOptions, ABC):
                 f"the rollout has {workers}. Give it a multiple, with launcher=ray or under torchrun."
             )
         if not self.urls and config.names["launcher"] == "inline":  # or else this machine may lack the engine
-            self._check_installation()
+            self.check_installation()
 
     async def start(self, setup: RolloutSetup) -> None:
         self.setup, self.adapter, self._stack = setup, "", AsyncExitStack()
@@ -186,24 +186,32 @@ class ServerRollout(ServerOptions, ABC):
 
     @property
     def share_of_memory(self) -> float:
-        return self.memory_fraction or (0.7 if self.sleeps else 0.9)
+        return self.memory_fraction or (0.7 if self.sleeps else 0.4 if self.setup.overlaps else 0.9)
 
     @property
     def machines(self) -> list[str]:
         """Of this replica."""
         return list(dict.fromkeys(place.host for place in self.setup.places))
 
-    def _check_installation(self) -> None:
+    def flags(self, settings: Mapping[str, Any]) -> list[str]:
+        return super().flags({**settings, **self._device_settings()[0]})
+
+    def _device_settings(self) -> tuple[dict[str, Any], dict[str, str]]:
+        device: Any = self.setup.device if hasattr(self, "setup") else None
+        return device.server_settings(self.package) if supports(device, "backends") else ({}, {})
+
+    def check_installation(self) -> None:
         self.check_version(installed_version(self.interpreter, self.package), self.interpreter)
 
     async def _launch(self) -> tuple[str, str]:
-        await asyncio.to_thread(self._check_installation)
+        await asyncio.to_thread(self.check_installation)
         setup, key = self.setup, secrets.token_hex(32)
         own, port = setup.places[setup.rank], self._stack.enter_context(reserved_port(LOOPBACK))
         machine = f"_machine_{self.machines.index(own.host)}" if setup.rank else ""
         self.process = process = ServerProcess(self.folder / f"replica_{setup.replica}{machine}.log")
         self._stack.push_async_callback(asyncio.to_thread, process.stop)
         arguments, settings = self.command(port, key, process.scratch)
+        settings |= self._device_settings()[1]
         settings |= {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
         settings |= loopback_settings() if own.host == LOOPBACK else {}
         if variable := setup.device.visible_devices_variable:

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rlcore.agents import Agents
 from rlcore.concurrency import gather
 from rlcore.config import Config
 from rlcore.contracts import Extent, Metrics, Workers, needs
+from rlcore.data.chat import Chat
 from rlcore.data.prompts import load_prompts
 from rlcore.episodes import Group, Prompt, Sampling
 from rlcore.model import Model
@@ -31,8 +33,10 @@ class RolloutSource:
         require_files(config, training)
         if isinstance(self._parts.rollout, ServerRollout):
             self._parts.rollout.prepare(config, model, training)
-        self._train = load_prompts("train", config.data, model) if training else []
-        self._val = load_prompts("val", config.data, model) if config.data.val_files is not None else []
+        self._agents, self._chat = Agents(config, model), Chat(model.tokenizer, config.data, model.vision)
+        self._agents.prepare()
+        self._train = load_prompts("train", config.data, model, self._agents) if training else []
+        self._val = load_prompts("val", config.data, model, self._agents) if config.data.val_files is not None else []
         self._drawing = Drawing(config, self._train)
         self._parts.reward.prepare(self._train + self._val, self._drawing.extent)
         return self._drawing.extent
@@ -79,6 +83,7 @@ class RolloutSource:
 
     async def close(self) -> None:
         await self._parts.reward.close()
+        await self._agents.close()
         if hasattr(self, "_rollout"):
             await self._rollout.close()
 
@@ -115,8 +120,8 @@ class RolloutSource:
         async def group(occurrence: int, prompt: Prompt) -> Group:
             request = functools.partial(generate, (split, occurrence))
             seeds = [derive_seed(self._config.trainer.seed, split, occurrence, index) for index in range(size)]
-            policies = [Policy(request, tokenizer, sampling, context, seed) for seed in seeds]
-            episodes = await gather(self._parts.agent(prompt, policy) for policy in policies)
+            policies = [Policy(request, tokenizer, sampling, context, seed, 0, self._chat, prompt) for seed in seeds]
+            episodes = await gather(self._agents.of(prompt)(prompt, policy) for policy in policies)
             self._rollout.release((split, occurrence))
             return await scored(Group(prompt, episodes, step, sampling.temperature), self._parts.reward)
 

@@ -154,5 +154,5 @@ def test_nulls_in_extra_info_reach_the_reward(tmp_path, load):
 
 
 def test_image_is_refused(load):
-    with pytest.raises(UsageError, match=r"row 1: .* not text"):
+    with pytest.raises(UsageError, match=r"row 1: .* image"):
         load([{"prompt": user([{"type": "image"}, {"type": "text", "text": "Q"}])}])

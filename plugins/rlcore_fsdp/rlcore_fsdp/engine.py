@@ -13,7 +13,7 @@ from torch import Tensor
 from rlcore import UsageError
 from rlcore.collectives import collectives_on_loopback
 from rlcore.config import Count
-from rlcore.contracts import Bucket, EngineLayout, EngineSetup, EngineState, Metrics, supports
+from rlcore.contracts import Bucket, EngineLayout, EngineSetup, EngineState, Metrics
 from rlcore.objective import Objective
 from rlcore.weights import in_buckets
 from rlcore_fsdp import lora
@@ -27,9 +27,8 @@ from rlcore_fsdp.routing import Routers
 from rlcore_fsdp.scoring import Scorer
 from rlcore_fsdp.sharded_weights import ShardedWeights
 from rlcore_fsdp.transformer import Transformer
+from rlcore_fsdp.tree_attention import attention_kind
 from rlcore_fsdp.ulysses import Ulysses
-
-_SMALLEST_FLEX_HEAD = 16
 
 
 @dataclass
@@ -72,10 +71,10 @@ class FsdpEngine:
             self._optimizer = Optimizer(self._weights.trained, setup.optim, self.optimizer_offload)
 
         sizes = [min(shape.key_size, shape.value_size) for shape in transformer.attention_shapes]
-        flex = supports(device, "flex_attention") and min(sizes, default=0) >= _SMALLEST_FLEX_HEAD
+        attention = attention_kind(device, min(sizes, default=0))
         compiled, ulysses = self.compile and may_compile(device), Ulysses.among_neighbours(split) if split > 1 else None
         recomputed, self._routing = self.activation_checkpointing, routers.hooked if routers else nullcontext
-        self._scorer = Scorer(transformer, flex, compiled, recomputed, ulysses, self._weights.most, routers)
+        self._scorer = Scorer(transformer, attention, compiled, recomputed, ulysses, self._weights.most, routers)
         gradients = sum(master.nbytes for master in self._weights.trained.values()) // (self.fsdp_size or world)
         free = device.memory()[0] - (0 if self.param_offload else gradients * (3 if self.optimizer_offload else 1))
         if self.is_sharded and setup.beside_rollout:  # which may keep a whole copy of the weights

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,14 +17,14 @@ from rlcore_fsdp.names import ValueHead
 from rlcore_fsdp.packing import pack
 from rlcore_fsdp.routing import Routers, routed_keys
 from rlcore_fsdp.transformer import Transformer
-from rlcore_fsdp.tree_attention import BlockedAttention, FlexAttention
+from rlcore_fsdp.tree_attention import FlexAttention
 from rlcore_fsdp.ulysses import Ulysses
 
 
 @dataclass
 class Scorer:
     transformer: Transformer
-    flex: bool
+    attention: Any  # a kind from tree_attention
     compiled: bool
     recomputed: bool
     ulysses: Ulysses | None
@@ -80,7 +81,7 @@ class Scorer:
         """The states of the trained tokens that this rank predicts, and which those are."""
         device, ulysses = self.transformer.device, self.ulysses
         ranks, rank = (ulysses.size, ulysses.rank) if ulysses else (1, 0)
-        kind = FlexAttention if self.flex else BlockedAttention
+        kind = self.attention
         tree, self._paths = pack(inputs, routed_keys(inputs, routes) if routes else None)
         tree = tree.padded(kind.padded_size(len(tree), ranks))
 
@@ -92,7 +93,7 @@ class Scorer:
         ids, positions = to_device(tree.ids[share], device), to_device(tree.positions[share], device)
         if self.routers:
             self.routers.replay(routes, self._paths, len(tree), share)
-        compiled = self.compiled and self.flex and not ulysses
+        compiled = self.compiled and kind is FlexAttention and not ulysses
         hidden = self.transformer.packed(ids, positions, layout, compiled, self.recomputed)
         nodes = np.concatenate([path[source] for path, source in zip(self._paths, sources, strict=True)])
         own = nodes // size == rank

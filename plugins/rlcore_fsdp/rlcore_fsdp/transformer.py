@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rlcore.contracts import Device, supports
 from rlcore.logprobs import Head
 from rlcore_fsdp.attention import IMPLEMENTATION, Layout, laid_out
+from rlcore_fsdp.fused import fuse
 from rlcore_fsdp.layers import Layers
 from rlcore_fsdp.loading import Loader
 from rlcore_fsdp.names import FileNames
@@ -35,6 +36,7 @@ class Transformer:
         has_experts = any(hasattr(module, "has_gate") for module in model.modules())
         grouped = supports(device, "grouped_mm") and dtype == torch.bfloat16
         model.config._experts_implementation = "grouped_mm" if grouped else "eager"
+        fuse(model, device)
         # A loop over the chosen experts reads results on the host, which no graph can hold.
         self.is_static = model._can_compile_fullgraph and (grouped or not has_experts)
         softcapped = getattr(self.config, "attn_logit_softcapping", None)  # which torch's fused attention lacks

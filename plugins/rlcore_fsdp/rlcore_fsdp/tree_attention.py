@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from rlcore.batches import to_device
 from rlcore.compiling import many_variants
+from rlcore.contracts import Device, supports
 from rlcore_fsdp.attention import masked_attention
 from rlcore_fsdp.packing import Tree
 
@@ -97,3 +98,7 @@ class FlexAttention:
 @functools.cache
 def _compiled() -> Any:
     return torch.compile(FlexAttention._attend, dynamic=False)
+
+
+def attention_kind(device: Device, smallest_head: int) -> Any:
+    return FlexAttention if supports(device, "flex_attention") and smallest_head >= 16 else BlockedAttention

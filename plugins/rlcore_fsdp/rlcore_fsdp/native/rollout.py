@@ -123,7 +123,8 @@ class NativeRollout:
             graphs = self.cuda_graphs and supports(device, "cuda_graphs") and transformer.is_static
             decode = TritonDecoder(transformer, cache, self.max_sequences, compiled, graphs)
 
-        pages = int(self.memory_fraction * device.memory()[0] / cache.page_bytes)
+        free = device.memory()[0] // (2 if self._setup.overlaps else 1)  # training then needs the other half
+        pages = int(self.memory_fraction * free / cache.page_bytes)
         pages = pages_for(self.max_cache_tokens) if self.max_cache_tokens else pages
         return Scheduler(transformer, cache, prefill, decode, pages, self.max_sequences, compiled)
 

@@ -1,0 +1,74 @@
+"""A run's agents: its own, and those that rows choose."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from rlcore.config import Config, build_component
+from rlcore.contracts import Agent, supports
+from rlcore.episodes import Prompt
+from rlcore.errors import UsageError, suggest
+from rlcore.model import Model
+from rlcore.registry import Registry
+
+log = logging.getLogger("rlcore")
+
+
+class Agents:
+    def __init__(self, config: Config, model: Model) -> None:
+        self._config, self._model, self._installed = config, model, Registry().names("agent")
+        self.by_name: dict[str | None, Agent] = {}
+        self._meanings: dict[str, str | None] = {}  # of the rows' names
+
+    def prepare(self) -> None:
+        self._add(None, self._config.components.agent)
+        for name, entry in self._config.data.agents.items():
+            if not isinstance(options := {"name": entry} if isinstance(entry, str) else entry or {}, Mapping):
+                raise UsageError(f"data.agents.{name} must be an agent's name, or {{name: ..., option: ...}}.")
+            own = {key: value for key, value in options.items() if key != "name"}
+            self._add(name, build_component("agent", options.get("name", name), own, f"data.agents.{name}"))
+
+    def named_by(self, prompt: Prompt) -> str | None:
+        """None is the run's own. A row can name what is installed or configured, but never a file."""
+        key = self._config.data.agent_key
+        if not (key and (name := str(prompt.row.get(key) or "").strip())):
+            return None
+        if name not in self._meanings:
+            self._meanings[name] = self._meaning(name, f"{prompt.origin}: {key} is {name!r}")
+        return self._meanings[name]
+
+    def of(self, prompt: Prompt) -> Agent:
+        return self.by_name[prompt.agent]
+
+    def state(self) -> Any:
+        """The run's own is saved as any component is."""
+        named = {name: agent for name, agent in self.by_name.items() if name is not None}
+        return {name: agent.state() for name, agent in named.items() if callable(getattr(agent, "state", None))}  # type: ignore[attr-defined]
+
+    async def close(self) -> None:
+        for agent in self.by_name.values():
+            if supports(agent, "lifecycle"):
+                await agent.close()  # type: ignore[attr-defined]
+
+    def _meaning(self, name: str, found: str) -> str | None:
+        own = self._config.names["agent"]
+        if name not in self.by_name and own in self._installed and own != "single_turn":
+            name = name.removesuffix("_agent")  # as in verl's data
+        if name in self.by_name:
+            return name
+        if name in (own, f"{own}_agent"):
+            return None
+        if name in self._installed:
+            self._add(name, build_component("agent", name, {}, f"data.agents.{name}"))
+            return name
+        if self._config.data.agents:
+            known = {*self._installed, *self._config.data.agents}
+            raise UsageError(f"{found}, which is neither installed nor in data.agents. {suggest(name, known)}")
+        if len(self._meanings) < 3:
+            log.warning("%s, which names no agent, so agent=%s runs. See data.agents and data.agent_key.", found, own)
+        return None
+
+    def _add(self, name: str | None, agent: Any) -> None:
+        self.by_name[name] = agent
+        if supports(agent, "lifecycle"):
+            agent.prepare(self._config, self._model)

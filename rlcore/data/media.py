@@ -1,0 +1,90 @@
+"""Puts a row's images and videos into its messages, and keeps them whole when tokens are cut."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rlcore.episodes import Media, Message
+from rlcore.vision import Vision, takes_media
+
+KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}  # by a content part's type
+_TAG = re.compile(r"(<image>|<video>)")
+
+
+def row_media(row: Mapping[str, Any], vision: Vision | None) -> dict[str, list[Any]]:
+    """From the columns images and videos, or image and video. To a model of text they are columns like any other."""
+    found: dict[str, list[Any]] = {"image": [], "video": []}
+    for kind in found if vision and takes_media(vision.config) else ():
+        if (several := row.get(f"{kind}s")) is not None:
+            is_list = isinstance(several, list | tuple) or getattr(several, "dtype", None) == "object"
+            found[kind] = list(several) if is_list else [several]
+        elif row.get(kind) is not None:
+            found[kind] = [row[kind]]
+    return found
+
+
+def with_media(
+    messages: list[Message], vision: Vision | None, given: Mapping[str, list[Any]] | None = None, origin: str = ""
+) -> list[Message]:
+    """Each image or video as a part {"type": kind, kind: Media}. ValueError if one is broken, or has no place.
+
+    Those `given` beside the messages go to empty parts and to the tags <image> and <video>, or else come first.
+    """
+    left = {kind: list(values) for kind, values in (given or {}).items() if values}
+    if not left and all(not isinstance(message.get("content"), list) for message in messages):
+        return messages
+    contents = [_parts(message, left) for message in messages]
+    for kind in left:
+        places = sum(_kind(part) == kind and len(part) == 1 for parts in contents for part in parts)
+        if not places and (first := next((i for i, m in enumerate(messages) if m["role"] == "user"), None)) is not None:
+            contents[first] = [{"type": kind}] * len(left[kind]) + contents[first]
+        elif places != len(left[kind]):
+            raise ValueError(f"its messages have {places} places for the {len(left[kind])} in its column of {kind}s")
+    folder = Path(origin.rpartition(", ")[0]).parent
+
+    def read(part: Any) -> Any:
+        if not (kind := _kind(part)):
+            return part
+        if vision is None or (len(part) == 1 and not left.get(kind)):
+            raise ValueError(f"a message has a place for an {kind}, which is not given".replace("an v", "a v"))
+        value = left[kind].pop(0) if len(part) == 1 else part[kind] if isinstance(part.get(kind), Media) else part
+        return {"type": kind, kind: vision.read(kind, value, folder)}
+
+    return [
+        message | {"content": list(map(read, parts))} if any(map(_kind, parts)) else message
+        for message, parts in zip(messages, contents, strict=True)
+    ]
+
+
+def media_in(messages: Sequence[Message]) -> list[Media]:
+    parts = (part for each in messages if isinstance(each.get("content"), list) for part in each["content"])
+    return [part[kind] for part in parts if (kind := _kind(part))]
+
+
+def whole_media(media: Sequence[Media], start: int, stop: int) -> tuple[slice, tuple[Media, ...]]:
+    """The tokens from `start` to `stop`, less any image that either end would cut, and the media among them."""
+    start = next((each.end for each in media if each.start < start < each.end), start)
+    stop = next((each.start for each in media if each.start < stop < each.end), stop)
+    kept = [each for each in media if start <= each.start and each.end <= stop]
+    return slice(start, stop), tuple(replace(each, start=each.start - start) for each in kept)
+
+
+def _kind(part: Any) -> str | None:
+    return KINDS.get(part.get("type", "")) if isinstance(part, Mapping) else None
+
+
+def _parts(message: Message, tagged: Mapping[str, Any]) -> list[Any]:
+    """Without null keys, and with a part for each tag of a kind in `tagged`."""
+    content, parts = message.get("content") or [], list[Any]()
+    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+        if _kind(part):
+            parts.append({key: value for key, value in part.items() if value is not None})
+        elif tagged and message["role"] != "assistant" and isinstance(part, Mapping) and "text" in part:
+            for piece in filter(None, _TAG.split(part["text"])):
+                is_tag = _TAG.fullmatch(piece) and piece[1:-1] in tagged
+                parts.append({"type": piece[1:-1]} if is_tag else {"type": "text", "text": piece})
+        else:
+            parts.append(part)
+    return parts

@@ -1,0 +1,5 @@
+"""Images and videos: from a row's files to tokens, and to the tensors that a model takes."""
+
+from rlcore.vision.processing import Vision, auto_class, takes_media
+
+__all__ = ["Vision", "auto_class", "takes_media"]

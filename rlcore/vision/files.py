@@ -1,0 +1,134 @@
+"""Reads images and videos in the forms that data sets and tools give them. ValueError says what is wrong with one."""
+
+import base64
+import io
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import unquote
+
+import numpy as np
+import xxhash
+
+from rlcore.config import ModelConfig
+from rlcore.episodes import Media
+
+_HOLDERS = ("bytes", "image", "video", "image_url", "video_url", "url", "path")  # the keys of an object around a file
+
+
+def read_media(kind: Literal["image", "video"], value: Any, settings: ModelConfig, folder: Path) -> Media:
+    """Decodes it once, so that a broken one shows now. A relative path is tried in `folder` first."""
+    value = _unwrapped(value)
+    is_frames = kind == "video" and (isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 4)
+    files = tuple(_file(_unwrapped(each), folder) for each in (value if is_frames else [value]))
+    if not files:
+        raise ValueError("a video has no frames")
+    files = files * 2 if is_frames and len(files) == 1 else files  # since a single file is a video file
+    digest = xxhash.xxh3_128(kind.encode())
+    for file in files:
+        digest.update(file if isinstance(file, bytes) else Path(file).read_bytes())
+    frames, _ = decode(kind, files, settings)
+    if len({frame.size for frame in frames}) > 1:
+        raise ValueError("the frames of a video differ in size")
+    return Media(kind, files, digest.hexdigest(), (len(frames), frames[0].height, frames[0].width))
+
+
+def decode(kind: str, files: tuple[bytes | str, ...], settings: ModelConfig) -> tuple[list[Any], float]:
+    """PIL images in RGB, and how many of them make a second."""
+    if kind == "video" and len(files) == 1:
+        return _video(files[0], settings)
+    return [_image(file, settings.max_image_pixels) for file in files], settings.video_fps
+
+
+def _unwrapped(value: Any) -> Any:
+    while isinstance(value, Mapping):
+        if (key := next((key for key in _HOLDERS if value.get(key) is not None), None)) is None:
+            raise ValueError(f"an image or video must have one of {', '.join(_HOLDERS)}, and has {list(value)}")
+        value = value[key]
+    return value
+
+
+def _file(value: Any, folder: Path) -> bytes | str:
+    from PIL import Image
+
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (2, 3):
+        value = Image.fromarray(value)
+    if isinstance(value, Image.Image):
+        try:
+            _as_rgb(value).save(buffer := io.BytesIO(), "png", compress_level=1)
+        except OSError as error:
+            raise ValueError(f"an image is broken: {error}") from None
+        return buffer.getvalue()
+    if not isinstance(value, str | Path):
+        raise ValueError(f"an image or video must be a path, bytes or a PIL image, not {value!r:.60}")
+    if (text := str(value)).startswith("data:"):
+        return base64.b64decode(text.partition(",")[2])
+    if "://" in text and not text.startswith("file://"):
+        raise ValueError(f"{text:.80} is an address, and none is fetched. Download it, and give its path")
+    path = Path(unquote(text.removeprefix("file://")) if "://" in text else text).expanduser()
+    try:
+        return str(next(each for each in (folder / path, path) if each.is_file()).resolve())
+    except (StopIteration, OSError):
+        raise ValueError(f"there is no file {text:.200} (looking from {folder.resolve()} and {Path.cwd()})") from None
+
+
+def _image(file: bytes | str, limit: int) -> Any:
+    from PIL import Image
+
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(_opened(file)) as image:
+            _check_size(file, image.width, image.height, limit)
+            return _as_rgb(image)
+    except (OSError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        cause = "it is of no known format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise ValueError(f"{_name(file, 'an image')} cannot be decoded: {cause}") from None
+
+
+def _as_rgb(image: Any) -> Any:
+    """Upright, and on white, since black lines on a transparent ground would otherwise vanish."""
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _video(file: bytes | str, settings: ModelConfig) -> tuple[list[Any], float]:
+    import av
+
+    local = {"protocol_whitelist": "file"}  # a playlist could name addresses
+    try:
+        with av.open(_opened(file), "r", options=local) as container:
+            stream = container.streams.video[0]
+            _check_size(file, stream.width, stream.height, settings.max_image_pixels)
+            total, rate = sum(packet.size > 0 for packet in container.demux(stream)), float(stream.average_rate or 25)
+        count = min(max(round(total / rate * settings.video_fps), 2), settings.max_video_frames, total)
+        chosen = {index * total // count for index in range(count)}
+        with av.open(_opened(file), "r", options=local) as container:
+            frames = [frame.to_image() for index, frame in enumerate(container.decode(video=0)) if index in chosen]
+    except (av.FFmpegError, IndexError) as error:
+        raise ValueError(f"{_name(file, 'a video')} cannot be decoded: {error}") from None
+    if not frames:
+        raise ValueError(f"{_name(file, 'a video')} has no frames")
+    return frames * 2 if len(frames) == 1 else frames, count * rate / total
+
+
+def _check_size(file: bytes | str, width: int, height: int, limit: int) -> None:
+    if width * height > limit:
+        raise ValueError(
+            f"{_name(file, 'an image')} has {width} x {height} pixels, above model.max_image_pixels={limit}"
+        )
+
+
+def _opened(file: bytes | str) -> Any:
+    return io.BytesIO(file) if isinstance(file, bytes) else file
+
+
+def _name(file: bytes | str, otherwise: str) -> str:
+    return file if isinstance(file, str) else otherwise
