@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from rlcore.concurrency import resolved
 from rlcore.config import Config, build_component
 from rlcore.contracts import Agent, supports
 from rlcore.episodes import Prompt
@@ -17,7 +18,7 @@ log = logging.getLogger("rlcore")
 class Agents:
     def __init__(self, config: Config, model: Model) -> None:
         self._config, self._model, self._installed = config, model, Registry().names("agent")
-        self.by_name: dict[str | None, Agent] = {}
+        self.by_name: dict[str | None, Any] = {}
         self._meanings: dict[str, str | None] = {}  # of the rows' names
 
     def prepare(self) -> None:
@@ -43,16 +44,20 @@ class Agents:
     def state(self) -> Any:
         """The run's own is saved as any component is."""
         named = {name: agent for name, agent in self.by_name.items() if name is not None}
-        return {name: agent.state() for name, agent in named.items() if callable(getattr(agent, "state", None))}  # type: ignore[attr-defined]
+        return {name: agent.state() for name, agent in named.items() if callable(getattr(agent, "state", None))}
+
+    async def restore(self, state: Any) -> None:
+        for name in state.keys() & self.by_name.keys():
+            await resolved(self.by_name[name].restore(state[name]))
 
     async def close(self) -> None:
         for agent in self.by_name.values():
             if supports(agent, "lifecycle"):
-                await agent.close()  # type: ignore[attr-defined]
+                await agent.close()
 
     def _meaning(self, name: str, found: str) -> str | None:
         own = self._config.names["agent"]
-        if name not in self.by_name and own in self._installed and own != "single_turn":
+        if name not in self.by_name and supports(self.by_name[None], "framing"):
             name = name.removesuffix("_agent")  # as in verl's data
         if name in self.by_name:
             return name

@@ -2,20 +2,21 @@
 
 import logging
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlcore.checkpoints.hf_format import save_model
+from rlcore.checkpoints.locating import newest_first
 from rlcore.checkpoints.resuming import Resumption
 from rlcore.checkpoints.saving import Checkpointer
-from rlcore.compatibility import check_combination
+from rlcore.compatibility import check_combination, check_media
 from rlcore.concurrency import block_on
-from rlcore.config import compose
+from rlcore.config import Config, compose
 from rlcore.config.recipe import Overrides
 from rlcore.console import show_logs
 from rlcore.contracts import Extent, Metrics, needs
-from rlcore.errors import RunError
+from rlcore.errors import RunError, WorkerDied
 from rlcore.launchers import torchrun
 from rlcore.learner import Learner
 from rlcore.loop import Loop
@@ -27,6 +28,8 @@ from rlcore.roles.cast import Cast, open_cast
 from rlcore.run_folder import RunFolder
 from rlcore.signals import StopRequest
 from rlcore.sources.scoring import RewardsFailed
+from rlcore.stalls import Watchdog
+from rlcore.storage import Folder
 from rlcore.timeline import Timeline
 
 log = logging.getLogger("rlcore")
@@ -39,17 +42,44 @@ class Result:
     model_path: Path | None  # None after `evaluate`, and after trainer.stop_after_step
 
 
+@dataclass
+class _Restart:
+    """What a run's attempts pass on."""
+
+    count: int = 0
+    left: int = 0
+    folder: Path | None = None
+
+    def apply(self, config: Config) -> None:
+        trainer, self.left = config.trainer, config.trainer.max_restarts - self.count
+        if self.folder:
+            trainer.output_dir = str(self.folder)
+            if newest_first(Folder(trainer.checkpoint_dir or self.folder / "checkpoints")):
+                trainer.resume_mode, config.checkpoint.load_contents = "auto", None
+
+
 def run(recipe: str | Path, overrides: Overrides = ()) -> Result:
     """Trains. `overrides` is {key: value}, where data and rewards may be objects, or ["key=value"]."""
-    return _execute(recipe, overrides, training=True)
+    restart = _Restart()
+    while True:
+        try:
+            return _execute(recipe, overrides, restart)
+        except RunError as error:
+            if not (isinstance(error, WorkerDied) or isinstance(error.__cause__, WorkerDied)) or not restart.left:
+                raise
+            restart.count += 1
+            with show_logs():
+                log.warning("%s\nRestart %d: going back to the last checkpoint.", error, restart.count)
 
 
 def evaluate(recipe: str | Path, overrides: Overrides = ()) -> Result:
     """Validates `model.path` on `data.val_files`."""
-    return _execute(recipe, overrides, training=False)
+    return _execute(recipe, overrides, None)
 
 
-def _execute(recipe: str | Path, overrides: Overrides, training: bool) -> Result:
+def _execute(recipe: str | Path, overrides: Overrides, restart: _Restart | None) -> Result:
+    """Without `restart`, it only validates."""
+    training = restart is not None
     with show_logs(), ExitStack() as stack:
         if torchrun.is_follower():
             block_on(torchrun.follow())
@@ -57,28 +87,32 @@ def _execute(recipe: str | Path, overrides: Overrides, training: bool) -> Result
         stack.enter_context(torchrun.leading())
         registry = Registry()
         config = compose(recipe, overrides, registry)
+        if restart:
+            restart.apply(config)
         check_combination(config, training)
         model = Model.open(config.model)
         cast = open_cast(config, model, training)
+        check_media(config, cast, model)
         extent = config.components.source.prepare(config, model, training)
         folder = stack.enter_context(RunFolder(config, Path(recipe).stem, training))
         resumption = Resumption.find(config, model, folder, extent) if training else None
         if not (resumption and resumption.is_at_home):
             folder.make_room()
+        if restart:
+            restart.folder = folder.path
         log.info("Writing to %s", folder.path)
         recorder = stack.enter_context(Recorder(config, registry, folder.path, model.tokenizer, extent.steps))
-        work = _train(cast, recorder, extent, folder, resumption) if training else _evaluate(cast, recorder)
-        finished = block_on(work)
+        started = _started(cast, recorder, stack.enter_context(Watchdog(config.trainer.stall_timeout_s)), training)
+        finished = block_on(_train(started, extent, folder, resumption) if training else _evaluate(started))
     return Result(recorder.history, folder.path, folder.model if finished else None)
 
 
 async def _train(
-    cast: Cast, recorder: Recorder, extent: Extent, folder: RunFolder, resumption: Resumption | None
+    started: AbstractAsyncContextManager[Loop], extent: Extent, folder: RunFolder, resumption: Resumption | None
 ) -> bool:
     """Returns whether the last step is done."""
-    config = recorder.config
-    async with _started(cast, recorder, training=True) as loop:
-        learner = loop.learner
+    async with started as loop:
+        config, learner, recorder = loop.config, loop.learner, loop.recorder
         done = await resumption.load(learner, recorder) if resumption else 0
         if not (resumption and resumption.was_last):
             folder.set_aside(folder.model)
@@ -96,19 +130,20 @@ async def _train(
                 raise RunError(f"{stop.cause} stopped the run {notice}")
             log.info("Stopped %s", notice)
         elif not folder.model.exists():
-            await save_model(learner.roles["policy"], folder.model)
+            async with learner.roles["policy"].lock:
+                await save_model(learner.roles["policy"], folder.model)
             recorder.registry.hooks.rlcore_checkpoint_saved(step=done, path=str(folder.model))
         return done == extent.steps
 
 
-async def _evaluate(cast: Cast, recorder: Recorder) -> bool:
-    async with _started(cast, recorder, training=False) as loop:
-        recorder.record(0, await loop.validate(0))
+async def _evaluate(started: AbstractAsyncContextManager[Loop]) -> bool:
+    async with started as loop:
+        loop.recorder.record(0, await loop.validate(0))
     return False
 
 
 @asynccontextmanager
-async def _started(cast: Cast, recorder: Recorder, training: bool) -> AsyncIterator[Loop]:
+async def _started(cast: Cast, recorder: Recorder, watchdog: Watchdog, training: bool) -> AsyncIterator[Loop]:
     config = recorder.config
     source, launcher, reward = config.components.source, config.components.launcher, config.components.reward
     try:
@@ -122,7 +157,8 @@ async def _started(cast: Cast, recorder: Recorder, training: bool) -> AsyncItera
         if "reward_model" in roles:
             await reward.start(roles["reward_model"])  # type: ignore[attr-defined]
         await source.start(roles.get("policy"), workers)
-        yield Loop(config, source, Learner(config, roles), recorder, timeline)
+        async with watchdog.watching(workers):
+            yield Loop(config, source, Learner(config, roles), recorder, timeline)
     finally:
         try:
             await source.close()

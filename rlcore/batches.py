@@ -38,6 +38,7 @@ class Row:
     weight: float = 0.0
     experts: np.ndarray | None = None  # [tokens, layers, top-k], to replay
     media: tuple[Media, ...] = ()
+    turn_rewards: tuple[tuple[int, float], ...] = ()
     overlap: int = 0  # leading tokens common to it and the row before, if that is of the same episode
 
 
@@ -50,7 +51,7 @@ def rows_of(groups: Sequence[Group], with_experts: bool = False) -> list[Row]:
                 raise RunError("A trajectory must begin with an untrained token, since nothing predicts the first.")
             count, prefix = int(np.count_nonzero(t.trained)), _prefix(group, t)
             rows.append(Row(t.token_ids, t.trained, count, prefix, index, number, group.temperature, t.kept_ids))
-            rows[-1].media = t.media
+            rows[-1].media, rows[-1].turn_rewards = t.media, t.turn_rewards
             if len(rows) > 1 and rows[-2].episode == number:
                 rows[-1].overlap = _overlap(trajectories[-1], t)
             trajectories.append(t)

@@ -7,9 +7,11 @@ from typing import get_args
 from rlcore import contracts
 from rlcore.config import Config
 from rlcore.config.schema import Aggregation
-from rlcore.contracts import needs, supports
+from rlcore.contracts import gives_episodes, needs, supports
 from rlcore.errors import UsageError, suggest
-from rlcore.roles.cast import engine_roles
+from rlcore.model import Model
+from rlcore.roles.cast import Cast, engine_roles
+from rlcore.vision import takes_media
 
 log = logging.getLogger("rlcore")
 
@@ -47,6 +49,10 @@ def check_combination(config: Config, training: bool) -> None:
             raise UsageError(f"The {role} needs a value head, which {chosen['engine']} lacks. Choose another engine.")
     if not training:
         return
+    if config.trainer.max_restarts and config.names["launcher"] == "inline":
+        log.warning("trainer.max_restarts needs launcher=ray. Otherwise let torchrun or the scheduler restart the run.")
+    if config.trainer.max_restarts and "extra" not in config.checkpoint.save_contents:
+        raise UsageError("trainer.max_restarts goes on from checkpoints. Add extra to checkpoint.save_contents.")
     _check_algorithm(config, chosen)
     for group, meetable in _MEETABLE.items():
         for need in sorted(needs(getattr(parts, group)) - meetable):
@@ -57,7 +63,7 @@ def check_combination(config: Config, training: bool) -> None:
     samples, demonstrations = "rollout" in needs(parts.source), supports(parts.source, "demonstrations")
     if demonstrations and {"groups", "sampler_logprobs"} & (needs(parts.advantage) | needs(parts.loss)):
         raise UsageError(f"{chosen['source']} has no sampled episodes to compare. Start from the sft recipe.")
-    if (demonstrations or supports(parts.source, "preferences")) and config.trainer.save_episodes:
+    if gives_episodes(parts.source) and config.trainer.save_episodes:
         raise UsageError(f"trainer.save_episodes stores sampled episodes, and {chosen['source']} has none. Unset it.")
     for group in ("engine", "rollout") if samples else ("engine",):
         if config.model.lora_rank and not supports(getattr(parts, group), "lora"):
@@ -68,7 +74,7 @@ def check_combination(config: Config, training: bool) -> None:
         raise UsageError(f"{chosen['checkpoint']} holds no optimiser. Set checkpoint.save_contents=[model,extra].")
     if samples and "groups" in needs(parts.advantage) and config.rollout.n < 2:
         raise UsageError(f"{chosen['advantage']} compares a prompt's episodes. Set rollout.n to 2 or more.")
-    if config.rollout.top_k or config.rollout.top_p < 1:
+    if config.rollout.truncates:
         for group in ("rollout", "engine"):
             if not supports(getattr(parts, group), "kept_ids"):
                 raise UsageError(
@@ -79,10 +85,28 @@ def check_combination(config: Config, training: bool) -> None:
         raise UsageError("algorithm.mini_batch_size exceeds data.train_batch_size. Both count prompts: lower it.")
 
 
+def check_media(config: Config, cast: Cast, model: Model) -> None:
+    """A component that knows nothing of images would take their tokens for text."""
+    if not takes_media(model.config):
+        if config.model.freeze_vision or config.model.processor_kwargs:
+            raise UsageError("model.path takes only text. Unset model.freeze_vision and model.processor_kwargs.")
+        return
+    for group in ["engine"] * bool(cast) + ["rollout"] * ("rollout" in needs(config.components.source)):
+        if not supports(getattr(config.components, group), "media"):
+            raise UsageError(f"model.path takes images, which {group}={config.names[group]} does not. Choose another.")
+    for role in ("reference", "teacher", "critic"):
+        if role in cast and not takes_media(cast[role][1].config):
+            raise UsageError(f"model.path takes images, and {role}.path does not. Choose a model of the same family.")
+
+
 def _check_algorithm(config: Config, chosen: dict[str, str]) -> None:
     algorithm, parts, source = config.algorithm, config.components, config.components.source
     samples = "rollout" in needs(source)
-    is_given = supports(source, "demonstrations") or supports(source, "preferences")
+    is_given = gives_episodes(source)
+    if algorithm.max_staleness and not supports(source, "staleness"):
+        raise UsageError(f"{chosen['source']} cannot sample ahead of training. Set algorithm.max_staleness=0.")
+    if algorithm.max_staleness and not (config.correction.applies or algorithm.old_logprobs == "sampler"):
+        log.warning("Nothing corrects for stale episodes, so the gradient is biased. Set correction.importance=token.")
     for required in needs(parts.loss) & _AGGREGATIONS - {algorithm.aggregation}:
         raise UsageError(f"{chosen['loss']} is right only with algorithm.aggregation={required}. Set that.")
     has_rewards = not (is_given or supports(parts.advantage, "no_rewards"))

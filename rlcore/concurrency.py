@@ -1,6 +1,7 @@
 """What asyncio does not do as a run needs it."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
@@ -26,6 +27,11 @@ async def settle(awaitables: Iterable[Awaitable[T]]) -> list[T]:
         if isinstance(result, BaseException):
             raise result
     return results  # type: ignore[return-value]
+
+
+async def resolved(result: Any) -> Any:
+    """Of a call that may be to a coroutine function."""
+    return await result if inspect.isawaitable(result) else result
 
 
 async def quiet(count: Callable[[], int], turns: int = 8) -> None:

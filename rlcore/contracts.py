@@ -42,6 +42,11 @@ def needs(component: object) -> set[str]:
     return set(getattr(component, "needs", ()))
 
 
+def gives_episodes(source: object) -> bool:
+    """From its data, with no sampler behind them."""
+    return supports(source, "demonstrations") or supports(source, "preferences")
+
+
 class Loss(Protocol):
     """May need "entropy" (with its gradient), "groups" (whole, in one call), and any column that an advantage can.
 
@@ -385,7 +390,7 @@ class Source(Protocol):
 
     With "staleness", it heeds algorithm.max_staleness, and `validate` may then run beside the next step. With "files",
     `files()` returns a function that gives, later and on another thread, more of its present state as {name: bytes}.
-    `restore` then gets those after the state.
+    `restore` then gets those after the state, if there are any.
     """
 
     def prepare(self, config: Config, model: Model, training: bool) -> Extent:

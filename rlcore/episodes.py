@@ -161,3 +161,8 @@ class ToolResult:
     text: str = ""
     images: list[Any] = field(default_factory=list)  # PIL images, or the contents or paths of files
     reward: float | None = None  # for the turn that called
+
+
+def oldest_version(episodes: Sequence[Episode], otherwise: int) -> int:
+    """Of the weights that sampled any of their tokens."""
+    return min((int(t.versions.min()) for e in episodes for t in e.trajectories if len(t.versions)), default=otherwise)

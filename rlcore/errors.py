@@ -16,6 +16,10 @@ class ReplicaFailed(RunError):
     """A rollout has died or stalled. The core starts another in its place, and repeats its requests."""
 
 
+class WorkerDied(RunError):
+    """Under trainer.max_restarts, the run then begins again from its last checkpoint."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or all of them where none is near."""
     known = sorted(known)

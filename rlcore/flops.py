@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from rlcore.episodes import Media
+
 _UNGATED = {"gpt2", "gpt_neo", "gpt_neox", "gptj", "opt", "phi", "bloom", "falcon", "starcoder2"}
 
 
@@ -54,3 +56,19 @@ class Flops:
     def _pairs(self, length: int) -> float:
         beyond = max(length - self.window, 0)
         return (self.layers * length * (length + 1) - self.sliding_layers * beyond * (beyond + 1)) / 2
+
+
+def encoder_flops(model_config: Any, media: Media) -> float:
+    """Of the vision encoder's layers. A patch attends within its frame, its tile or its window."""
+    config = model_config.vision_config
+    hidden, layers = getattr(config, "embed_dim", config.hidden_size), getattr(config, "depth", 0)
+    inner = getattr(config, "intermediate_size", None) or int(config.mlp_ratio * hidden)
+    if layers:  # Qwen's
+        reach = media.patches / -(-media.size[0] // config.temporal_patch_size)
+    else:
+        layers, reach = config.num_hidden_layers, (config.image_size // config.patch_size) ** 2
+    is_windowed = hasattr(config, "fullatt_block_indexes")  # that encoder also has a gate
+    full = len(config.fullatt_block_indexes) if is_windowed else layers
+    window = min((config.window_size // config.patch_size) ** 2, reach) if is_windowed else 0
+    weights = layers * hidden * (4 * hidden + (3 if is_windowed else 2) * inner)
+    return media.patches * (2 * weights + 4 * hidden * (full * reach + (layers - full) * window))

@@ -16,7 +16,7 @@ from rlcore.batches import Row, collate, rows_of, set_column
 from rlcore.config import Config
 from rlcore.contracts import Metrics, needs, supports
 from rlcore.critic import ValueObjective, value_metrics
-from rlcore.episodes import Group
+from rlcore.episodes import Group, oldest_version
 from rlcore.errors import RunError
 from rlcore.kl import KlCoefficient, estimate_kl
 from rlcore.objective import Objective, Scored, means_of, set_weights
@@ -43,6 +43,8 @@ class Learner:
         if not (groups := _trainable(groups)):
             log.warning("This batch has no token to train on, so the weights stay as they are.")
             return metrics
+        # The gap of older tokens is mostly the policy's own change.
+        self._is_stale = algorithm.max_staleness and any(oldest_version(g.episodes, step) < step - 1 for g in groups)
         size = algorithm.mini_batch_size or len(groups)
         rows = await self._rows(groups, several_updates=size < len(groups) or algorithm.epochs > 1)
         scored = Scored.of(groups, rows)
@@ -148,13 +150,12 @@ class Learner:
             if not math.isfinite(grad_norm := await role.step(lr)):
                 log.warning("The gradient is not finite, so this update is skipped. Check the loss and optim.lr.")
             updates.append(totals | {"grad_norm": grad_norm})
-        passes = 2 if role.config.model.lora_rank else 3  # the backward pass costs two, or one without weights
         tokens = sum(row.count for rows in mini_batches for row in rows)
-        return means_of(updates, tokens) | {"lr": lr, "perf/flops": passes * sum(map(role.flops_of, mini_batches))}
+        return means_of(updates, tokens) | {"lr": lr, "perf/flops": sum(map(role.training_flops_of, mini_batches))}
 
     def _check_gap(self, gap: float, dtype: torch.dtype) -> None:
         limit = self.config.algorithm.gap_limit(dtype == torch.float32)
-        if gap > limit and not supports(self.config.components.source, "off_policy"):
+        if gap > limit and not self._is_stale and not supports(self.config.components.source, "off_policy"):
             raise RunError(
                 f"The sampler's and the trainer's log-probabilities differ by {gap:.3g} a token, above "
                 f"algorithm.max_logprob_gap={limit}, so the gradient would be wrong. Likely causes: the rollout did "

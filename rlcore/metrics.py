@@ -13,7 +13,9 @@ from rlcore.roles import EngineRole
 async def speed_metrics(metrics: Metrics, policy: EngineRole) -> Metrics:
     speeds = {"perf/train_tokens_per_s": metrics["tokens/total"] / metrics["time/train"]}
     if metrics.get("tokens/generated"):
-        speeds["perf/generate_tokens_per_s"] = metrics["tokens/generated"] / metrics["time/generate"]
+        phase = "time/step" if policy.config.algorithm.max_staleness else "time/generate"
+        speeds["perf/generate_tokens_per_s"] = metrics["tokens/generated"] / metrics[phase]
+        speeds["perf/trainer_idle"] = 1 - metrics["time/train"] / metrics["time/step"]
     if policy.peak_flops:
         speeds["perf/mfu"] = metrics["perf/flops"] / (metrics["time/train"] * policy.peak_flops * policy.workers.size)
     return speeds | {"memory/peak_gib": await policy.peak_memory() / 2**30}
@@ -27,8 +29,10 @@ def episode_metrics(groups: Sequence[Group]) -> Metrics:
     parts = defaultdict(list)
     for episode in episodes:
         for name, value in episode.score.parts.items():
-            parts[name].append(value)
-    metrics = {f"reward/{name}/mean": float(np.mean(values)) for name, values in parts.items()}
+            parts[f"reward/{name}/mean"].append(value)
+        for name, value in episode.metrics.items():
+            parts[f"agent/{name}"].append(value)
+    metrics = {name: float(np.mean(values)) for name, values in parts.items()}
     if rewards:
         metrics |= {"reward/mean": float(np.mean(rewards)), "reward/std": float(np.std(rewards))}
     if dropped := sum(group.dropped for group in groups):
@@ -38,4 +42,18 @@ def episode_metrics(groups: Sequence[Group]) -> Metrics:
         "tokens/generated": sum(lengths),
         "response/length": float(np.mean(lengths)),
         "response/truncated": float(np.mean([episode.finish_reason == "length" for episode in episodes])),
+    }
+
+
+def staleness_metrics(groups: Sequence[Group], version: int) -> Metrics:
+    """`version` is that of the weights that train on them."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    kept = [e for group in groups if not group.dropped for e in group.episodes if e.score.reward is not None]
+    lags = [version - np.concatenate([t.versions for t in e.trajectories]) for e in kept if e.trajectories]
+    every = np.concatenate([np.zeros(0), *lags])
+    return {
+        "staleness/mean": float(every.mean()) if len(every) else 0.0,
+        "staleness/max": int(every.max(initial=0)),
+        "episodes/partial": sum(len(set(own.tolist())) > 1 for own in lags),
+        "episodes/dropped": len(episodes) - len(kept),
     }

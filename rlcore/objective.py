@@ -49,9 +49,14 @@ class Scored:
 
     @cached_property
     def token_rewards(self) -> Tensor:
-        """[trained tokens]: an episode's reward on its last one, and the KL term if that is in the reward."""
+        """[trained tokens]: a turn's reward on its last one, the rest on the episode's, and any KL term on each."""
+        turns, start = torch.zeros(len(self.episode)), 0
+        for row in self.rows:
+            for count, reward in (pair for pair in row.turn_rewards if pair[0]):
+                turns[start + count - 1] += reward
+            start += row.count
         is_last = self.episode != torch.cat([self.episode[1:], self.episode.new_tensor([-1])])
-        return self.rewards[self.episode] * is_last
+        return turns + self.rewards.index_add(0, self.episode, -turns)[self.episode] * is_last
 
     def add_token_rewards(self, values: Tensor) -> None:
         self.token_rewards = self.token_rewards + values

@@ -29,10 +29,12 @@ def plan(
     budget: int,
     cost: Cost,
     whole_groups: bool = False,
+    overlaps: Sequence[int] = (),
 ) -> list[list[list[int]]]:
     """Indices of sequences by rank and micro-batch. Every rank has as many micro-batches as the others.
 
     Neighbours in a group stay together where they can, and their prefix then counts once toward `budget`.
+    So does a sequence's overlap with the one before it.
     A sequence above the budget gets a micro-batch of its own, as a group does under `whole_groups`.
     """
     fine = budget if ranks == 1 else (sum(lengths) - sum(prefixes)) // (ranks * _PIECES_PER_RANK)
@@ -40,7 +42,9 @@ def plan(
     for index, (length, prefix) in enumerate(zip(lengths, prefixes, strict=True)):
         joins = index and prefix and (groups[index], prefix) == (groups[index - 1], prefixes[index - 1])
         # A piece may grow to twice its prefix in any case, since a cut would cost more than it gains.
-        if whole_groups and index and groups[index] == groups[index - 1]:
+        if overlaps and index and overlaps[index] > prefix and pieces[-1].tokens + length - overlaps[index] <= budget:
+            prefix = overlaps[index]
+        elif whole_groups and index and groups[index] == groups[index - 1]:
             prefix = prefix if joins else 0
         elif not joins or pieces[-1].tokens + length - prefix > min(budget, prefix + max(fine, prefix)):
             pieces.append(_Pile(prefix, cost(0, prefix)))

@@ -11,7 +11,8 @@ from rlcore.config import Config
 from rlcore.errors import UsageError
 from rlcore.storage import Folder
 
-_RUN_FILES = ("config.yaml", "metrics.jsonl", "samples", "episodes", "traces", "tensorboard", "wandb_run", "mlflow_run")
+_RUN_FILES = ("config.yaml", "metrics.jsonl", "ledger.jsonl", "samples", "episodes", "traces")
+_TRACKERS_FILES = ("tensorboard", "wandb_run", "mlflow_run")
 
 
 class RunFolder:
@@ -57,7 +58,7 @@ class RunFolder:
         """For a run that does not go on from this folder's own checkpoints."""
         if self.model.exists():
             raise UsageError(f"{self.path} already holds a run. Choose another trainer.output_dir, or remove it.")
-        self.set_aside(*(self.path / name for name in _RUN_FILES))
+        self.set_aside(*(self.path / name for name in _RUN_FILES + _TRACKERS_FILES))
 
     def set_aside(self, *paths: Path) -> None:
         if present := [path for path in paths if path.exists()]:

@@ -60,6 +60,7 @@ class Curriculum:
 
     def start(self, prompts: Sequence[Prompt], seed: int) -> None:
         self._seed, self._draws, self._last = seed, 0, list[int]()
+        self._rows = {id(prompt): row for row, prompt in enumerate(prompts)}
         self._base, self._settled = np.zeros(len(prompts)), np.zeros(len(prompts), bool)
         for rows, weight in zip(*_mixture(prompts), strict=True):
             self._base[rows] = weight / len(rows)
@@ -72,7 +73,8 @@ class Curriculum:
         return self._last
 
     def observe(self, groups: Sequence[Group]) -> None:
-        for row, group in zip(self._last, groups, strict=True):
+        for place, group in enumerate(groups):  # under staleness, they need not be those of the last draw
+            row = self._rows[id(group.prompt)] if id(group.prompt) in self._rows else self._last[place]
             self._settled[row] = len({episode.score.reward for episode in group.episodes} - {None}) < 2
 
     def state(self) -> Any:

@@ -1,13 +1,12 @@
 """The content "extra": all of a run's state that is not a model's or an optimiser's."""
 
-import inspect
 import random
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlcore.concurrency import gather
+from rlcore.concurrency import gather, resolved
 from rlcore.contracts import Device, Namespace
 from rlcore.learner import Learner
 from rlcore.roles import call_all
@@ -32,7 +31,10 @@ async def workers_state(learner: Learner) -> dict[str, Any]:
     return {"budget": policy.budget, "budgets": budgets, "devices": policy.config.names["device"], "random": generators}
 
 
-async def restore(learner: Learner, controller: dict[str, Any], workers: dict[str, Any]) -> None:
+async def restore(
+    learner: Learner, files: dict[str, bytes], controller: dict[str, Any], workers: dict[str, Any]
+) -> None:
+    """`files` are the source's."""
     config, policy = learner.config, learner.roles["policy"]
     learner.kl.restore(controller.get("kl", 1.0))
     if (len(workers["random"]), workers["devices"]) == (policy.workers.size, config.names["device"]):
@@ -45,9 +47,11 @@ async def restore(learner: Learner, controller: dict[str, Any], workers: dict[st
         )
     for group, saved in controller["components"].items():
         if saved["name"] == config.names[group]:
-            restored = getattr(config.components, group).restore(saved["state"])
-            if inspect.isawaitable(restored):
-                await restored
+            await resolved(
+                getattr(config.components, group).restore(
+                    saved["state"], *[files] * (group == "source" and bool(files))
+                )
+            )
     _restore_generators(controller["random"])
 
 

@@ -95,7 +95,8 @@ class Resumption:
         if "extra" not in contents:
             log.info("Starting at step 0, with the %s of %s", " and ".join(contents), folder)
             return 0
-        await extra.restore(learner, **json.loads(folder.read("extra.json")))
+        files = {n.removeprefix("source/"): folder.read(n) for n in manifest.files if n.startswith("source/")}
+        await extra.restore(learner, files, **json.loads(folder.read("extra.json")))
         recorder.rewind(folder.read("metrics.jsonl").decode())
         self.was_last = manifest.step == manifest.total_steps == self.extent.steps
         if self.was_last:

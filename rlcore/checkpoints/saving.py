@@ -7,14 +7,14 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Self
+from typing import Any, Self
 
 from rlcore.checkpoints import extra
 from rlcore.checkpoints.hf_format import write_metadata, write_weights
 from rlcore.checkpoints.manifest import Manifest, Role, begin, discard
 from rlcore.checkpoints.retention import prune
 from rlcore.config.recipe import flat_settings
-from rlcore.contracts import CheckpointFormat, Extent, Namespace
+from rlcore.contracts import CheckpointFormat, Extent, Namespace, supports
 from rlcore.errors import RunError
 from rlcore.learner import Learner
 from rlcore.recorder import Recorder
@@ -44,6 +44,8 @@ class Checkpointer:
     def step_ended(self, step: int) -> None:
         # Taken at every step, because a request to stop may come when the next batch is half drawn.
         self._step, self._controller = step, json.dumps(extra.controller_state(self._learner))
+        source: Any = self._config.components.source
+        self._source_files = source.files() if supports(source, "files") else dict
 
     async def tend(self, save: bool) -> None:
         """Reports a background save that has failed, and starts a new one if asked."""
@@ -66,24 +68,28 @@ class Checkpointer:
         await self._wait()
         step, writer = self._step, self._config.components.checkpoint
         folder, contents = self._root.afresh() / f"step_{step}", self._config.checkpoint.save_contents
-        small = {name: (self._recorder.folder / name).read_bytes() for name in ("config.yaml", "metrics.jsonl")}
+        small = {"config.yaml": (self._recorder.folder / "config.yaml").read_bytes()}
         if "extra" in contents:
             workers = await extra.workers_state(self._learner)
             small["extra.json"] = json.dumps({"controller": json.loads(self._controller), "workers": workers}).encode()
         try:
             await asyncio.to_thread(begin, self._root, folder.name)
-            for role in self._roles:
-                await call_all(role.workers, _begin, role.name, writer, folder, contents)
+            async with self._policy.lock:
+                for role in self._roles:
+                    await call_all(role.workers, _begin, role.name, writer, folder, contents)
         except (OSError, RunError) as error:
             raise self._failure(folder, error) from error
         self._saved = step
-        self._writing = asyncio.create_task(self._complete(folder, small, self._recorder.history[-1]))
+        self._writing = asyncio.create_task(self._complete(step, folder, small, self._source_files))
 
-    async def _complete(self, folder: Folder, small: dict[str, bytes], metrics: dict[str, float]) -> None:
+    async def _complete(self, step: int, folder: Folder, small: dict[str, bytes], source_files: Any) -> None:
         try:
+            if "extra.json" in small:
+                small |= {f"source/{name}": data for name, data in (await asyncio.to_thread(source_files)).items()}
             for role in self._roles:
                 for written in await call_all(role.workers, _finish, role.name):
                     folder.written |= written
+            small["metrics.jsonl"], metrics = await self._recorder.up_to(step)
             await asyncio.to_thread(self._commit, folder, small, metrics)
         except Exception as error:
             raise self._failure(folder, error) from error

@@ -38,6 +38,11 @@ def compose(recipe: str | Path, overrides: Overrides = (), registry: Registry | 
             tree[group] = {name: getattr(choice, name) for name in option_names(classes[group])} | tree[group]
     _refuse_unknown(tree, classes)
     sections = {name: build(cls, tree.get(name, {}), name, interpolate) for name, cls in SECTIONS.items()}
+    if sections["algorithm"].max_staleness:  # which changes two defaults
+        if "importance" not in tree.get("correction", {}) and sections["algorithm"].old_logprobs == "trainer":
+            sections["correction"].importance = "token"
+        if "stall_timeout_s" not in tree.get("trainer", {}):
+            sections["trainer"].stall_timeout_s = 3600.0
     components = {group: build(cls, tree[group], group, interpolate) for group, cls in classes.items()}
     loggers = [
         build(registry.load("logger", name), {}, "logger", interpolate)

@@ -99,6 +99,10 @@ class RolloutConfig(RoleConfig):
         if "" in self.stop:
             raise ValueError("stop holds an empty string, which would end every episode. Remove it.")
 
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
+
 
 @dataclass
 class ValConfig:

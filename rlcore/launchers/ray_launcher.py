@@ -15,7 +15,7 @@ from rlcore.collectives import LOOPBACK
 from rlcore.concurrency import gather
 from rlcore.config import Count, Positive
 from rlcore.contracts import Device, Workers
-from rlcore.errors import RunError, UsageError
+from rlcore.errors import RunError, UsageError, WorkerDied
 from rlcore.launchers import torchrun
 from rlcore.launchers.ray_cluster import connected, reserve
 from rlcore.targets import send_user_code_by_value
@@ -102,15 +102,30 @@ class _Pool:
         self.size, self._name, self._actors = len(actors), name, actors
 
     async def call(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
-        return await _result(self._actors[rank].call.remote(function, *args), f"rank {rank} of the {self._name}")
+        try:
+            return await self._call(rank, function, *args)
+        except RunError as error:
+            if type(error) is RunError and self.size > 1:  # a collective fails on the living before Ray reports a death
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(
+                        gather(self._call(each, _arrived_at_once) for each in range(self.size)), _CLOSE_S
+                    )
+            raise
 
     async def hold(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
         result = self._actors[rank].call.remote(function, *args)
         await self.call(rank, _arrived, result)  # reports a failure, without fetching the result here
         return result
 
+    async def _call(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
+        return await _result(self._actors[rank].call.remote(function, *args), f"rank {rank} of the {self._name}")
+
 
 def _arrived(*_: Any) -> None:
+    pass
+
+
+async def _arrived_at_once(*_: Any) -> None:
     pass
 
 
@@ -123,4 +138,5 @@ async def _result(reference: Awaitable[Any], name: str) -> Any:
         known = isinstance(error.cause, UsageError | RunError)
         raise (error.cause if known else RunError(f"{name} failed:\n{error}")) from None
     except exceptions.RayError as error:
-        raise RunError(f"The process of {name} has died. It may have run out of memory.\n{error}") from None
+        remedy = "It may have run out of memory. trainer.max_restarts lets a run restart itself."
+        raise WorkerDied(f"The process of {name} has died. {remedy}\n{error}") from None

@@ -1,5 +1,6 @@
 """A model on its workers."""
 
+import asyncio
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,11 +16,12 @@ from rlcore.concurrency import gather
 from rlcore.config import Config, OptimConfig
 from rlcore.contracts import Device, Engine, EngineLayout, EngineSetup, Metrics, Namespace, Workers, supports
 from rlcore.errors import UsageError
-from rlcore.flops import Flops
+from rlcore.flops import Flops, encoder_flops
 from rlcore.model import Model
 from rlcore.objective import Objective, add_totals
 from rlcore.planning import plan
 from rlcore.roles.placement import ask_device, call_all, compute_dtype
+from rlcore.stalls import note_progress
 
 
 class EngineRole:
@@ -28,6 +30,8 @@ class EngineRole:
     def __init__(self, name: str, config: Config, model: Model, workers: Workers) -> None:
         self.name, self.config, self.model, self.workers = name, config, model, workers
         self.flops = Flops.of(model.config)
+        # Held by whatever trains, saves or syncs it, since a rollout may ask for its weights at any time.
+        self.lock = asyncio.Lock()
 
     async def start(self, optim: OptimConfig | None, beside_rollout: bool = False) -> None:
         config, device = self.config, self.config.components.device
@@ -52,8 +56,12 @@ class EngineRole:
                 raise
             keys = f"{self.name}.path and {self.name}.engine.*"
             raise UsageError(f"{error} This is about the {self.name}, whose own keys are {keys}.") from error
-        budget = config.engine.max_tokens_per_micro_batch
-        self.budget = min(each.max_tokens_per_micro_batch for each in self.layouts) if budget == "auto" else budget
+        budget, estimate = (
+            config.engine.max_tokens_per_micro_batch,
+            min(e.max_tokens_per_micro_batch for e in self.layouts),
+        )
+        shares = 2 if beside_rollout and optim and config.algorithm.max_staleness else 1  # the rollout then stays awake
+        self.budget = estimate // shares if budget == "auto" else budget
 
     async def call(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Runs `function(engine, *args)` on every worker."""
@@ -88,8 +96,16 @@ class EngineRole:
         """Of one forward pass, in which a group's prompt counts once if the engine shares it."""
         prefixes = [row.prefix * self.layouts[0].shares_prefixes for row in rows]
         shared = {(row.group, prefix) for row, prefix in zip(rows, prefixes, strict=True)}
-        own = sum(self.flops.of_tokens(prefix, len(row.ids)) for row, prefix in zip(rows, prefixes, strict=True))
+        starts = [max(row.prefix, row.overlap) * self.layouts[0].shares_prefixes for row in rows]
+        own = sum(self.flops.of_tokens(start, len(row.ids)) for row, start in zip(rows, starts, strict=True))
         return own + sum(self.flops.of_tokens(0, p) for _, p in shared) + self.flops.head * sum(r.count for r in rows)
+
+    def training_flops_of(self, rows: Sequence[Row]) -> float:
+        """A backward pass costs two forward ones, or one without the weights' gradients. A frozen encoder has none."""
+        settings, media = self.config.model, {(row.group, each.key): each for row in rows for each in row.media}
+        encoding = sum(encoder_flops(self.model.config, each) for each in media.values())
+        text_passes, encoder_passes = (2, 1) if settings.lora_rank else (3, 1 if settings.freeze_vision else 3)
+        return text_passes * self.flops_of(rows) + encoder_passes * encoding
 
     async def _deal(
         self, rows: Sequence[Row], function: Callable[..., Any], *args: Any, whole_groups: bool = False
@@ -104,6 +120,7 @@ class EngineRole:
             self.budget,
             lambda start, stop: flops.of_tokens(start, stop) + flops.head * (stop - start),
             whole_groups,
+            [row.overlap * layout.shares_prefixes for row in rows],
         )
         shares = [[[rows[index] for index in part] for part in parts] for parts in plans]
         ranks = [each.data_parallel_rank for each in self.layouts]
@@ -111,6 +128,7 @@ class EngineRole:
             self.workers.call(worker, _with_engine, self.name, function, shares[rank], *args)
             for worker, rank in enumerate(ranks)
         )
+        note_progress()
         by_rank = dict(zip(ranks, results, strict=True))  # the workers of one data-parallel rank all return the same
         return [pair for rank, parts in enumerate(plans) for pair in zip(parts, by_rank[rank], strict=True)]
 

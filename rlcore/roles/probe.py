@@ -21,8 +21,8 @@ _TOKENS = 24
 _TEMPERATURE = 0.8  # not 1, at which a server that ignores it would pass
 
 
-async def probe(policy: EngineRole, replicas: Sequence[Replica]) -> None:
-    rows = await _sample(policy, replicas)
+async def probe(policy: EngineRole, replicas: Sequence[Replica], tokens: int = _TOKENS) -> None:
+    rows = await _sample(policy, replicas, tokens)
     limit = policy.config.algorithm.gap_limit(policy.dtype == torch.float32)
     for replica, gap in zip(replicas, await _gaps(policy, rows), strict=True):
         if not gap <= limit:
@@ -49,10 +49,10 @@ async def probe_by_disturbing(
             raise _mismatch(replica, f"by {gap:.3g} a token, against {undisturbed:.3g} from its earlier weights")
 
 
-async def _sample(policy: EngineRole, replicas: Sequence[Replica]) -> list[Row]:
+async def _sample(policy: EngineRole, replicas: Sequence[Replica], tokens: int = _TOKENS) -> list[Row]:
     model, rollout = policy.model, policy.config.rollout
     prompt = Prompt(np.array(model.tokenizer.encode(_TEXT)[: model.context_length // 2], np.int32))
-    length, keeps = min(_TOKENS, model.context_length // 2), bool(rollout.top_k or rollout.top_p < 1)
+    length, keeps = min(tokens, model.context_length // 2), rollout.truncates
     sampling = Sampling(length, _TEMPERATURE, 64 * keeps, return_kept_ids=keeps)
     groups = []
     for generation in await settle(each.call("generate", Request(prompt.token_ids, sampling, 0)) for each in replicas):

@@ -93,7 +93,7 @@ async def _start(namespace: Namespace, configured: Rollout, setup: RolloutSetup)
     namespace.setdefault("replicas", {})[setup.replica] = Hosted(rollout)
     if not setup.is_restart:
         namespace["on_exit"].push_async_callback(_stop, namespace, setup.replica)
-    await rollout.start(replace(setup, engine=namespace.get("policy")))
+    await rollout.start(replace(setup, engine=None if setup.overlaps else namespace.get("policy")))
     return rollout.state() if hasattr(rollout, "state") else None
 
 

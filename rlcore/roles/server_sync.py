@@ -1,6 +1,5 @@
 """Gives the policy's weights to replicas that are servers, and checks that they arrived."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,31 +25,26 @@ class ServerSync:
     def __init__(self, policy: EngineRole, replicas: Sequence[Replica], setup: RolloutSetup) -> None:
         self._policy, self._setup, self._count = policy, setup, len(replicas)
         self._rollout = cast(ServerRollout, policy.config.components.rollout)
-        self._transport: Transport = self._rollout.transport(setup.sleeps, bool(policy.config.model.lora_rank))
+        self._is_colocated = setup.sleeps or setup.overlaps
+        self._transport: Transport = self._rollout.transport(self._is_colocated, bool(policy.config.model.lora_rank))
         self._folder = Path(str(setup.folder), "weights")
-        self._lock = asyncio.Lock()  # replicas restart on their own, and the policy can stream to one at a time
         self._probed: set[tuple[int, int]] = set()  # replicas, each with the count of its starts
         self._members: list[tuple[int, int]] = []  # likewise, of the collective
 
     async def make_room(self) -> None:
-        if self._setup.sleeps:
+        if self._is_colocated:
             await call_all(self._policy.workers, _release_memory, self._setup.device)
 
     async def send(self, replicas: Sequence[Replica], version: int) -> None:
-        async with self._lock:
-            await self.make_room()
-            await settle(replica.call("wake") for replica in replicas)
-            new = [replica for replica in replicas if (replica.index, replica.starts) not in self._probed]
-            # A server that loaded the model's files answers as the policy does, whether or not a sync reaches it.
-            if new and self._transport == "files":
-                await probe_by_disturbing(self._policy, new, lambda: self._update(new, version))
-            await self._update(replicas, version)
-            await probe(self._policy, new)
-            self._probed |= {(replica.index, replica.starts) for replica in new}
-
-    async def end(self) -> None:
-        """Waits for a sync that is under way, and lets no other begin."""
-        await self._lock.acquire()
+        await self.make_room()
+        await settle(replica.call("wake") for replica in replicas)
+        new = [replica for replica in replicas if (replica.index, replica.starts) not in self._probed]
+        # A server that loaded the model's files answers as the policy does, whether or not a sync reaches it.
+        if new and self._transport == "files":
+            await probe_by_disturbing(self._policy, new, lambda: self._update(new, version))
+        await self._update(replicas, version)
+        await probe(self._policy, new)
+        self._probed |= {(replica.index, replica.starts) for replica in new}
 
     async def _update(self, replicas: Sequence[Replica], version: int) -> None:
         trainers, ranks = self._policy.workers, {rank for replica in replicas for rank in replica.ranks}

@@ -18,9 +18,6 @@ class WeightSync:
     async def make_room(self) -> None:
         pass  # one allocator serves both
 
-    async def end(self) -> None:
-        pass  # no sync begins on its own
-
     async def send(self, replicas: Sequence[Replica], version: int) -> None:
         """To all of them."""
         if (workers := replicas[0].workers) is self._trainers:

@@ -1,130 +1,158 @@
-"""The source that makes its groups by running agents against the rollout."""
+"""The source that makes its groups by running agents against the rollout.
+
+Under algorithm.max_staleness=k, the batches of the next k steps are under way too. Each prompt so has the longest time
+that the bound allows, and a batch holds the same prompts as in a synchronous run, however long their episodes are.
+"""
 
 import asyncio
-import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from rlcore.agents import Agents
 from rlcore.concurrency import gather
 from rlcore.config import Config
-from rlcore.contracts import Extent, Metrics, Workers, needs
-from rlcore.data.chat import Chat
+from rlcore.contracts import Extent, Metrics, Workers, needs, supports
 from rlcore.data.prompts import load_prompts
-from rlcore.episodes import Group, Prompt, Sampling
+from rlcore.episodes import Group, oldest_version
+from rlcore.errors import RunError
 from rlcore.model import Model
-from rlcore.policy import Policy
+from rlcore.rewards.manager import FunctionRewards
 from rlcore.roles import EngineRole, RolloutRole
-from rlcore.seeds import derive_seed
 from rlcore.servers import ServerRollout
+from rlcore.sources.backlog import Backlog, Draw
 from rlcore.sources.drawing import Drawing, require_files
+from rlcore.sources.playing import Player, sampling_of
 from rlcore.sources.refilling import refilled
-from rlcore.sources.scoring import RewardsFailed, finish_scoring, report_failures, scored
+from rlcore.sources.scoring import TurnRewardsAlone, finish_scoring, report_failures
 
 
 @dataclass
 class RolloutSource:
     needs = frozenset({"rollout"})
-    supports = frozenset({"greedy", "metrics"})
+    supports = frozenset({"greedy", "metrics", "staleness", "files"})
 
     def prepare(self, config: Config, model: Model, training: bool) -> Extent:
         self._config, self._model, self._parts = config, model, config.components
+        self._agents, self._reward = Agents(config, model), config.components.reward
+        self._batches: dict[int, asyncio.Task[list[Group]]] = {}  # by step
+        self._validation: asyncio.Future[list[Group]] | None = None
+        self._backlog = Backlog(repr(sampling_of(config, model, "train")))
         require_files(config, training)
         if isinstance(self._parts.rollout, ServerRollout):
             self._parts.rollout.prepare(config, model, training)
-        self._agents, self._chat = Agents(config, model), Chat(model.tokenizer, config.data, model.vision)
         self._agents.prepare()
-        self._train = load_prompts("train", config.data, model, self._agents) if training else []
+        self.prompts = load_prompts("train", config.data, model, self._agents) if training else []
         self._val = load_prompts("val", config.data, model, self._agents) if config.data.val_files is not None else []
-        self._drawing = Drawing(config, self._train)
-        self._parts.reward.prepare(self._train + self._val, self._drawing.extent)
+        self._drawing, everything = Drawing(config, self.prompts), self.prompts + self._val
+        has_no_function = type(self._reward) is FunctionRewards and self._reward.function is None
+        if has_no_function and all(supports(self._agents.of(prompt), "turn_rewards") for prompt in everything):
+            self._reward = TurnRewardsAlone()
+        self._reward.prepare(everything, self._drawing.extent)
         return self._drawing.extent
 
     async def start(self, policy: EngineRole | None, workers: Mapping[str, Workers]) -> None:
         self._rollout = RolloutRole(self._config, self._model, workers["rollout"], policy)
+        self._player = Player(self._config, self._model, self._agents, self._reward, self._rollout)
+        # A reward model shares the policy's workers, whose collectives must not interleave with those of training.
+        self._turn = policy.lock if policy and "reward_model" in needs(self._reward) else nullcontext()
         await self._rollout.start()
 
     async def next_batch(self, step: int) -> list[Group]:
-        refills = self._config.algorithm.filter_groups  # which would move the last, short batch into the run
-        try:
-            report_failures(groups := await self._draw(step, self._config.data.train_batch_size if refills else None))
-            if refills:
-                drawn = len(groups)
-                groups = await refilled(groups, functools.partial(self._draw, step), self._config.algorithm)
-                report_failures(groups[drawn:], is_batch=False)
-        except (asyncio.CancelledError, RewardsFailed):  # after either, the run is saved
-            await self._rollout.leave_policy()
-            raise
-        await self._rollout.sleep()
+        staleness = self._config.algorithm.max_staleness
+        for ahead in range(step, max(min(step + staleness, self._drawing.extent.steps), step) + 1):
+            if ahead not in self._batches:
+                self._batches[ahead] = asyncio.create_task(self._batch(ahead))
+        groups = await self._batches[step]
+        del self._batches[step], self._backlog.draws[step]
+        if not staleness:
+            await self._rollout.sleep()
+        elif (oldest := min(oldest_version(group.episodes, step - 1) for group in groups)) < step - 1 - staleness:
+            raise RunError(f"Step {step} has a token of version {oldest}. The rollout or the agent has misstated it.")
         return groups
 
     async def publish(self, version: int) -> None:
+        if self._validation and not self._validation.done():  # which is to be of one version
+            # A failed replica cannot go on before it has weights, and only the new ones are left.
+            either: list[asyncio.Future[Any]] = [
+                self._validation,
+                asyncio.create_task(self._rollout.awaits_policy.wait()),
+            ]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            either[1].cancel()
         await self._rollout.wake_with(version)
 
     async def validate(self, step: int) -> list[Group]:
-        val = self._config.val
-        length = val.max_new_tokens or self._config.rollout.max_new_tokens
-        sampling = self._sampling(length, val.temperature, val.top_k, val.top_p, False)
-        groups = await self._groups("val", step, dict(enumerate(self._val)), sampling, val.n)
-        report_failures(groups)
-        await self._rollout.settle()
+        self._validation = asyncio.ensure_future(self._player.play("val", step, dict(enumerate(self._val))))
+        report_failures(groups := await self._finished(await self._validation))
+        if not self._rollout.runs_ahead:
+            await self._rollout.settle()
         return groups
 
     def metrics(self) -> Metrics:
         return self._rollout.metrics()
 
     def state(self) -> Any:
-        return {"drawing": self._drawing.state(), "replicas": self._rollout.states}
+        own = {"backlog": self._backlog.state(), "agents": self._agents.state()}
+        return {"drawing": self._drawing.state(), "replicas": self._rollout.states} | own
 
-    async def restore(self, state: Any) -> None:
+    def files(self) -> Callable[[], dict[str, bytes]]:
+        return self._backlog.files()
+
+    async def restore(self, state: Any, files: Mapping[str, bytes] | None = None) -> None:
         self._drawing.restore(state["drawing"])
+        if "backlog" in state:
+            self._backlog.restore(state["backlog"], files or {}, self.prompts, self._config.algorithm.max_staleness)
+        await self._agents.restore(state.get("agents", {}))
         await self._rollout.restore(state["replicas"])
 
     async def close(self) -> None:
-        await self._parts.reward.close()
+        for task in self._batches.values():
+            task.cancel()
+        await asyncio.gather(*self._batches.values(), return_exceptions=True)
         await self._agents.close()
+        await self._reward.close()
         if hasattr(self, "_rollout"):
             await self._rollout.close()
 
-    async def _draw(self, step: int, size: int | None = None) -> list[Group]:
-        rollout = self._config.rollout
-        prompts = {occurrence: self._train[row] for occurrence, row in self._drawing.draw(size).items()}
-        sampling = self._sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_k, rollout.top_p, True)
-        work = [self._groups("train", step, prompts, sampling, rollout.n)]
-        if "greedy" in needs(self._parts.advantage):
-            work.append(
-                self._groups("greedy", step, prompts, self._sampling(rollout.max_new_tokens, 0, 0, 1, False), 1)
-            )
-        groups, *baselines = await gather(work)
+    async def _batch(self, step: int) -> list[Group]:
+        algorithm, draws, turns = self._config.algorithm, self._backlog.draws[step], itertools.count()
+
+        async def draw(size: int | None) -> list[Group]:
+            if (turn := next(turns)) == len(draws):  # or else a checkpoint has it
+                draws.append(Draw(self._drawing.draw(size)))
+            return await self._play(step, draws[turn])
+
+        # Refills would move the last, short batch into the run.
+        groups = await draw(self._config.data.train_batch_size if algorithm.filter_groups else None)
+        report_failures(groups)
+        if algorithm.filter_groups:
+            drawn, groups = len(groups), await refilled(groups, draw, algorithm)
+            report_failures(groups[drawn:], is_batch=False)
+        for spare in draws[next(turns) :]:  # stored refills that the batch no longer needs
+            groups += [Group(self.prompts[row], [], step, dropped=True, occurrence=o) for o, row in spare.rows.items()]
+        return groups
+
+    async def _play(self, step: int, draw: Draw) -> list[Group]:
+        prompts = {occurrence: self.prompts[row] for occurrence, row in draw.rows.items()}
+
+        async def play(split: str) -> list[Group]:
+            return await self._finished(await self._player.play(split, step, prompts, draw.finished[split]))
+
+        splits = ["train", "greedy"] if "greedy" in needs(self._parts.advantage) else ["train"]
+        groups, *baselines = await gather(map(play, splits))
         for greedy in baselines:
             report_failures(greedy, is_batch=False)
             for group, baseline in zip(groups, greedy, strict=True):
                 group.greedy = baseline.episodes[0]
-        self._parts.sampler.observe(groups)
+        if not draw.is_observed:
+            self._parts.sampler.observe(groups)
+            draw.is_observed = True
         return groups
 
-    def _sampling(self, length: int, temperature: float, top_k: int, top_p: float, trained: bool) -> Sampling:
-        rollout = self._config.rollout
-        stop_ids = tuple(sorted({*self._model.end_token_ids, *rollout.stop_token_ids}))
-        keeps = trained and (top_k > 0 or top_p < 1)
-        routes = trained and self._config.algorithm.routing_replay == "rollout"
-        return Sampling(length, temperature, top_k, top_p, stop_ids, tuple(rollout.stop), keeps, routes)
-
-    async def _groups(
-        self, split: str, step: int, prompts: dict[int, Prompt], sampling: Sampling, size: int
-    ) -> list[Group]:
-        """Scored groups in the order of `prompts`, which are keyed by their occurrence in the run."""
-        generate, tokenizer, context = self._rollout.generate, self._model.tokenizer, self._model.context_length
-
-        async def group(occurrence: int, prompt: Prompt) -> Group:
-            request = functools.partial(generate, (split, occurrence))
-            seeds = [derive_seed(self._config.trainer.seed, split, occurrence, index) for index in range(size)]
-            policies = [Policy(request, tokenizer, sampling, context, seed, 0, self._chat, prompt) for seed in seeds]
-            episodes = await gather(self._agents.of(prompt)(prompt, policy) for policy in policies)
-            self._rollout.release((split, occurrence))
-            return await scored(Group(prompt, episodes, step, sampling.temperature), self._parts.reward)
-
-        groups = await gather(group(*item) for item in prompts.items())
-        await finish_scoring(groups, self._parts.reward)
+    async def _finished(self, groups: list[Group]) -> list[Group]:
+        async with self._turn:
+            await finish_scoring(groups, self._reward)
         return groups

@@ -2,12 +2,15 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlcore.contracts import RewardManager, supports
-from rlcore.episodes import Group, Score
+from rlcore.contracts import Extent, RewardManager, supports
+from rlcore.episodes import Episode, Group, Prompt, Score
 from rlcore.errors import RunError
+from rlcore.rewards.parts import with_part
+from rlcore.stalls import note_progress
 
 log = logging.getLogger("rlcore")
 
@@ -16,27 +19,41 @@ class RewardsFailed(RunError):
     """The weights are sound, so the run can save them before it stops."""
 
 
+class TurnRewardsAlone:
+    """The reward manager of a run whose agents give all the reward."""
+
+    def prepare(self, prompts: Sequence[Prompt], extent: Extent) -> None:
+        pass
+
+    async def score(self, group: Group) -> list[Score]:
+        return [Score(0.0) for _ in group.episodes]
+
+    async def close(self) -> None:
+        pass
+
+
 async def scored(group: Group, manager: RewardManager) -> Group:
-    for episode, score in zip(group.episodes, await manager.score(group), strict=True):
-        episode.score = _finite(score)
+    if (played := _played(group)).episodes:
+        _assign(played, await manager.score(played))
+    note_progress()
     return group
 
 
 async def finish_scoring(groups: list[Group], manager: Any) -> None:
     """Of a batch, each of whose groups has been scored."""
+    groups = [group for group in map(_played, groups) if group.episodes]
     if groups and supports(manager, "batches"):
         for group, scores in zip(groups, await manager.score_batch(groups), strict=True):
-            for episode, score in zip(group.episodes, scores, strict=True):
-                episode.score = _finite(score)
-
-
-def _finite(score: Score) -> Score:
-    return score if score.reward is None or math.isfinite(score.reward) else replace(score, reward=None)
+            _assign(group, scores)
+    for episode in (episode for group in groups for episode in group.episodes):
+        if rewards := [reward for t in episode.trajectories for _, reward in t.turn_rewards]:
+            error = None if math.isfinite(sum(rewards)) else "A turn's reward is not finite."
+            episode.score = with_part(episode.score, "turns", 1, Score(sum(rewards), error=error))
 
 
 def report_failures(groups: list[Group], is_batch: bool = True) -> None:
     """Groups that are only extra to a batch may all fail by chance, and so never end the run."""
-    scores = [(group.prompt.origin, episode.score) for group in groups for episode in group.episodes]
+    scores = [(group.prompt.origin, episode.score) for group in map(_played, groups) for episode in group.episodes]
     errors = [f"{origin}:\n{score.error}" for origin, score in scores if score.error]
     if is_batch and errors and all(score.reward is None for _, score in scores):
         raise RewardsFailed(f"The reward failed on all {len(scores)} episodes of a batch. First on {errors[0]}")
@@ -45,3 +62,18 @@ def report_failures(groups: list[Group], is_batch: bool = True) -> None:
     if errors:
         counts = f"{len(errors)} of {len(scores)}"
         log.warning("The reward failed on %s episodes, which are left out. First on %s", counts, errors[0])
+
+
+def _played(group: Group) -> Group:
+    """Without the episodes whose agent raised, which no reward may bring back."""
+    episodes = [episode for episode in group.episodes if not _is_lost(episode)]
+    return group if len(episodes) == len(group.episodes) else replace(group, episodes=episodes)
+
+
+def _is_lost(episode: Episode) -> bool:
+    return not episode.trajectories and episode.score.error is not None
+
+
+def _assign(group: Group, scores: Sequence[Score]) -> None:
+    for episode, score in zip(group.episodes, scores, strict=True):
+        episode.score = score if score.reward is None or math.isfinite(score.reward) else replace(score, reward=None)

@@ -14,15 +14,16 @@ from torch import Tensor
 
 from rlcore.batches import Row, rows_of, set_column
 from rlcore.concurrency import gather
-from rlcore.config import ModelConfig
-from rlcore.contracts import Extent, needs
+from rlcore.config import compose
+from rlcore.contracts import Extent, needs, supports
+from rlcore.data.chat import Chat
 from rlcore.episodes import Episode, Generation, Group, Prompt, Request, Sampling, Score
 from rlcore.model import Model
 from rlcore.objective import Objective, Scored, set_weights
 from rlcore.policy import Policy
 from rlcore.sources.scoring import finish_scoring, scored
 from rlcore.testing.base import Suite, micro_batches, ragged_groups
-from rlcore.testing.models import tiny_model
+from rlcore.testing.runtime import tiny_run
 
 
 def _rows(groups: list[Group]) -> list[Row]:
@@ -92,7 +93,10 @@ class AdvantageSuite(Suite):
 
 class AgentSuite(Suite):
     def test_trains_on_exactly_the_sampled_tokens_within_the_budget(self, tmp_path: Path) -> None:
-        tokenizer, sampled = Model.open(ModelConfig(str(tiny_model(tmp_path)))).tokenizer, list[int]()
+        config, agent, sampled = compose("grpo", tiny_run(tmp_path)), self.fresh(), list[int]()
+        tokenizer = (model := Model.open(config.model)).tokenizer
+        if supports(agent, "lifecycle"):
+            agent.prepare(config, model)
 
         async def answer(request: Request) -> Generation:
             """Is interrupted after six tokens, as by a weight update."""
@@ -102,9 +106,22 @@ class AgentSuite(Suite):
             return Generation(ids, [-i / 100 for i in ids], [0] * len(ids), "abort" if budget > 6 else "length")
 
         messages = [{"role": "user", "content": "Hello"}]
-        ids = np.array(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"], np.int32)
-        prompt = Prompt(ids, {"prompt": messages}, content=messages, messages=messages)
-        episode = asyncio.run(self.fresh()(prompt, Policy(answer, tokenizer, Sampling(10), 1024, seed=0)))
+        row = {"prompt": messages}
+        shown, tools = agent.frame(row, messages, None) if supports(agent, "framing") else (messages, None)
+        ids = tokenizer.apply_chat_template(shown, tools, add_generation_prompt=True)["input_ids"]
+        prompt = Prompt(np.array(ids, np.int32), row, content=messages, messages=shown, tools=tools)
+        policy = Policy(
+            answer, tokenizer, Sampling(10, stop_token_ids=(1,)), 4096, 0, chat=Chat(tokenizer, config.data)
+        )
+
+        async def play() -> Episode:
+            try:
+                return await agent(prompt, policy)
+            finally:
+                if supports(agent, "lifecycle"):
+                    await agent.close()
+
+        episode = asyncio.run(play())
         assert 0 < len(sampled) <= 10
         assert [i for t in episode.trajectories for i in t.token_ids[t.trained]] == sampled
         np.testing.assert_allclose(np.concatenate([t.logprobs for t in episode.trajectories]), np.divide(sampled, -100))

@@ -5,7 +5,7 @@ import socket
 import psutil
 import pytest
 import scenarios
-from runs import as_arguments, finish, lines, outcome, python, run_all, start, wait_until
+from runs import SUPPORT, as_arguments, finish, lines, outcome, python, run_all, start, wait_until
 
 import rlcore
 from rlcore.launchers.ray_worker import bind, device_index
@@ -18,12 +18,18 @@ def runs(tmp_path_factory):
     settings = scenarios.grpo(root) | {"trainer.total_steps": 3, "optim.lr": 1e-2, "launcher.workers": 2}
     (root / "rows.jsonl").write_text('{"question": "The same in every row?"}\n' * 4)
     apart = {"rollout.colocate": False, "rollout.workers": 1, "reference.colocate": False, "reference.workers": 1}
+    agents = SUPPORT / "slow_agents.py"
     jobs = {
         "shared": {"launcher.port_range": [23100, 23199], "trainer.profile_steps": [2], "trainer.profile_ranks": [1]},
         "again": {},
         "apart": apart | {"algorithm.kl_coef": 0.1},
         "too many fails": {"launcher.workers": 8, "launcher.wait_s": 1},
         "loss fails": {"loss": f"{scenarios.PARTS}:FailsOnRankOne"},
+        "stale": apart
+        | {"algorithm.max_staleness": 2, "agent": f"{agents}:Waits", "trainer.total_steps": 6}
+        | {"loss": f"{agents}:KillsItsWorker", "loss.after": root / "stale/checkpoints/step_1"}
+        | {"trainer.save_freq": 1, "trainer.max_restarts": 1},
+        "stall fails": {"loss": f"{agents}:HangsOnRankOne", "trainer.stall_timeout_s": 20},
     }
     jobs = [("grpo", settings | more | {"trainer.output_dir": root / name}) for name, more in jobs.items()]
     (root / "output.txt").write_text(run_all(root, jobs, script="two_nodes.py"))
@@ -50,6 +56,21 @@ def test_only_the_chosen_step_and_rank_are_traced(runs):
 
 def test_request_beyond_the_cluster_fails_with_both_numbers(runs):
     assert "8 workers need 8 CPU, but the cluster has 4 CPU" in (runs / "too many fails/error.txt").read_text()
+
+
+def test_run_restarts_itself_when_a_worker_is_killed_and_trains_each_prompt_once(runs):
+    assert (runs / "stale/killed").exists()
+    assert (runs / "output.txt").read_text().count("going back to the last checkpoint") == 1
+    assert [line["step"] for line in lines(runs / "stale/metrics.jsonl")] == list(range(1, 7))
+    ledger = lines(runs / "stale/ledger.jsonl")
+    assert [(line["id"], line["outcome"]) for line in ledger] == [(number, "trained") for number in range(18)]
+
+
+def test_stall_shows_every_workers_stack(runs):
+    assert "Nothing has progressed" in (runs / "stall fails/error.txt").read_text()
+    stacks = {part[0]: part for part in (runs / "output.txt").read_text().split("Rank ")[1:] if "x thread" in part}
+    assert "time.sleep(600)" in stacks["1"]
+    assert "forward_backward" in stacks["0"]
 
 
 def test_workers_exception_comes_once_with_its_rank_and_traceback(runs):
