@@ -15,6 +15,7 @@ from rlcore.testing.engines import EngineSuite
 from rlcore.testing.models import ARCHITECTURES, tiny_model
 from rlcore.testing.rollouts import RolloutSuite
 from rlcore.testing.runtime import CheckpointFormatSuite, DeviceSuite, LauncherSuite, LoggerSuite, SourceSuite
+from rlcore.testing.tools import ToolSuite
 
 __all__ = [
     "ARCHITECTURES",
@@ -30,5 +31,6 @@ __all__ = [
     "RolloutSuite",
     "SamplerSuite",
     "SourceSuite",
+    "ToolSuite",
     "tiny_model",
 ]

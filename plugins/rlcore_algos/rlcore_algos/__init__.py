@@ -1,4 +1,4 @@
-"""rlcore's losses, advantages, reward managers and recipes beyond GRPO."""
+"""rlcore's losses, advantages, reward managers, agents, tools and recipes beyond GRPO."""
 
 from pathlib import Path
 
@@ -41,4 +41,22 @@ def rlcore_reward_managers() -> list[rlcore.Component]:
         *_in("rewards.combined", combined="Combined"),
         *_in("rewards.classifier", reward_model="Classifier"),
         *_in("rewards.judge", judge="Judge"),
+    ]
+
+
+@rlcore.hookimpl
+def rlcore_agents() -> list[rlcore.Component]:
+    return [
+        *_in("agents.tool", tool="ToolAgent"),
+        *_in("agents.environment", environment="EnvironmentAgent"),
+        *_in("agents.openai", openai="OpenAiAgent"),
+    ]
+
+
+@rlcore.hookimpl
+def rlcore_tools() -> list[rlcore.Component]:
+    return [
+        *_in("tools.python", python="Python"),
+        *_in("tools.services", search="Search", sandbox="Sandbox"),
+        *_in("tools.mcp", mcp="Mcp"),
     ]

@@ -1,0 +1,42 @@
+"""What the agents of several turns have in common."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rlcore.config import Config, Count
+from rlcore.conversation import History
+from rlcore.episodes import Message, ToolResult
+from rlcore.model import Model
+from rlcore_algos.agents.call_format import CallFormat, Choice
+
+
+@dataclass(kw_only=True)
+class Chatting:
+    max_tokens_per_turn: Count | None = None  # rollout.max_new_tokens is for all turns together
+    history: History = "template"
+
+    supports = frozenset({"lifecycle", "framing"})
+
+    def frame(self, row: dict[str, Any], messages: list[Message], tools: Any) -> tuple[list[Message], Any]:
+        """Being there, it makes a chat of a plain prompt."""
+        return messages, tools
+
+
+@dataclass(kw_only=True)
+class Calling(Chatting):
+    call_format: Choice = "auto"
+
+    def prepare(self, config: Config, model: Model) -> None:
+        self._tokenizer, self._template_options = model.tokenizer, config.data.chat_template_kwargs
+
+    @cached_property
+    def _format(self) -> CallFormat:
+        """Not in `prepare`, before which the tokenizer lacks data.chat_template."""
+        return CallFormat(self._tokenizer, self._template_options, self.call_format)
+
+
+def content_of(result: ToolResult) -> Any:
+    if not result.images:
+        return result.text
+    return [*({"type": "image", "image": image} for image in result.images), {"type": "text", "text": result.text}]

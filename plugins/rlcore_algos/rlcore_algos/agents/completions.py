@@ -1,0 +1,210 @@
+"""Answers one episode's requests in the form of OpenAI's chat completions, and keeps their exact tokens."""
+
+import asyncio
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from rlcore import Conversation, Episode, Media, Policy, Prompt
+from rlcore.conversation import History
+from rlcore.episodes import Message
+from rlcore_algos.agents.call_format import CallFormat
+
+_Count = Annotated[int, pydantic.Field(ge=1)]
+_Stop = Annotated[str, pydantic.Field(min_length=1)]
+
+
+class Refusal(Exception):
+    def __init__(self, message: str, code: str = "invalid_request") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class _Function(pydantic.BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class _ToolCall(pydantic.BaseModel):
+    function: _Function
+
+
+class _Message(pydantic.BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
+    tool_calls: list[_ToolCall] | None = None
+
+
+class ChatRequest(pydantic.BaseModel):
+    """The fields that have an effect."""
+
+    messages: Annotated[list[_Message], pydantic.Field(min_length=1)]
+    model: str = "policy"
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Any = None
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    stop: _Stop | list[_Stop] | None = None
+    n: Annotated[int, pydantic.Field(ge=1, le=128)] | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class Completions:
+    def __init__(
+        self, prompt: Prompt, policy: Policy, format: Callable[[], CallFormat], history: History, limit: int | None
+    ) -> None:
+        self.ran_out = False  # of the episode's tokens, or of context, at the latest request
+        self._prompt, self._policy, self._format, self._history, self._limit = prompt, policy, format, history, limit
+        self._chats: list[Conversation] = []
+        self._last: Conversation | None = None
+        self._open: dict[str, list[Conversation]] = defaultdict(list)  # by the history that would extend them
+        self._sampled: dict[str, str] = {}  # the text behind each reply that was given out
+        self._asked, self._media = Counter[str](), dict[str, Media]()
+        self._turns = self._calls = self._malformed = 0
+        self._lock = asyncio.Lock()  # what a request may spend depends on what the one before has spent
+
+    def prompt_messages(self) -> list[Message]:
+        """As JSON can hold them: a URL that only this endpoint knows stands for each image."""
+
+        def linked(media: Media) -> dict[str, str]:
+            self._media[url := f"rlcore:{media.key}"] = media
+            return {"url": url}
+
+        messages = json.loads(json.dumps(self._prompt.messages, default=linked))
+        for part in (part for each in messages if isinstance(each["content"], list) for part in each["content"]):
+            if (kind := part.get("type")) in ("image", "video"):
+                part |= {"type": f"{kind}_url", f"{kind}_url": part.pop(kind)}
+        return messages
+
+    async def complete(self, request: ChatRequest) -> dict[str, Any]:
+        async with self._lock:
+            choices, spent, context = [], self._policy.spent, 0
+            for index in range(request.n or 1):
+                choice, context = await self._choice(request)
+                choices.append({"index": index, **choice, "logprobs": None})
+            spent = self._policy.spent - spent
+        usage = {"prompt_tokens": context, "completion_tokens": spent, "total_tokens": context + spent}
+        return {"id": f"chatcmpl-{self._turns}", "model": request.model, "choices": choices, "usage": usage}
+
+    def add_reward(self, reward: float) -> None:
+        if self._last is None:
+            raise ValueError("add_reward is for the latest reply, and there has been none.")
+        self._last.trajectory.add_reward(reward)
+
+    def episode(self, response: str | None) -> Episode:
+        if self._last is None:
+            cause = "was too long for the model" if self.ran_out else "never reached base_url"
+            raise ValueError(f"agent.function got no reply: its request {cause}.")
+        episode = self._last.episode(response)
+        return replace(
+            episode,
+            trajectories=[each for chat in self._chats for each in chat.trajectories if each.trained.any()],
+            finish_reason="length" if self.ran_out else episode.finish_reason,
+            metrics={"turns": self._turns, "tool_calls": self._calls, "malformed_calls": self._malformed},
+        )
+
+    async def _choice(self, request: ChatRequest) -> tuple[dict[str, Any], int]:
+        """Also the tokens of its context."""
+        policy, stops = self._policy, [request.stop] if isinstance(request.stop, str) else request.stop or []
+        try:
+            messages, tools = list(map(_plain, request.messages)), request.tools or []
+            schemas = {tool["function"]["name"]: tool for tool in tools}
+            setting = json.dumps([tools, request.chat_template_kwargs], sort_keys=True)
+            keys = [setting, *map(_key, messages)]
+            chat = self._extended(keys, messages, tools) or self._begun(request, messages, tools)
+        except (ValueError, TypeError, LookupError) as error:
+            raise Refusal(f"The messages or tools cannot be used: {error!r}") from error
+        context, asked = len(chat.trajectory), "".join(keys)
+        limit = min(filter(None, (request.max_tokens, request.max_completion_tokens, self._limit)), default=None)
+        self._asked[asked] += 1
+        text = await chat.reply(limit, stops, branch=self._asked[asked] - 1)
+        self._last, self._turns = chat, self._turns + 1
+        is_full = policy.spent >= policy.sampling.max_new_tokens or len(chat.trajectory) >= policy.context_length
+        self.ran_out = is_full and chat.finish_reason != "stop"
+        for stop in stops:  # which the API leaves out, and so does the next context
+            chat.messages[-1]["content"] = text = text.partition(stop)[0]
+        message = self._message(chat, text, schemas if request.tool_choice != "none" else {})
+        key = _key(_plain(_Message(**message)))
+        self._open[asked + key].append(chat)
+        self._sampled[key] = text
+        reason = "tool_calls" if "tool_calls" in message else chat.finish_reason
+        return {"message": message, "finish_reason": reason}, context
+
+    def _message(self, chat: Conversation, text: str, schemas: dict[str, Any]) -> Message:
+        """A reply with a malformed call is all text, as inference servers return it."""
+        assert self._policy.chat
+        clean = self._policy.chat.without_special_tokens
+        before, calls = self._format().parse(text, schemas) if schemas and chat.finish_reason == "stop" else ("", [])
+        faults, first = sum(bool(call.fault) for call in calls), self._calls
+        self._calls, self._malformed = first + len(calls), self._malformed + faults
+        if faults or not calls:
+            return {"role": "assistant", "content": clean(text)}
+        functions = [{"name": each.name, "arguments": json.dumps(each.arguments)} for each in calls]
+        listed = [{"id": f"call_{i}", "type": "function", "function": f} for i, f in enumerate(functions, first)]
+        return {"role": "assistant", "content": clean(before).strip() or None, "tool_calls": listed}
+
+    def _extended(self, keys: list[str], messages: list[Message], tools: list[Any]) -> Conversation | None:
+        """Each reply is extended once, so that no sampled token is trained on twice."""
+        known = max((index + 1 for index, each in enumerate(messages) if each["role"] == "assistant"), default=0)
+        if known == len(messages) or not (chats := self._open.get("".join(keys[: known + 1]))):
+            return None
+        if not chats[0].add(*self._shown(messages[known:])):
+            raise self._out_of_room()
+        return chats.pop(0)
+
+    def _begun(self, request: ChatRequest, messages: list[Message], tools: list[Any]) -> Conversation:
+        policy, shown, own = self._policy, self._shown(messages), self._prompt.row.get("chat_template_kwargs")
+        shown, listed = self._format().frame(shown, tools) if tools else (shown, None)
+        options = (json.loads(own) if isinstance(own, str) else own or {}) | (request.chat_template_kwargs or {})
+        chat = Conversation(policy, shown, listed, options, self._history)
+        if chat.finish_reason != "stop":
+            raise self._out_of_room()
+        self._chats.append(chat)
+        return chat
+
+    def _shown(self, messages: list[Message]) -> list[Message]:
+        shown = []
+        for message in messages:
+            if message["role"] == "assistant" and (text := self._sampled.get(_key(message))) is not None:
+                message = {"role": "assistant", "content": text}
+            elif isinstance(message["content"], list):
+                message = message | {"content": list(map(self._unlinked, message["content"]))}
+            shown.append(message)
+        has_calls = any(each["role"] == "tool" or "tool_calls" in each for each in shown)
+        return self._format().translate(shown) if has_calls else shown
+
+    def _unlinked(self, part: dict[str, Any]) -> dict[str, Any]:
+        if (kind := part["type"]) not in ("text", "image_url", "video_url"):
+            raise ValueError(f"a content part is of the type {kind}")
+        media = kind != "text" and self._media.get(part[kind]["url"])
+        return {"type": media.kind, media.kind: media} if media else part
+
+    def _out_of_room(self) -> Refusal:
+        self.ran_out = True
+        return Refusal("This episode has spent its tokens, or its context is full.", "context_length_exceeded")
+
+
+def _plain(given: _Message) -> Message:
+    """Alike for all the ways in which clients repeat a message."""
+    content: Any = given.content or ""
+    if isinstance(content, list) and all(part["type"] == "text" for part in content):
+        content = "".join(part["text"] for part in content)
+    message: Message = {"role": "system" if given.role == "developer" else given.role, "content": content}
+    for call in given.tool_calls or ():
+        function = call.function.model_dump()
+        with suppress(ValueError, TypeError):
+            function["arguments"] = json.loads(function["arguments"])
+        message.setdefault("tool_calls", []).append({"type": "function", "function": function})
+    return message
+
+
+def _key(message: Message) -> str:
+    is_reply = message["role"] == "assistant" and isinstance(message["content"], str)
+    return json.dumps(message | {"content": message["content"].strip()} if is_reply else message, sort_keys=True)

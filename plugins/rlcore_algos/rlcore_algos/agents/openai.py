@@ -1,0 +1,116 @@
+"""The agent that a user has written against OpenAI's API."""
+
+import asyncio
+import inspect
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from rlcore import Episode, Policy, Prompt, RunError, UsageError
+from rlcore.concurrency import resolved
+from rlcore.config import Config
+from rlcore.model import Model
+from rlcore_algos.agents.chat_server import MODEL, ChatServer
+from rlcore_algos.agents.chatting import Calling
+from rlcore_algos.agents.completions import ChatRequest, Completions, Refusal
+from rlcore_algos.calling import asked_for, call, detach, load_callable
+
+_ARGUMENTS = ("client", "base_url", "api_key", "model", "messages", "row", "add_reward")
+_MOST_REFUSALS = 16  # in a row, after which a function is taken to be trying for ever
+
+
+@dataclass
+class OpenAiAgent(Calling):
+    function: Any  # or file.py:name; it plays one episode, and may return the text that rewards judge
+
+    def __post_init__(self) -> None:
+        self._server: ChatServer | None = None
+        self._client: Any = None
+
+    def prepare(self, config: Config, model: Model) -> None:
+        super().prepare(config, model)
+        self._function = load_callable(self.function, "agent.function")
+        self._names = asked_for(self._function, _ARGUMENTS, "agent.function")
+        if "client" in self._names:
+            self._client = _client(inspect.iscoroutinefunction(self._function))
+        elif not {"base_url", "api_key"} <= {*self._names}:
+            raise UsageError("agent.function must take `client`, or `base_url` and `api_key`, to reach the model.")
+        if "add_reward" in self._names:
+            self.supports |= {"turn_rewards"}
+
+    async def __call__(self, prompt: Prompt, policy: Policy) -> Episode:
+        server = self._server = self._server or ChatServer()
+        await asyncio.shield(server.started)
+        completions = Completions(prompt, policy, lambda: self._format, self.history, self.max_tokens_per_turn)
+        key, play = f"sk-{secrets.token_hex(16)}", _Play(completions)
+        given = {"base_url": server.url, "api_key": key, "model": MODEL, "row": prompt.row}
+        given |= {"messages": completions.prompt_messages(), "add_reward": completions.add_reward}
+        given["client"] = self._client and self._client.with_options(base_url=server.url, api_key=key)
+        server.episodes[key] = play.complete
+        try:
+            response = await play.run(call(self._function, **{name: given[name] for name in self._names}))
+        finally:
+            del server.episodes[key]
+        if not isinstance(response, str | None):
+            raise UsageError(f"agent.function must return its answer as text, or None, not {response!r:.80}.")
+        return completions.episode(response)
+
+    async def close(self) -> None:
+        if self._server:
+            await self._server.close()
+        if self._client:
+            await resolved(self._client.close())
+
+
+class _Play:
+    """Ties a function and its requests together, so that neither outlives the other."""
+
+    def __init__(self, completions: Completions) -> None:
+        self._completions, self._refusals, self._is_over = completions, 0, False
+        self._requests: set[asyncio.Task[Any]] = set()
+        self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+
+    async def run(self, function: Any) -> Any:
+        task = detach(function)
+        try:
+            await asyncio.wait([task, self._failure], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._is_over = True
+            for each in (task, *self._requests):
+                each.cancel()
+        if self._failure.done() and not isinstance(self._failure.result(), Refusal):
+            raise self._failure.result()  # the rollout's, whatever the function has made of it
+        if self._failure.done():
+            error: BaseException | None = self._failure.result()
+        else:
+            error = RuntimeError("agent.function cancelled itself.") if task.cancelled() else task.exception()
+        if error and (isinstance(error, RunError | UsageError) or not self._completions.ran_out):
+            raise error
+        return None if error else task.result()
+
+    async def complete(self, request: ChatRequest) -> dict[str, Any]:
+        if not self._is_over:
+            self._requests.add(task := detach(self._completions.complete(request)))
+            await asyncio.wait([task])
+            self._requests.discard(task)
+        if self._is_over or task.cancelled():
+            raise Refusal("This episode has ended.")
+        if not (error := task.exception()):
+            self._refusals = 0
+            return task.result()
+        self._refusals += 1
+        if not self._failure.done() and (not isinstance(error, Refusal) or self._refusals >= _MOST_REFUSALS):
+            self._failure.set_result(error)
+        raise error if isinstance(error, Refusal) else Refusal("This episode has failed.")
+
+
+def _client(is_async: bool) -> Any:
+    """Shared, since making one takes milliseconds. A request that it repeated would be sampled and trained twice."""
+    try:
+        import openai
+    except ImportError:
+        raise UsageError("agent.function takes `client`, which needs the package openai. Install it.") from None
+    options: dict[str, Any] = {"api_key": "unset", "base_url": "http://127.0.0.1", "timeout": None, "max_retries": 0}
+    if is_async:
+        return openai.AsyncOpenAI(**options, http_client=openai.DefaultAsyncHttpxClient(trust_env=False))
+    return openai.OpenAI(**options, http_client=openai.DefaultHttpxClient(trust_env=False))

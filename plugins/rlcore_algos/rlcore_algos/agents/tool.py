@@ -1,0 +1,103 @@
+"""The agent that lets the model call tools until it answers."""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rlcore import Conversation, Episode, Policy, Prompt, ToolResult, UsageError
+from rlcore.concurrency import gather
+from rlcore.config import Config, Count, Positive
+from rlcore.episodes import Message
+from rlcore.errors import suggest
+from rlcore.model import Model
+from rlcore_algos.agents.calls import Call, Schemas
+from rlcore_algos.agents.chatting import Calling, content_of
+from rlcore_algos.tools.toolbox import Session, Toolbox, build_tool
+from rlcore_algos.tools.verl import read_tool_config
+
+
+@dataclass
+class ToolAgent(Calling):
+    tools: list[Any] = field(default_factory=list)  # names, file.py:name, objects, or {name: ..., option: ...}
+    tool_config_path: str | None = None  # verl's YAML, for further tools
+    max_turns: Count = 8  # replies; the calls in the last one are not run
+    max_calls_per_turn: Count = 8
+    max_tool_output_chars: Count = 4000  # of each call; the middle is cut
+    tool_timeout_s: Positive = 60.0
+
+    def prepare(self, config: Config, model: Model) -> None:
+        super().prepare(config, model)
+        tools = [build_tool(entry, f"agent.tools[{index}]") for index, entry in enumerate(self.tools)]
+        tools += read_tool_config(self.tool_config_path) if self.tool_config_path else []
+        self._box = Toolbox(tools, self.tool_timeout_s)
+        if not self._box.schemas:
+            raise UsageError(
+                "The agent `tool` has no tools. Set agent=tool with agent.tools or agent.tool_config_path. If rows "
+                "name it, data.agents.tool takes the same options, and data.agent_key=null ignores the names."
+            )
+        if any(getattr(tool, "gives_rewards", True) for tool in tools):
+            self.supports |= {"turn_rewards"}
+
+    def frame(self, row: dict[str, Any], messages: list[Message], tools: Any) -> tuple[list[Message], Any]:
+        self._box.kwargs_of(row)
+        return self._format.frame(self._format.translate(messages), list(self._offered(row).values()))
+
+    async def __call__(self, prompt: Prompt, policy: Policy) -> Episode:
+        chat, offered, count = Conversation.of(prompt, policy, self.history), self._offered(prompt.row), 0
+        async with self._box.opened(prompt.row, lambda reward: chat.trajectory.add_reward(reward)) as session:
+            for turn in range(1, self.max_turns + 1):
+                reply = await chat.reply(self.max_tokens_per_turn)
+                if chat.finish_reason != "stop" or not (calls := self._format.parse(reply, offered)[1]):
+                    break
+                if turn == self.max_turns:
+                    chat.finish_reason = "length"
+                    break
+                runs = [self._run(session, offered, call, index) for index, call in enumerate(calls)]
+                results = await gather(runs) if len(runs) > 1 else [await runs[0]]
+                count += len(calls)
+                for reward in (result.reward for result in results if result.reward is not None):
+                    chat.trajectory.add_reward(reward)
+                if not self._answer(chat, session, calls, results):
+                    break
+        return replace(chat.episode(), metrics={"turns": turn, "tool_calls": count, **session.counts})
+
+    async def close(self) -> None:
+        if hasattr(self, "_box"):
+            await self._box.close()
+
+    def _offered(self, row: dict[str, Any]) -> Schemas:
+        """A row's column `tools` chooses among the agent's, by names or with schemas of its own."""
+        if (listed := row.get("tools")) is None or not len(listed):
+            return self._box.schemas
+        offered = {}
+        for each in json.loads(listed) if isinstance(listed, str) else listed:
+            function = each.get("function", each) if isinstance(each, dict) else {"name": each}
+            if (name := str(function.get("name"))) not in self._box.schemas:
+                raise ValueError(f"its tool {name} is not in agent.tools, which has {', '.join(self._box.schemas)}")
+            own = {"type": "function", "function": function}
+            offered[name] = own if isinstance(each, dict) else self._box.schemas[name]
+        return offered
+
+    async def _run(self, session: Session, offered: Schemas, call: Call, index: int) -> ToolResult:
+        if index >= self.max_calls_per_turn:
+            return session.refuse(f"this call was not run. The limit for one turn is {self.max_calls_per_turn}.")
+        if call.fault or call.name not in offered:
+            return session.refuse(call.fault or f"there is no tool {call.name:.80}. {suggest(call.name, offered)}")
+        result = await session.execute(call.name, call.arguments)
+        if (cut := len(text := result.text) - self.max_tool_output_chars) > 0:
+            head = self.max_tool_output_chars // 2
+            return replace(result, text=f"{text[:head]}\n[{cut} characters left out]\n{text[head + cut :]}")
+        return result
+
+    def _answer(self, chat: Conversation, session: Session, calls: list[Call], results: list[ToolResult]) -> bool:
+        pairs = zip(calls, results, strict=True)
+        messages = [{"role": "tool", "name": call.name, "content": content_of(result)} for call, result in pairs]
+        try:
+            return chat.add(*self._format.translate(messages))
+        except ValueError as error:
+            if not any(result.images for result in results):
+                raise
+            session.counts["tool_errors"] += 1
+            self._box.warn("A tool's image cannot be shown to the model. agent/tool_errors counts such turns.", error)
+            note = "Error: an image in this result cannot be shown.\n"
+            return self._answer(chat, session, calls, [ToolResult(note + r.text) if r.images else r for r in results])

@@ -1,0 +1,131 @@
+"""Calls users' code, which may block, hang or exit, without holding up the event loop or the end of the process."""
+
+import asyncio
+import inspect
+import queue
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from rlcore import UsageError
+from rlcore.concurrency import resolved
+from rlcore.targets import is_target, load_target
+
+_detached: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only weakly
+
+
+class Overdue(TimeoutError):
+    pass
+
+
+class Thread:
+    """Runs blocking calls in turn. It is a daemon, since the interpreter would wait for an executor's threads."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Any] | None = None
+
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A coroutine function runs on the event loop."""
+        try:
+            if inspect.iscoroutinefunction(function):
+                return await function(*args, **kwargs)
+            if self._jobs is None:
+                self._jobs = queue.SimpleQueue()
+                threading.Thread(target=_work, args=(self._jobs,), name="rlcore-call", daemon=True).start()
+            self._jobs.put((partial(function, *args, **kwargs), future := asyncio.get_running_loop().create_future()))
+            result, error = await future
+            if error:
+                raise error
+            return await resolved(result)
+        except SystemExit as error:
+            raise RuntimeError(f"it called exit({error.code!r})") from error
+
+    def close(self) -> None:
+        if self._jobs:
+            self._jobs.put(None)
+
+
+async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A blocking function gets a thread of its own, so that those which hang never use up a pool."""
+    thread = Thread()
+    try:
+        return await thread.call(function, *args, **kwargs)
+    finally:
+        thread.close()
+
+
+async def within(seconds: float, work: Coroutine[Any, Any, Any]) -> Any:
+    """Unlike asyncio.timeout, it does not wait for `work` to heed its cancellation."""
+    task = detach(work)
+    try:
+        done, _ = await asyncio.wait([task], timeout=seconds)
+    finally:
+        task.cancel()
+    if not done:
+        raise Overdue(f"no result within {seconds:g} seconds")
+    if task.cancelled():
+        raise RuntimeError("it cancelled itself")
+    return task.result()
+
+
+def detach(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    """A task that may outlive whoever waits for it."""
+    _detached.add(task := asyncio.create_task(work))
+    task.add_done_callback(_forget)
+    return task
+
+
+class Cleanups:
+    """Work that goes on when its episode is cancelled."""
+
+    def __init__(self) -> None:
+        self._pending: set[asyncio.Task[Any]] = set()
+
+    def run(self, work: Coroutine[Any, Any, Any]) -> Awaitable[Any]:
+        self._pending.add(task := detach(work))
+        task.add_done_callback(self._pending.discard)
+        return asyncio.shield(task)
+
+    async def finish(self) -> None:
+        await asyncio.gather(*self._pending, return_exceptions=True)
+
+
+def load_callable(setting: Any, key: str) -> Any:
+    found = load_target(setting) if isinstance(setting, str) and is_target(setting) else setting
+    if not callable(found):
+        raise UsageError(f"{key} must be file.py:name, module:name or a Python callable, not {setting!r:.80}.")
+    return found
+
+
+def asked_for(function: Callable[..., Any], offered: tuple[str, ...], what: str) -> list[str]:
+    """Those of `offered` that `function` names as parameters."""
+    parameters = inspect.signature(function).parameters.values()
+    for each in parameters:
+        is_needed = each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        if is_needed and each.name not in offered:
+            raise UsageError(f"{what} needs {each.name}, but is called with any of: {', '.join(offered)}. Rename it.")
+    return [each.name for each in parameters if each.name in offered]
+
+
+def _work(jobs: queue.SimpleQueue[Any]) -> None:
+    while job := jobs.get():
+        function, future = job
+        try:
+            outcome: tuple[Any, BaseException | None] = function(), None
+        except BaseException as error:
+            outcome = None, error
+        with suppress(RuntimeError):  # the run is over
+            future.get_loop().call_soon_threadsafe(_deliver, future, outcome)
+
+
+def _deliver(future: asyncio.Future[Any], outcome: Any) -> None:
+    if not future.done():
+        future.set_result(outcome)
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _detached.discard(task)
+    if not task.cancelled():
+        task.exception()  # or asyncio would report it

@@ -1,0 +1,116 @@
+"""Tools that an HTTP service carries out: a retriever, and SandboxFusion."""
+
+import asyncio
+import json
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from rlcore import UsageError
+from rlcore.config import Count, Positive, Whole
+from rlcore_algos.tools.functions import FunctionTool
+
+
+@dataclass
+class Service(FunctionTool):
+    url: str
+    api_key_env: str | None = None  # the name of the variable that holds a bearer token
+    max_concurrency: Count = 64
+    retries: Whole = 2  # within agent.tool_timeout_s
+
+    def __post_init__(self) -> None:
+        check_url(self.url)
+        self._key = secret(self.api_key_env) if self.api_key_env else ""
+        self._session: aiohttp.ClientSession | None = None
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    async def _post(self, body: dict[str, Any]) -> Any:
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=aiohttp.ClientTimeout(),
+        )
+        for attempt in range(self.retries + 1):
+            await asyncio.sleep(0.25 * (2**attempt - 1))
+            try:
+                async with self._session.post(self.url, json=body, allow_redirects=False) as reply:
+                    if reply.status == 200:
+                        return json.loads(await reply.read())
+                    fault = f"status {reply.status}"  # without its text, which may repeat the key
+                    if reply.status < 500 and reply.status not in (408, 429):
+                        break
+            except aiohttp.ClientError as error:
+                fault = f"no answer ({type(error).__name__})"
+        raise ConnectionError(f"the service gave {fault}")
+
+
+@dataclass
+class Search(Service):
+    """Speaks the protocol of Search-R1's retriever."""
+
+    top_k: Count = 3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        FunctionTool.__init__(self, self.search)
+
+    async def search(self, query_list: list[str]) -> str:
+        """Finds the passages that best match each query.
+
+        Args:
+            query_list: The queries, each a full question or phrase.
+        """
+        answer = await self._post({"queries": query_list, "topk": self.top_k, "return_scores": True})
+        found = [[hit.get("document", hit)["contents"] for hit in hits] for hits in answer["result"]]
+        listed = ["\n\n".join(f"Doc {rank}: {text}" for rank, text in enumerate(texts, 1)) for texts in found]
+        return "\n---\n".join(text or "Nothing was found." for text in listed)
+
+
+@dataclass
+class Sandbox(Service):
+    """Speaks the protocol of SandboxFusion's /run_code."""
+
+    language: str = "python"
+    timeout_s: Positive = 10.0
+    memory_mb: Count = 1024
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        FunctionTool.__init__(self, self.code_interpreter)
+
+    async def code_interpreter(self, code: str) -> str:
+        """Runs code, and returns what it prints.
+
+        Args:
+            code: The program.
+        """
+        limits = {"compile_timeout": self.timeout_s, "run_timeout": self.timeout_s, "memory_limit_MB": self.memory_mb}
+        answer = await self._post({"code": code, "language": self.language, **limits})
+        if answer["status"] == "SandboxError":
+            raise ConnectionError(f"the service failed: {answer.get('message')}")
+        stages = [stage for key in ("compile_result", "run_result") if (stage := answer.get(key))]
+        output = "".join(stage.get(stream) or "" for stage in stages for stream in ("stdout", "stderr"))
+        is_late = any(stage.get("status") == "TimeLimitExceeded" for stage in stages)
+        return output + (f"\nStopped: the code ran for more than {self.timeout_s:g} seconds." if is_late else "")
+
+
+def check_url(url: str) -> None:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
+        raise ValueError("url must be like http://127.0.0.1:8000/path, with no key in it. Set api_key_env for one.")
+
+
+def secret(variable: str) -> str:
+    """Settings name a variable, so that no file of the run holds its value."""
+    if not re.fullmatch(r"[A-Z_][A-Z\d_]*", variable):
+        raise ValueError("api_key_env and env take the names of environment variables, in capitals, and no values.")
+    if not (value := os.environ.get(variable, "").strip()):
+        raise UsageError("An environment variable that a tool's api_key_env or env names is empty. Export it.")
+    return value

@@ -1,0 +1,159 @@
+"""An agent's tools: built from their settings, and used by one episode after another."""
+
+import asyncio
+import json
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from rlcore import RunError, ToolResult, UsageError
+from rlcore.concurrency import block_on, settle
+from rlcore.config import build_component
+from rlcore.errors import suggest
+from rlcore.targets import is_target, load_target
+from rlcore_algos.calling import Cleanups, Overdue, call, detach, within
+from rlcore_algos.tools.functions import FunctionTool, InvalidArguments, as_result
+
+log = logging.getLogger("rlcore")
+
+_METHODS = ("schemas", "create", "execute", "release", "close")
+_STAGES = ("create_kwargs", "execute_kwargs", "release_kwargs", "calc_reward_kwargs")
+
+
+def build_tool(entry: Any, section: str) -> Any:
+    options = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
+    if (name := options.pop("name", None)) is None:
+        raise UsageError(f"{section} needs a name, as in {{name: python, timeout_s: 5}}.")
+    tool = load_target(name) if isinstance(name, str) and is_target(name) else name
+    if isinstance(name, str) and isinstance(tool, str | type):
+        tool = build_component("tool", name, options, section)
+    elif isinstance(tool, type):
+        tool = tool(**options)
+    elif options:
+        raise UsageError(f"{section}: only a class takes options. A function gets a row's tools_kwargs.")
+    elif callable(tool) and not hasattr(tool, "execute"):
+        tool = FunctionTool(tool)
+    if missing := [method for method in _METHODS if not callable(getattr(tool, method, None))]:
+        raise UsageError(
+            f"{section} is neither a function nor a tool: {type(tool).__name__} lacks {', '.join(missing)}. "
+            "rlcore_algos.tools.BaseTool has defaults."
+        )
+    return tool
+
+
+class Toolbox:
+    def __init__(self, tools: Sequence[Any], timeout_s: float) -> None:
+        self.tools, self.timeout_s = tools, timeout_s
+        self.schemas: dict[str, dict[str, Any]] = {}  # by function
+        self.owners: dict[str, int] = {}
+        for index, tool in enumerate(tools):
+            for schema in block_on(call(tool.schemas)):
+                if not (isinstance(schema.get("function"), Mapping) and (name := schema["function"].get("name"))):
+                    raise UsageError(f"{type(tool).__name__}.schemas must give {{type: function, function: {{name}}}}.")
+                if name in self.schemas:
+                    raise UsageError(f"Two of the agent's tools are named {name}. Rename or remove one.")
+                self.schemas[name], self.owners[name] = schema, index
+        limits = [getattr(tool, "max_concurrency", None) for tool in tools]
+        self.rooms = [asyncio.Semaphore(limit) if limit else nullcontext() for limit in limits]
+        self._cleanups, self._warned = Cleanups(), set[str]()
+
+    def kwargs_of(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """By function, then by stage. ValueError if they are misshapen."""
+        extra = row.get("extra_info")
+        found = row.get("tools_kwargs") or (extra.get("tools_kwargs") if isinstance(extra, Mapping) else None) or {}
+        found = _without_nulls(json.loads(found) if isinstance(found, str) else found)
+        if not isinstance(found, dict):
+            raise ValueError("tools_kwargs must be an object, with the tools' names as its keys")
+        for name, stages in found.items():
+            if not isinstance(stages, dict) or any(k not in _STAGES or type(v) is not dict for k, v in stages.items()):
+                raise ValueError(f"tools_kwargs.{name} may hold only the objects {', '.join(_STAGES[:3])}")
+            if name not in self.schemas:
+                self.warn(f"tools_kwargs names {name}, which is no tool of the agent. {suggest(name, self.schemas)}")
+        return found
+
+    @asynccontextmanager
+    async def opened(self, row: Mapping[str, Any], add_reward: Callable[[float], None]) -> AsyncIterator["Session"]:
+        """A failure to create or release fails the episode: it is not the model's, and a reward may be missing."""
+        session = Session(self, self.kwargs_of(row))
+        creating = detach(session.create())
+        try:
+            await asyncio.shield(creating)
+            yield session
+        finally:
+            rewards = await self._cleanups.run(session.release(creating))
+        for reward in rewards:
+            add_reward(reward)
+
+    async def close(self) -> None:
+        await self._cleanups.finish()
+        for tool in self.tools:
+            try:
+                await within(max(self.timeout_s, 10), call(tool.close))
+            except Exception as error:
+                log.warning("The tool %s failed to close: %r", type(tool).__name__, error)
+
+    def warn(self, message: str, error: Exception | None = None) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message, exc_info=error)
+
+
+class Session:
+    """One episode's use of the tools."""
+
+    def __init__(self, box: Toolbox, kwargs: dict[str, Any]) -> None:
+        self.counts = Counter({"tool_errors": 0, "tool_timeouts": 0, "malformed_calls": 0})
+        self._box, self._kwargs, self._states = box, kwargs, dict[int, Any]()
+
+    async def create(self) -> None:
+        for index, tool in enumerate(self._box.tools):
+            self._states[index] = await within(self._box.timeout_s, call(tool.create, **self._of(index, "create")))
+
+    async def execute(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+        box, index = self._box, self._box.owners[name]
+        execute, kwargs = box.tools[index].execute, self._kwargs.get(name, {}).get("execute_kwargs", {})
+        try:
+            async with box.rooms[index]:
+                result = await within(box.timeout_s, call(execute, self._states[index], name, arguments, **kwargs))
+            result = as_result(result)
+            return result if isinstance(result.text, str) else replace(result, text=as_result(result.text).text)
+        except (RunError, UsageError):
+            raise
+        except InvalidArguments as error:
+            return self.refuse(f"invalid arguments for {name}. {error}")
+        except Overdue as error:
+            self.counts["tool_timeouts"] += 1
+            box.warn(f"The tool {name} ran past agent.tool_timeout_s. agent/tool_timeouts counts such calls.")
+            return ToolResult(f"Error: {name} gave {error}.")
+        except Exception as error:
+            self.counts["tool_errors"] += 1
+            box.warn(f"The tool {name} raised, and the model is told. agent/tool_errors counts such calls.", error)
+            return ToolResult(f"Error: {name} raised {type(error).__name__}: {error}")
+
+    def refuse(self, fault: str) -> ToolResult:
+        self.counts["malformed_calls"] += 1
+        return ToolResult(f"Error: {fault}")
+
+    async def release(self, creating: asyncio.Task[None]) -> list[float]:
+        if not creating.done():  # cancelled meanwhile
+            await asyncio.wait([creating])
+        rewards = await settle(
+            within(self._box.timeout_s, call(self._box.tools[index].release, state, **self._of(index, "release")))
+            for index, state in self._states.items()
+        )
+        return [reward for reward in rewards if reward is not None]
+
+    def _of(self, index: int, stage: str) -> dict[str, Any]:
+        """Those of all of a tool's functions."""
+        own = (stages for name, stages in self._kwargs.items() if self._box.owners.get(name) == index)
+        return {key: value for stages in own for key, value in stages.get(f"{stage}_kwargs", {}).items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives an object every key that any row has, as null. As a copy, it is also an episode's own."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,57 @@
+"""The suite for tools."""
+
+import asyncio
+import copy
+import json
+from typing import Any, ClassVar
+
+from rlcore.episodes import ToolResult
+from rlcore.testing.base import Suite
+
+
+class ToolSuite(Suite):
+    arguments: ClassVar[dict[str, Any]]  # of a call that succeeds
+    expected: ClassVar[str]  # a part of its result
+    function: ClassVar[str | None] = None  # the one to call, if not the first
+    create_kwargs: ClassVar[dict[str, Any]] = {}
+
+    def test_describes_its_functions_in_openais_form(self) -> None:
+        schemas = asyncio.run(self.fresh().schemas())
+        assert schemas and json.loads(json.dumps(schemas)) == schemas
+        assert len({schema["function"]["name"] for schema in schemas}) == len(schemas)
+        for schema in schemas:
+            assert schema["type"] == "function" and schema["function"]["parameters"]["type"] == "object"
+
+    def test_serves_concurrent_episodes_on_another_event_loop(self) -> None:
+        for (result,) in self._play([self.arguments], [self.arguments], [self.arguments]):
+            assert isinstance(result, ToolResult) and self.expected in result.text
+
+    def test_outlasts_a_bad_call_a_cancelled_one_and_an_episode_without_any(self) -> None:
+        *_, (result,) = self._play([{"no such parameter": [None]}], [None], [], [self.arguments])
+        assert isinstance(result, ToolResult) and self.expected in result.text
+
+    def _play(self, *episodes: list[Any]) -> list[list[Any]]:
+        """Each call's result or exception. None stands for a call that is cancelled."""
+        tool = self.fresh()
+        schemas = asyncio.run(tool.schemas())
+        name = self.function or schemas[0]["function"]["name"]
+
+        async def play(calls: list[Any]) -> list[Any]:
+            state, results = await tool.create(**self.create_kwargs), []
+            for arguments in calls:
+                given = copy.deepcopy(self.arguments if arguments is None else arguments)
+                task = asyncio.ensure_future(tool.execute(state, name, given))
+                if arguments is None:
+                    await asyncio.sleep(0)
+                    task.cancel()
+                results += await asyncio.gather(task, return_exceptions=True)
+            assert isinstance(await tool.release(state), int | float | None)
+            return results
+
+        async def play_all() -> list[list[Any]]:
+            try:
+                return await asyncio.gather(*map(play, episodes))
+            finally:
+                await tool.close()
+
+        return asyncio.run(play_all())
