@@ -38,7 +38,8 @@ class Conversation:
         self.policy, self.history, self.finish_reason = policy, history, "stop"
         self._chat: Chat = policy.chat
         self._options = {**(options or {}), "tools": tools}
-        self._endings = self._chat.pattern_of(policy.sampling.stop_token_ids)
+        self._ending_ids = self._chat.special_among(policy.sampling.stop_token_ids)  # not one such as </tool_call>
+        self._endings = self._chat.pattern_of(self._ending_ids)
         self.messages: list[Message] = []
         self.trajectories: list[Trajectory] = []
         self._shown: list[Message] = []  # the messages as the template gets them
@@ -72,7 +73,7 @@ class Conversation:
         start, tokenizer = len(self.trajectory), self.policy.tokenizer
         _, self.finish_reason = await self.policy.generate(self.trajectory, max_new_tokens, stop, branch)
         ids = self.trajectory.token_ids[start:].tolist()
-        has_ended = ids and ids[-1] in self.policy.sampling.stop_token_ids
+        has_ended = ids and ids[-1] in self._ending_ids
         self._ending = tokenizer.decode(ids.pop()) if has_ended else ""
         self._turn += tokenizer.decode(ids)
         self.messages.append({"role": "assistant", "content": self._turn})

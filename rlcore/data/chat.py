@@ -77,6 +77,9 @@ class Chat:
             self._patterns[ids] = re.compile("|".join(map(re.escape, sorted(added, key=len)[::-1])) or "(?!)")
         return self._patterns[ids]
 
+    def special_among(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(index for index in ids if index in self._special_ids)
+
     def escaped(self, message: Message, tokens: re.Pattern[str] | None = None) -> Message:
         """So that `encode_escaped` takes `tokens` in its content for text. By default, those are all special ones."""
         content = message.get("content")
@@ -106,7 +109,12 @@ class Chat:
 
     @cached_property
     def _special(self) -> re.Pattern[str]:
-        return self.pattern_of(tuple(i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special))
+        return self.pattern_of(tuple(self._special_ids))
+
+    @cached_property
+    def _special_ids(self) -> set[int]:
+        added = self.tokenizer.added_tokens_decoder.items()
+        return {index for index, token in added if token.special or index == self.tokenizer.eos_token_id}
 
     @cached_property
     def _lead(self) -> str:
