@@ -37,7 +37,7 @@ class ToolSuite(Suite):
         name = self.function or schemas[0]["function"]["name"]
 
         async def play(calls: list[Any]) -> list[Any]:
-            state, results = await tool.create(**self.create_kwargs), []
+            state, results = await tool.create(**self.create_kwargs), list[Any]()
             for arguments in calls:
                 given = copy.deepcopy(self.arguments if arguments is None else arguments)
                 task = asyncio.ensure_future(tool.execute(state, name, given))

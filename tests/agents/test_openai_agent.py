@@ -141,8 +141,9 @@ def test_a_key_serves_only_its_own_episode_while_that_lasts():
     async def twice():
         for _ in range(2):
             await played.agent(played.prompts[0], played.policy(["a"]))
-        with pytest.raises(openai.AuthenticationError):
-            await ask(clients[0], [{"role": "user", "content": "Late"}])
+        async with openai.AsyncOpenAI(base_url=clients[0].base_url, api_key=clients[0].api_key) as late:
+            with pytest.raises(openai.AuthenticationError):
+                await ask(late, [{"role": "user", "content": "Late"}])
 
     played.run(twice())
     assert clients[0].api_key != clients[1].api_key and clients[0].base_url.host == "127.0.0.1"

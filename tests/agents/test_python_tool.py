@@ -55,7 +55,7 @@ def test_limits_time_memory_processes_and_output():
     assert output("import time; time.sleep(600)", timeout_s=0.5) == "\nStopped: the code ran for more than 0.5 seconds."
     assert "MemoryError" in output("bytearray(300 * 2**20)", memory_mb=256)
     assert "not allowed to raise" in output("import resource as r; r.setrlimit(r.RLIMIT_AS, (-1, -1))")
-    assert "PermissionError" in output("import os; os.fork()")
+    assert all("PermissionError" in output(f"import os; os.{name}()") for name in ("fork", "setsid"))
     assert "can't start new thread" in output("import threading; threading.Thread(target=int).start()")
     assert output("while True: print(end='ab')", max_output_bytes=5).startswith("ababa\nStopped: the code printed")
     assert set(psutil.Process().children(recursive=True)) <= before
@@ -65,7 +65,7 @@ def test_a_cancelled_call_leaves_no_process():
     async def cancel():
         before = set(psutil.Process().children(recursive=True))
         task = asyncio.ensure_future(Python(timeout_s=600).code_interpreter("import time; time.sleep(600)"))
-        while len(started := set(psutil.Process().children(recursive=True)) - before) < 3:
+        while len(started := set(psutil.Process().children(recursive=True)) - before) < 2:
             await asyncio.sleep(0.01)
         task.cancel()
         await asyncio.wait([task])

@@ -1,5 +1,7 @@
 """Whole runs of a tiny model, whose answer is a digit that only a tool knows."""
 
+import json
+import shutil
 import statistics
 
 import pytest
@@ -53,7 +55,7 @@ def model(tmp_path_factory):
         rows += [{"messages": [question, *steps, answer], "tools": TOOLS} for steps in ([], [], [], [], looks)]
     settings = {"model.path": base, "data.train_files": rows, "data.train_batch_size": 40, "optim.lr": 0.01}
     return rlcore.run(
-        "sft", settings | QUIET | {"trainer.total_steps": 80, "trainer.output_dir": folder / "run"}
+        "sft", settings | QUIET | {"trainer.total_steps": 200, "trainer.output_dir": folder / "run"}
     ).model_path
 
 
@@ -76,8 +78,8 @@ def test_learns_to_call_the_tool_that_knows_the_answer(task, agent):
 
 
 class Referee:
-    def reset(self, row):
-        self.answer = row["answer"]
+    def reset(self):
+        pass
 
     def step(self, action):
         return "No", float(action == "3"), action == "3"
@@ -106,3 +108,22 @@ def look(*, digit: str) -> str:
     steps = lines(tmp_path / "run/metrics.jsonl")
     assert len(steps) == 2 and not any(step["reward/failed"] for step in steps)
     assert all(step["agent/tool_timeouts"] and step["agent/tool_errors"] for step in steps)
+
+
+def test_the_recipe_retool_runs_the_models_code(task):
+    """Here the model's one call spells a program."""
+    model = shutil.copytree(task["model.path"], task["trainer.output_dir"].with_name("coder"))
+    call = '<tool_call>{"name": "code_interpreter", "arguments": {"code": "6 * 7"}}</tool_call>'
+    for file in model.glob("*.json"):
+        file.write_text(file.read_text().replace(json.dumps(CALL), json.dumps(call)))
+    template = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    template = template.replace(
+        "{{ tool.function.name }}", "{{ tool.function.name | replace('code_interpreter', 'look') }}"
+    )
+    rows = [{"question": "?", "answer": "2"}] * 8
+    settings = {"model.path": model, "data.train_files": rows, "data.chat_template": template, "trainer.total_steps": 1}
+    task.pop("reward.function")
+    result = rlcore.run("retool", task | settings | {"trainer.samples_per_step": 64, "agent.max_turns": 2})
+    samples = [sample for file in result.output_dir.glob("samples/*") for sample in lines(file)]
+    outputs = [each["content"] for sample in samples for each in sample["messages"] if each["role"] == "tool"]
+    assert outputs and set(outputs) == {"42"} and not result.metrics[0]["agent/tool_errors"]

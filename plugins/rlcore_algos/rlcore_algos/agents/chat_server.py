@@ -3,9 +3,11 @@
 import asyncio
 import json
 import logging
+import resource
 import socket
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import pydantic
@@ -22,6 +24,8 @@ _HARMLESS = {"user", "metadata", "store", "service_tier", "prompt_cache_key", "s
 class ChatServer:
     def __init__(self) -> None:
         self.episodes: dict[str, Callable[[ChatRequest], Awaitable[dict[str, Any]]]] = {}  # by key
+        with suppress(ValueError, OSError):  # each request holds both ends of a connection
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._socket = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/v1"
         app, self._warned = web.Application(client_max_size=2**28), set[str]()

@@ -105,7 +105,7 @@ class Completions:
         episode = self._last.episode(response)
         return replace(
             episode,
-            trajectories=[each for chat in self._chats for each in chat.trajectories if each.trained.any()],
+            trajectories=[t for chat in self._chats for t in chat.trajectories if t.trained.any() or t.turn_rewards],
             finish_reason="length" if self.ran_out else episode.finish_reason,
             metrics={"turns": self._turns, "tool_calls": self._calls, "malformed_calls": self._malformed},
         )

@@ -3,7 +3,9 @@
 import asyncio
 import inspect
 import secrets
+import ssl
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 from rlcore import Episode, Policy, Prompt, RunError, UsageError
@@ -16,6 +18,7 @@ from rlcore_algos.agents.completions import ChatRequest, Completions, Refusal
 from rlcore_algos.calling import asked_for, call, detach, load_callable
 
 _ARGUMENTS = ("client", "base_url", "api_key", "model", "messages", "row", "add_reward")
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # never used; without one, each client would load all certificates
 _MOST_REFUSALS = 16  # in a row, after which a function is taken to be trying for ever
 
 
@@ -25,15 +28,14 @@ class OpenAiAgent(Calling):
 
     def __post_init__(self) -> None:
         self._server: ChatServer | None = None
-        self._client: Any = None
 
     def prepare(self, config: Config, model: Model) -> None:
         super().prepare(config, model)
         self._function = load_callable(self.function, "agent.function")
         self._names = asked_for(self._function, _ARGUMENTS, "agent.function")
-        if "client" in self._names:
-            self._client = _client(inspect.iscoroutinefunction(self._function))
-        elif not {"base_url", "api_key"} <= {*self._names}:
+        if "client" in self._names and not find_spec("openai"):
+            raise UsageError("agent.function takes `client`, which needs the package openai. Install it.")
+        if "client" not in self._names and not {"base_url", "api_key"} <= {*self._names}:
             raise UsageError("agent.function must take `client`, or `base_url` and `api_key`, to reach the model.")
         if "add_reward" in self._names:
             self.supports |= {"turn_rewards"}
@@ -43,14 +45,17 @@ class OpenAiAgent(Calling):
         await asyncio.shield(server.started)
         completions = Completions(prompt, policy, lambda: self._format, self.history, self.max_tokens_per_turn)
         key, play = f"sk-{secrets.token_hex(16)}", _Play(completions)
-        given = {"base_url": server.url, "api_key": key, "model": MODEL, "row": prompt.row}
+        given: dict[str, Any] = {"base_url": server.url, "api_key": key, "model": MODEL, "row": prompt.row}
         given |= {"messages": completions.prompt_messages(), "add_reward": completions.add_reward}
-        given["client"] = self._client and self._client.with_options(base_url=server.url, api_key=key)
+        if "client" in self._names:
+            given["client"] = _client(server.url, key, inspect.iscoroutinefunction(self._function))
         server.episodes[key] = play.complete
         try:
             response = await play.run(call(self._function, **{name: given[name] for name in self._names}))
         finally:
             del server.episodes[key]
+            if "client" in given:
+                await resolved(given["client"].close())
         if not isinstance(response, str | None):
             raise UsageError(f"agent.function must return its answer as text, or None, not {response!r:.80}.")
         return completions.episode(response)
@@ -58,8 +63,6 @@ class OpenAiAgent(Calling):
     async def close(self) -> None:
         if self._server:
             await self._server.close()
-        if self._client:
-            await resolved(self._client.close())
 
 
 class _Play:
@@ -104,13 +107,11 @@ class _Play:
         raise error if isinstance(error, Refusal) else Refusal("This episode has failed.")
 
 
-def _client(is_async: bool) -> Any:
-    """Shared, since making one takes milliseconds. A request that it repeated would be sampled and trained twice."""
-    try:
-        import openai
-    except ImportError:
-        raise UsageError("agent.function takes `client`, which needs the package openai. Install it.") from None
-    options: dict[str, Any] = {"api_key": "unset", "base_url": "http://127.0.0.1", "timeout": None, "max_retries": 0}
+def _client(url: str, key: str, is_async: bool) -> Any:
+    """It never repeats a request, which would be sampled and trained on twice, and it uses no proxy."""
+    import openai
+
+    options: dict[str, Any] = {"base_url": url, "api_key": key, "timeout": None, "max_retries": 0}
     if is_async:
-        return openai.AsyncOpenAI(**options, http_client=openai.DefaultAsyncHttpxClient(trust_env=False))
-    return openai.OpenAI(**options, http_client=openai.DefaultHttpxClient(trust_env=False))
+        return openai.AsyncOpenAI(**options, http_client=openai.DefaultAsyncHttpxClient(trust_env=False, verify=_TLS))
+    return openai.OpenAI(**options, http_client=openai.DefaultHttpxClient(trust_env=False, verify=_TLS))

@@ -22,6 +22,10 @@ _REFUSED = {  # system calls, with their numbers on each of those
     "vfork": (58, None),
     "clone": (56, 220),
     "clone3": (435, 435),
+    # With these, the code could outlive its call.
+    "setsid": (112, 157),
+    "setpgid": (109, 154),
+    "prctl": (157, 167),
     # A new user namespace could mount more space, and these hold memory beyond the limit.
     "unshare": (272, 97),
     "memfd_create": (319, 279),
@@ -45,7 +49,7 @@ def bubblewrap(disk_bytes: int, filter_descriptor: int) -> list[str]:
     of_python = [str(Path(prefix, name)) for prefix in (sys.base_prefix, sys.prefix) for name in _OF_PYTHON]
     shared = [word for path in dict.fromkeys([*_SYSTEM, *of_python]) for word in ("--ro-bind-try", path, path)]
     return [
-        *(program, "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--die-with-parent"),
+        *(program, "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--die-with-parent", "--as-pid-1"),
         *("--hostname", "sandbox", "--seccomp", str(filter_descriptor), "--size", str(disk_bytes), "--tmpfs", "/tmp"),
         *(*shared, "--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"),
     ]

@@ -43,6 +43,7 @@ class Mcp(BaseTool):
         self.variables = {name: secret(name) for name in self.env}
         self.headers = {"Authorization": f"Bearer {secret(self.api_key_env)}"} if self.api_key_env else {}
         self._holder: asyncio.Task[None] | None = None
+        self._leave = asyncio.Event()
 
     async def schemas(self) -> list[dict[str, Any]]:
         try:

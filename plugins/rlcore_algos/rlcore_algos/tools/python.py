@@ -1,16 +1,19 @@
 """The tool that runs the model's Python code in a sandbox on this machine."""
 
-import asyncio
 import os
+import selectors
 import signal
+import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from rlcore import UsageError
 from rlcore.config import Count, Positive
+from rlcore_algos.calling import call
 from rlcore_algos.tools.confinement import REMEDY, bubblewrap, system_call_filter
 from rlcore_algos.tools.functions import FunctionTool
 
@@ -80,38 +83,46 @@ class Python(FunctionTool):
                 folder = home = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
             else:
                 folder, home, command = "/", "/tmp", [*bubblewrap(limits[1], rules.fileno()), *command]
-            process = await asyncio.create_subprocess_exec(
-                *command,
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.STDOUT,
+            # Not asyncio's: cancelled while it starts, that one kills bubblewrap alone and waits for its child.
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
                 cwd=folder,
                 env=_ENVIRONMENT | {"HOME": home},
                 pass_fds=[rules.fileno()],
                 start_new_session=True,
             )
-            assert process.stdin
-            process.stdin.write(code.encode(errors="replace"))
-            process.stdin.close()
-            return await self._output(process, seconds)
+            try:
+                return await call(self._output, process, code, seconds)
+            finally:
+                _kill(process)
 
-    async def _output(self, process: asyncio.subprocess.Process, seconds: float) -> str:
-        assert process.stdout
-        output, note = b"", ""
-        try:
-            async with asyncio.timeout(seconds):
-                while len(output) <= self.max_output_bytes and (chunk := await process.stdout.read(2**16)):
+    def _output(self, process: subprocess.Popen[bytes], code: str, seconds: float) -> str:
+        assert process.stdin and process.stdout
+        output, note, deadline = b"", "", time.monotonic() + seconds
+        with process, selectors.PollSelector() as selector:
+            try:
+                with suppress(BrokenPipeError), process.stdin:
+                    process.stdin.write(code.encode(errors="replace"))
+                selector.register(process.stdout, selectors.EVENT_READ)
+                while len(output) <= self.max_output_bytes and selector.select(deadline - time.monotonic()):
+                    if not (chunk := os.read(process.stdout.fileno(), 2**16)):
+                        break
                     output += chunk
                 if len(output) > self.max_output_bytes:
                     note = f"\nStopped: the code printed more than {self.max_output_bytes} bytes."
-                elif (status := await process.wait()) not in (0, 1):
+                elif (status := process.wait(max(deadline - time.monotonic(), 0))) not in (0, 1):
                     note = f"\nThe code ended with status {status}."
-        except TimeoutError:
-            note = f"\nStopped: the code ran for more than {seconds:g} seconds."
-        finally:
-            with suppress(ProcessLookupError):
-                if process.returncode is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-            with suppress(TimeoutError):  # unconfined, a child may hold the pipe open
-                await asyncio.wait_for(process.communicate(), 2)
+            except subprocess.TimeoutExpired:
+                note = f"\nStopped: the code ran for more than {seconds:g} seconds."
+            finally:
+                _kill(process)
         return output[: self.max_output_bytes].decode(errors="replace").removesuffix("\n") + note
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
