@@ -17,7 +17,7 @@ def loopback_settings() -> dict[str, str]:
     """Environment variables, without which collectives listen on the machine's outside address. The user's stay."""
     interfaces = psutil.net_if_addrs().items()
     loopback = next(name for name, addresses in interfaces if any(a.address == LOOPBACK for a in addresses))
-    return dict.fromkeys({"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - set(os.environ), loopback)
+    return dict.fromkeys({"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"} - set(os.environ), loopback)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Iterator
+from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -37,6 +38,11 @@ def _findings() -> Iterator[Finding]:
             yield "ok", name, version(name)
         except PackageNotFoundError:
             yield "absent", name, remedy
+    try:
+        import_module("torch")
+    except Exception as error:  # as when a device's extension is installed without its driver
+        yield "FAULT", "import torch", " ".join(f"{error} {error.__cause__ or ''}".split())
+        return
     registry = Registry()
     for plugin in registry.plugins:
         yield "FAULT" if plugin.error else "ok", plugin.package, plugin.error or plugin.version
@@ -65,9 +71,7 @@ def _of_backend(subject: str, cls: Any) -> Iterator[Finding]:
 
 
 def _of_device(subject: str, cls: Any) -> Iterator[Finding]:
-    import torch
-
-    from rlcore.fused_ops import errors_of, fused_ops_of
+    from rlcore.fused_ops import errors_of, fused_ops_of, tolerance
 
     if not cls.available():
         # Its abilities may be a property that asks the hardware.
@@ -79,7 +83,7 @@ def _of_device(subject: str, cls: Any) -> Iterator[Finding]:
     where, dtype = device.activate(), device.dtype
     free, total = device.memory()
     yield "ok", subject, f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free, computes in {dtype}"
-    limit = 1e-4 if dtype == torch.float32 else 3e-2
+    limit = tolerance(dtype)
     for name, error in errors_of(fused_ops_of(device), where, dtype).items():
         yield (
             "ok" if error <= limit else "FAULT",

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlcore.contracts import Device, supports
+from rlcore.errors import RunError
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,22 @@ class FusedOps:
 
 def fused_ops_of(device: Device) -> FusedOps:
     return device.fused_ops() if supports(device, "fused_ops") else FusedOps()  # type: ignore[attr-defined]
+
+
+def checked_ops_of(device: Device, dtype: torch.dtype) -> FusedOps:
+    """For an engine that is about to train on them."""
+    ops = fused_ops_of(device)
+    for name, error in errors_of(ops, device.activate(), dtype).items() if ops != FusedOps() else ():
+        if not error <= tolerance(dtype):
+            raise RunError(
+                f"The device's fused {name} differs from plain torch by {error:.1e}, so gradients would be wrong. "
+                "Update the device's libraries until `rlcore doctor` passes, or turn that op off in its options."
+            )
+    return ops
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    return 1e-4 if dtype == torch.float32 else 3e-2
 
 
 def rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -82,6 +99,7 @@ def errors_of(ops: FusedOps, device: torch.device, dtype: torch.dtype) -> dict[s
     return errors
 
 
+@torch.enable_grad()
 def _results(
     op: Any, inputs: list[Tensor], others: list[Any], device: torch.device, dtype: torch.dtype
 ) -> list[Tensor]:

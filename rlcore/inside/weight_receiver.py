@@ -78,8 +78,15 @@ def connect(store: Any, rank: int, invitation: dict[str, Any], device: torch.dev
     """A process group that torch does not register, since its members belong to different default groups."""
     backend, timeout = invitation["backend"], timedelta(seconds=invitation["timeout_s"])
     torch_own = {"gloo": "ProcessGroupGloo", "nccl": "ProcessGroupNCCL"}.get(backend)
-    create = getattr(dist, torch_own) if torch_own else dist.Backend._plugins[backend.upper()].creator_fn
-    group = create(store, rank, invitation["size"], JOIN_TIMEOUT)
+    if torch_own:
+        group = getattr(dist, torch_own)(store, rank, invitation["size"], JOIN_TIMEOUT)
+    elif (plugin := dist.Backend._plugins[backend.upper()]).extended_api:  # as HCCL is registered
+        options: Any = torch._C._distributed_c10d._DistributedBackendOptions()
+        options.store, options.group_rank, options.group_size = store, rank, invitation["size"]
+        options.timeout, options.group_id = JOIN_TIMEOUT, f"weights_{invitation['port']}"
+        group = plugin.creator_fn(options, None)
+    else:
+        group = plugin.creator_fn(store, rank, invitation["size"], JOIN_TIMEOUT)
     group.broadcast(torch.zeros(1, device=device), 0).wait()  # NCCL connects, and blocks, on its first use
     group._set_default_timeout(timeout)
     return group

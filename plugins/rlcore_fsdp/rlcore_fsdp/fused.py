@@ -1,9 +1,150 @@
-"""Puts a device's fused ops into a transformers model."""
+"""Puts a device's fused ops into a transformers model.
 
+A module is replaced only if, on random input, it has the outputs and gradients of its replacement on plain torch.
+Only that instance changes, and it keeps its parameters and children, so that adapters and sharding see no change.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from rlcore.contracts import Device
+import torch
+from torch import Tensor
+
+from rlcore import fused_ops as plain
+from rlcore.contracts import Device, supports
+
+Op = Callable[..., Tensor]
+_ROTARY = "apply_rotary_pos_emb"
+_TOKENS, _SIZE = 16, 32  # of a trial
 
 
 def fuse(model: Any, device: Device) -> None:
-    pass
+    if not supports(device, "fused_ops"):
+        return
+    ops = plain.checked_ops_of(device, model.get_input_embeddings().weight.dtype)
+    for module in model.modules():
+        if "forward" not in vars(module) and (forward := _replacement(module, ops)):
+            module.forward = MethodType(forward, module)
+
+
+def _replacement(module: Any, ops: plain.FusedOps) -> Callable[..., Any] | None:
+    own = type(module).forward
+    inputs = len(inspect.signature(own).parameters) - 1  # a trial would not show what an optional one does
+    parts = {name for name, _ in (*module.named_children(), *module.named_parameters(recurse=False))} - {"act_fn"}
+    if ops.rms_norm and inputs == 1 and parts == {"weight"} and "RMSNorm" in type(module).__name__:
+        for norm in (_norm, _norm_around_one):
+            if _agree(
+                module, partial(norm, plain.rms_norm), [_rows(module.weight.numel())], weight=module.weight.shape
+            ):
+                return partial(norm, ops.rms_norm)
+    if ops.swiglu and inputs == 1 and parts == {"gate_proj", "up_proj", "down_proj"}:
+        linears = {name: _draw(_SIZE, _SIZE, seed=seed).__rmatmul__ for seed, name in enumerate(sorted(parts), 1)}
+        if _agree(_with(module, **linears), partial(_mlp, plain.swiglu), [_rows(_SIZE)]):
+            return partial(_mlp, ops.swiglu)
+    if ops.grouped_mm and inputs == 3 and parts == {"gate_up_proj", "down_proj"} and hasattr(module, "has_gate"):
+        count = len(module.down_proj)
+        routed = [_rows(_SIZE), _draw(_TOKENS, count).argsort()[:, :2], _draw(_TOKENS, 2, seed=1)]
+        shapes = {"gate_up_proj": (count, 2 * 24, _SIZE), "down_proj": (count, _SIZE, 24)}
+        if _agree(module, partial(_experts, plain.grouped_mm, plain.swiglu), routed, **shapes):
+            return partial(_experts, ops.grouped_mm, ops.swiglu or plain.swiglu)
+    if ops.rotary and _ROTARY in (inner := inspect.unwrap(own)).__code__.co_names:
+        rotate = inner.__globals__.get(_ROTARY)
+        heads = [_draw(2, 3, _TOKENS, _SIZE, seed=seed) for seed in (0, 1)]
+        angles = [_draw(2, _TOKENS, _SIZE, seed=seed) for seed in (2, 3)]
+        if _are_alike(rotate, partial(_rotate, plain.rotary, None), *heads, *angles):
+            return _rebound(own, _ROTARY, partial(_rotate, ops.rotary, rotate))
+    return None
+
+
+def _norm(op: Op, module: Any, states: Tensor) -> Tensor:
+    if (states.dtype, states.shape[-1:]) != (module.weight.dtype, module.weight.shape):
+        return type(module).forward(module, states)
+    return op(states, module.weight, _eps(module))
+
+
+def _norm_around_one(op: Op, module: Any, states: Tensor) -> Tensor:
+    """Gemma's. In bf16, the sum would round most of a small weight away."""
+    return op(states.float(), 1 + module.weight.float(), _eps(module)).to(states.dtype)
+
+
+def _eps(norm: Any) -> float:
+    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+
+
+def _mlp(op: Op, module: Any, states: Tensor) -> Tensor:
+    return module.down_proj(op(module.gate_proj(states), module.up_proj(states)))
+
+
+def _experts(product: Op, swiglu: Op, module: Any, states: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    """Rows are only permuted, so that no gradient is added up in an order that varies."""
+    chosen, order = experts.flatten().float().sort(stable=True)  # not every device sorts integers
+    ends = torch.searchsorted(chosen, torch.arange(len(module.down_proj), device=chosen.device).float(), right=True)
+    rows = states[:, None].expand(*experts.shape, -1).flatten(0, 1).index_select(0, order)
+    rows = product(swiglu(*product(rows, module.gate_up_proj.mT, ends).chunk(2, 1)), module.down_proj.mT, ends)
+    by_token = torch.empty_like(rows).index_copy(0, order, rows).unflatten(0, experts.shape)
+    return (by_token * weights[..., None]).sum(1).to(states.dtype)
+
+
+def _rotate(op: Op, own: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """A call of another form than the trial's, as for part of a head, goes to the model's own function."""
+    if len(args) == 4 and not kwargs:
+        queries, keys, cos, sin = args
+        if all(x.ndim == 4 and (x[:, 0].shape, x.dtype) == (cos.shape, cos.dtype) for x in (queries, keys)):
+            return op(queries, cos[:, None], sin[:, None]), op(keys, cos[:, None], sin[:, None])
+    return own(*args, **kwargs)
+
+
+def _rebound(function: Any, name: str, value: Any) -> Any:
+    """A copy, inside copies of its decorators, that sees `value` in place of its module's global `name`."""
+    scope, cells = function.__globals__, function.__closure__ or ()
+    if inner := getattr(function, "__wrapped__", None):
+        cells = tuple(CellType(_rebound(inner, name, value)) if cell == CellType(inner) else cell for cell in cells)
+    else:
+        scope = scope | {name: value}
+    rebound = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    return rebound
+
+
+def _agree(module: Any, forward: Callable[..., Tensor], inputs: list[Tensor], **shapes: Any) -> bool:
+    """With random parameters of these shapes."""
+
+    def run(forward: Callable[..., Tensor], *tensors: Tensor) -> tuple[Tensor]:
+        return (forward(_with(module, **dict(zip(shapes, tensors, strict=False))), *tensors[len(shapes) :]),)
+
+    parameters = [_draw(*shape, seed=seed) for seed, shape in enumerate(shapes.values(), 2)]
+    return _are_alike(partial(run, type(module).forward), partial(run, forward), *parameters, *inputs)
+
+
+@torch.enable_grad()
+def _are_alike(first: Any, second: Any, *inputs: Tensor) -> bool:
+    def results(function: Callable[..., tuple[Tensor, ...]]) -> list[Tensor]:
+        leaves = [each.clone().requires_grad_(each.is_floating_point()) for each in inputs]
+        outputs = function(*leaves)
+        total = sum((each * _draw(*each.shape, seed=9 + index)).sum() for index, each in enumerate(outputs))
+        return [*outputs, *torch.autograd.grad(total, [leaf for leaf in leaves if leaf.requires_grad])]  # type: ignore[arg-type]
+
+    try:
+        pairs = zip(results(first), results(second), strict=True)
+        return all(a.shape == b.shape and ((a - b).norm(dim=-1) <= 1e-3 * b.norm(dim=-1)).all() for a, b in pairs)
+    except Exception:  # it takes other inputs, so it is another function
+        return False
+
+
+def _with(module: Any, **parts: Any) -> Any:
+    twin = copy.copy(module)
+    vars(twin).update(parts)
+    return twin
+
+
+def _rows(size: int) -> Tensor:
+    """From small enough to show an epsilon, to large enough to show a clamp."""
+    return _draw(_TOKENS, size) * torch.logspace(-4, 2, _TOKENS)[:, None]
+
+
+def _draw(*shape: int, seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))

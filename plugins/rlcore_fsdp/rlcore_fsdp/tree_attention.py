@@ -1,18 +1,22 @@
-"""Attention over a prefix tree: flex_attention where the device has it, and plain torch elsewhere."""
+"""Attention over a prefix tree: the device's own kernel or flex_attention where it has one, or else plain torch."""
 
 import functools
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 from rlcore.batches import to_device
 from rlcore.compiling import many_variants
 from rlcore.contracts import Device, supports
-from rlcore_fsdp.attention import masked_attention
+from rlcore.fused_ops import fused_ops_of
+from rlcore_fsdp.attention import Attention, masked_attention
 from rlcore_fsdp.packing import Tree
 
 _BLOCK = 128  # tokens
@@ -42,6 +46,32 @@ class BlockedAttention:
             for block, (seen, visible) in zip(queries.split(_BLOCK, 2), self.blocks, strict=True)
         ]
         return torch.cat(parts, 1)
+
+
+@dataclass
+class SegmentedAttention:
+    """On a device's packed_attention. A segment runs down to a leaf, and its keys are its ancestors' and its own."""
+
+    op: Callable[..., Tensor]
+
+    padded_size = staticmethod(BlockedAttention.padded_size)
+
+    def __call__(self, tree: Tree, device: torch.device, window: int | None) -> Attention:
+        stops = np.flatnonzero(tree.ends == np.arange(len(tree)) + 1) + 1
+        paths = [np.flatnonzero(tree.ends[:stop] >= stop) for stop in stops]
+        counts = np.diff(stops, prepend=0).tolist(), [len(path) for path in paths]
+        if window and window < max(counts[1]):
+            return BlockedAttention(tree, device, window)
+        seen = to_device(np.concatenate(paths), device)
+
+        def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+            q, k, v = (heads[0].transpose(0, 1) for heads in (queries, keys, values))
+            return self.op(q, k.index_select(0, seen), v.index_select(0, seen), scale, *counts)[None]
+
+        if len(seen) == len(tree):
+            return attend
+        # Kept for the backward pass, the copies of a shared prefix would outgrow the budget of tokens.
+        return functools.partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
 
 
 class FlexAttention:
@@ -101,4 +131,6 @@ def _compiled() -> Any:
 
 
 def attention_kind(device: Device, smallest_head: int) -> Any:
+    if op := fused_ops_of(device).packed_attention:
+        return SegmentedAttention(op)
     return FlexAttention if supports(device, "flex_attention") and smallest_head >= 16 else BlockedAttention

@@ -12,6 +12,7 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 
 from rlcore import UsageError
 from rlcore.contracts import EngineSetup, supports
+from rlcore.fused_ops import checked_ops_of
 from rlcore_megatron.architectures import Architecture
 from rlcore_megatron.files import Files
 from rlcore_megatron.options import Options
@@ -45,7 +46,10 @@ class Blueprint:
             self.options = options = replace(options, expert_model_parallel_size=1, expert_tensor_parallel_size=1)
         self._check_model(sizes)
         self._check_training(sizes)
-        self.uses_te = HAVE_TE if options.transformer_engine == "auto" else options.transformer_engine
+        self.fused = checked_ops_of(setup.device, setup.dtype)
+        # A device's patches may put in an imitation of Transformer Engine, which nothing here has checked.
+        prefers_te = HAVE_TE and not supports(setup.device, "fused_ops")
+        self.uses_te = prefers_te if options.transformer_engine == "auto" else options.transformer_engine
         if (self.uses_te and not HAVE_TE) or (options.fp8 and not self.uses_te):
             raise UsageError("engine.fp8 and engine.transformer_engine=true need transformer-engine. Install it.")
         # Not in a deterministic run: the compiler picks kernels by the first length it sees, which a resume changes.

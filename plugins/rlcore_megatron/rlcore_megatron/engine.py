@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlcore import UsageError
-from rlcore.contracts import Bucket, EngineLayout, EngineSetup, EngineState, Metrics
+from rlcore.contracts import Bucket, EngineLayout, EngineSetup, EngineState, Metrics, supports
 from rlcore.objective import Objective
 from rlcore.storage import Folder
 from rlcore.tensor_files import StoredTensor, fingerprint
@@ -28,6 +28,8 @@ class MegatronEngine(Options):
         # Megatron warns of each optional package that it does without, and torch of the names that Megatron calls.
         warnings.filterwarnings("ignore", module=r"megatron\.")
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")
+        if supports(setup.device, "backends"):
+            setup.device.prepare_backend("megatron")  # type: ignore[attr-defined]
         from rlcore_megatron.blueprint import Blueprint
         from rlcore_megatron.budget import token_budget
         from rlcore_megatron.files import Files

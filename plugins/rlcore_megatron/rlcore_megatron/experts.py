@@ -77,8 +77,11 @@ class _GroupedLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(len(own_experts(blueprint)), outputs, inputs, dtype=setup.dtype))
         is_aligned = inputs % 8 == outputs % 8 == 0
         self._grouped = supports(setup.device, "grouped_mm") and setup.dtype == torch.bfloat16 and is_aligned
+        self._fused = blueprint.fused.grouped_mm
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        if self._fused and len(rows):
+            return self._fused(rows, self.weight.mT, to_device(counts.cumsum(0), rows.device))
         if self._grouped and len(rows):
             return torch._grouped_mm(rows, self.weight.mT, to_device(counts.cumsum(0).int(), rows.device))
         return torch.cat(list(map(F.linear, rows.split(counts.tolist()), self.weight.unbind())))

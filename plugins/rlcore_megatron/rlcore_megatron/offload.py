@@ -12,8 +12,9 @@ class Offload:
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}.values()
+        pinned = any(storage.device.type not in ("cpu", "meta") for storage in storages)
         self._pairs = [
-            (storage, torch.empty(len(storage), dtype=torch.uint8, pin_memory=storage.is_cuda).untyped_storage())
+            (storage, torch.empty(len(storage), dtype=torch.uint8, pin_memory=pinned).untyped_storage())
             for storage in storages
         ]
         self._leave(changed=True)

@@ -62,11 +62,14 @@ class TorchAttention(nn.Module):
         super().__init__()
         self._scale, self._sizes, self._group = scale, sizes, blueprint.groups.cp
         self._flash = blueprint.device.type == "cuda" and blueprint.setup.dtype == torch.bfloat16
+        self._fused = blueprint.fused.packed_attention
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, layout: Layout) -> Tensor:
         if layout.seen is not None:
             both = gather_from_sequence_parallel_region(torch.cat([keys, values], 2), group=self._group)
             keys, values = both.index_select(0, layout.seen).split(self._sizes, 2)
+        if self._fused:
+            return self._fused(queries, keys, values, self._scale, layout.queries.tolist(), layout.keys.tolist())
         if not self._flash:
             runs = (queries.split(layout.queries.tolist()), *(t.split(layout.keys.tolist()) for t in (keys, values)))
             return torch.cat([self._attend(*run) for run in zip(*runs, strict=True)])
