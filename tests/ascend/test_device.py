@@ -77,6 +77,7 @@ def test_weights_travel_by_a_backend_that_is_registered_as_hccl_is(monkeypatch):
         assert connect(dist.HashStore(), 0, invitation, torch.device("cpu")).size() == 1
 
 
+@pytest.mark.backend
 def test_mindspeed_is_imported_before_megatron_and_sees_no_arguments(tmp_path, monkeypatch):
     with pytest.raises(rlcore.UsageError, match="needs MindSpeed"):
         Npu().prepare_backend("megatron")
