@@ -5,18 +5,19 @@ python benchmarks/long_tail.py turns                    the controller's time a 
 """
 
 import asyncio
+import logging
 import math
 import random
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import NormalDist, fmean
 from typing import Any
 
-import torch
-from workloads import QWEN3_0_6B, odd_share, write_model, write_rows
+from workloads import odd_share
 
 import rlcore
 from rlcore.config.options import Spelled
@@ -25,31 +26,41 @@ from rlcore_fsdp.native.rollout import NativeRollout
 
 TURNS = 4
 SIGMA = math.log(10) / NormalDist().inv_cdf(0.99)  # the 99th percentile is then ten times the median
-SMALL = QWEN3_0_6B | {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}
-SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+
+
+def waits(row: int, episode: int) -> list[float]:
+    """In medians. They belong to the row, so that any ten steps in a row have the same ones."""
+    draw = random.Random(f"{row} {episode}")
+    return [draw.lognormvariate(0, SIGMA) for _ in range(TURNS - 1)]
 
 
 @dataclass
 class CallsATool:
     median_s: float = 0.0
-    output: int = 32  # tokens
+    output: int = 16  # tokens
+    _calls: Counter[int] = field(default_factory=Counter, init=False)
 
     async def __call__(self, prompt: rlcore.Prompt, policy: rlcore.Policy) -> rlcore.Episode:
         draw, trajectory = random.Random(policy.seed), rlcore.Trajectory(prompt.token_ids)
-        for turn in range(TURNS):
+        self._calls[row := prompt.row["number"]] += 1
+        for turn, wait in enumerate([0, *waits(row, self._calls[row] % 8)]):
             if turn:
-                await asyncio.sleep(self.median_s * draw.lognormvariate(0, SIGMA))
+                await asyncio.sleep(self.median_s * wait)
                 trajectory.add_tokens(draw.choices(range(2, 250), k=self.output))
             response, reason = await policy.generate(trajectory, policy.sampling.max_new_tokens // TURNS)
         return rlcore.Episode([trajectory], response, reason)
 
 
 def steps(folder: Path, overrides: dict[str, Any]) -> None:
-    shape = QWEN3_0_6B if torch.cuda.is_available() else SMALL
     settings = {
-        "model.path": str(write_model(shape, folder / "model")),
-        "data.train_files": str(write_rows(shape, [{"prompt": 64}] * 1024, folder / "rows.jsonl")),
-        "rollout.max_new_tokens": 8 * TURNS,
+        "model.path": str(tiny_model(folder / "model")),
+        "data.train_files": [{"question": f"Question {number}?", "number": number} for number in range(320)],
+        "sampler": "sequential",
+        "rollout.max_new_tokens": 4 * TURNS,
+        "algorithm.epochs": 6,  # so that, as with real sizes, training costs more than the calls for a few tokens
+        "device": "cpu",
+        "launcher": "ray",
+        "rollout.colocate": False,  # a worker for each side, at every staleness
         "reward.function": odd_share,
         "trainer.save_freq": 0,
         "trainer.logger": [],
@@ -64,15 +75,12 @@ def steps(folder: Path, overrides: dict[str, Any]) -> None:
         return {name: fmean(line[name] for line in lines) for name in lines[0] if all(name in line for line in lines)}
 
     bare = measure(0, 0, 2)
-    draw = random.Random(0)
-    slowest = fmean(
-        max(sum(draw.lognormvariate(0, SIGMA) for _ in range(TURNS - 1)) for _ in range(256)) for _ in range(99)
-    )
-    median_s = 3 * bare["time/train"] / slowest
+    slowest = fmean(max(sum(waits(32 * step + n // 8, n % 8)) for n in range(256)) for step in range(10))
+    median_s = (3 * bare["time/train"] - 0.2 * bare["time/generate"]) / slowest  # most sampling falls into the waits
     print(f"without waits: generate {bare['time/generate']:.2f} s, train {bare['time/train']:.2f} s", flush=True)
     print(f"median wait {median_s:.3f} s\nstaleness  step  waiting  train   sync  trainer idle  rollout idle  speed-up")
     synchronous = measure(0, median_s, 10)
-    for staleness in (0, 1, 4):
+    for staleness in (0, 4, 1):
         found = measure(staleness, median_s, 10) if staleness else synchronous
         times = "".join(f"{found[f'time/{phase}']:7.2f}" for phase in ("step", "generate", "train", "sync"))
         idle = f"{found['perf/trainer_idle']:14.0%}{found['perf/rollout_idle']:14.0%}"
@@ -102,7 +110,7 @@ class Chats:
 
 
 def turns(folder: Path) -> None:
-    rows = [{"question": f"Question {number}. " * 8} for number in range(512)]
+    rows = [{"question": f"Question {number}. " * 8, "number": number} for number in range(512)]
     settings = {"model.path": str(tiny_model(folder / "model")), "data.val_files": rows, "val.n": 8, "rollout": Instant}
     settings |= {"reward.function": odd_share, "reward.timeout_s": None, "trainer.logger": []}
     for agent in (CallsATool(0.1), Chats()):
@@ -114,6 +122,7 @@ def turns(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch:
         if sys.argv[1] == "steps":
             steps(Path(scratch), {key: Spelled(value) for key, value in (w.split("=", 1) for w in sys.argv[2:])})

@@ -10,9 +10,8 @@ from rlcore.checkpoints.hf_format import save_model
 from rlcore.checkpoints.locating import newest_first
 from rlcore.checkpoints.resuming import Resumption
 from rlcore.checkpoints.saving import Checkpointer
-from rlcore.compatibility import check_combination, check_media
 from rlcore.concurrency import block_on
-from rlcore.config import Config, compose
+from rlcore.config import Config
 from rlcore.config.recipe import Overrides
 from rlcore.console import show_logs
 from rlcore.contracts import Extent, Metrics, needs
@@ -20,11 +19,10 @@ from rlcore.errors import RunError, WorkerDied
 from rlcore.launchers import torchrun
 from rlcore.learner import Learner
 from rlcore.loop import Loop
-from rlcore.model import Model
+from rlcore.preparing import prepare
 from rlcore.recorder import Recorder
-from rlcore.registry import Registry
 from rlcore.roles import EngineRole, start_workers
-from rlcore.roles.cast import Cast, open_cast
+from rlcore.roles.cast import Cast
 from rlcore.run_folder import RunFolder
 from rlcore.signals import StopRequest
 from rlcore.sources.scoring import RewardsFailed
@@ -85,15 +83,8 @@ def _execute(recipe: str | Path, overrides: Overrides, restart: _Restart | None)
             block_on(torchrun.follow())
             return Result([], None, None)
         stack.enter_context(torchrun.leading())
-        registry = Registry()
-        config = compose(recipe, overrides, registry)
-        if restart:
-            restart.apply(config)
-        check_combination(config, training)
-        model = Model.open(config.model)
-        cast = open_cast(config, model, training)
-        check_media(config, cast, model)
-        extent = config.components.source.prepare(config, model, training)
+        run = prepare(recipe, overrides, training, restart.apply if restart else None)
+        config, model, extent = run.config, run.model, run.extent
         folder = stack.enter_context(RunFolder(config, Path(recipe).stem, training))
         resumption = Resumption.find(config, model, folder, extent) if training else None
         if not (resumption and resumption.is_at_home):
@@ -101,8 +92,8 @@ def _execute(recipe: str | Path, overrides: Overrides, restart: _Restart | None)
         if restart:
             restart.folder = folder.path
         log.info("Writing to %s", folder.path)
-        recorder = stack.enter_context(Recorder(config, registry, folder.path, model.tokenizer, extent.steps))
-        started = _started(cast, recorder, stack.enter_context(Watchdog(config.trainer.stall_timeout_s)), training)
+        recorder = stack.enter_context(Recorder(config, run.registry, folder.path, model, extent.steps))
+        started = _started(run.cast, recorder, stack.enter_context(Watchdog(config.trainer.stall_timeout_s)), training)
         finished = block_on(_train(started, extent, folder, resumption) if training else _evaluate(started))
     return Result(recorder.history, folder.path, folder.model if finished else None)
 

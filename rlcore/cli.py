@@ -4,22 +4,33 @@ import argparse
 import dataclasses
 import json
 import sys
+import traceback
 from collections.abc import Sequence
 
 import rlcore
 from rlcore.errors import RunError, UsageError
+from rlcore.redaction import scrubbed
 from rlcore.registry import Registry
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else list(argv)
+    if words[:1] == ["from-verl"] and words[1:] not in (["-h"], ["--help"]):  # verl's flags are not ours
+        words.insert(1, "--")
+    args, rest = (parser := _parser()).parse_known_args(words)
+    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {scrubbed(' '.join(rest))}")
+    args.overrides = getattr(args, "overrides", []) + rest  # those after a flag
     try:
         args.command(args)
     except (UsageError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(scrubbed(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
+        return 1
+    except Exception:
+        print(scrubbed(traceback.format_exc()), end="", file=sys.stderr)
         return 1
     return 0
 
@@ -28,11 +39,28 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rlcore", description=rlcore.__doc__)
     parser.add_argument("--version", action="version", version=f"rlcore {rlcore.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command, summary in (("run", _run, "train a model"), ("eval", _eval, "validate a model")):
+    for name, command, summary in (
+        ("run", _run, "train a model"),
+        ("eval", _eval, "validate a model"),
+        ("check", _check, "find what would stop a run, without loading weights"),
+    ):
         sub = commands.add_parser(name, help=summary, description=summary)
         sub.add_argument("recipe", help="a YAML file, or a name that `rlcore plugins` lists, such as grpo or sft")
         sub.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in optim.lr=1e-6")
         sub.set_defaults(command=command)
+    sub.add_argument("--device-gib", type=_positive, metavar="N", help="plan for accelerators of this memory, as 80")
+    sub = commands.add_parser("report", help="write a page of curves, times and episodes")
+    sub.add_argument("runs", nargs="+", metavar="RUN")
+    sub.add_argument("--out", metavar="FILE", help="default: report.html, in the run's folder if there is one run")
+    sub.add_argument("--watch", type=_positive, metavar="SECONDS", help="keep it up to date, until Ctrl-C")
+    sub.set_defaults(command=_report)
+    sub = commands.add_parser("from-verl", help="print the recipe that equals a verl command line")
+    sub.add_argument("words", nargs="+", metavar="key=value")
+    sub.set_defaults(command=_from_verl)
+    sub = commands.add_parser("new-plugin", help="write a working plugin package, with its test")
+    sub.add_argument("kind", metavar="KIND", help="loss, advantage, reward, agent or tool")
+    sub.add_argument("name", metavar="NAME", help="of the component, and of the new folder")
+    sub.set_defaults(command=_new_plugin)
     sub = commands.add_parser("plugins", help="list the installed plugins and their components")
     sub.add_argument("--json", action="store_true", help="print JSON")
     sub.set_defaults(command=_plugins)
@@ -63,6 +91,36 @@ def _run(args: argparse.Namespace) -> None:
 def _eval(args: argparse.Namespace) -> None:
     if folder := rlcore.evaluate(args.recipe, args.overrides).output_dir:
         print(f"The metrics and samples are in {folder}")
+
+
+def _check(args: argparse.Namespace) -> None:
+    from rlcore.checking import check
+
+    check(args.recipe, args.overrides, args.device_gib)
+
+
+def _report(args: argparse.Namespace) -> None:
+    from rlcore.report import report
+
+    report(args.runs, args.out, args.watch)
+
+
+def _from_verl(args: argparse.Namespace) -> None:
+    from rlcore.verl.translating import from_verl
+
+    from_verl(args.words)
+
+
+def _new_plugin(args: argparse.Namespace) -> None:
+    from rlcore.scaffold import new_plugin
+
+    new_plugin(args.kind, args.name)
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError("must be above 0")
+    return float(text)
 
 
 def _doctor(args: argparse.Namespace) -> None:

@@ -7,12 +7,19 @@ from contextlib import contextmanager
 
 from transformers.utils import logging as transformers_logging
 
+from rlcore.redaction import scrubbed
+
+
+def _scrub(record: logging.LogRecord) -> bool:
+    record.msg, record.args = scrubbed(record.getMessage()), None
+    return True
+
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looks sys.stderr up each time, so that lines print above a progress bar, which replaces it.
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + self.format(record), file=sys.stderr, flush=True)
+        print(prefix + scrubbed(self.format(record)), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -23,6 +30,7 @@ def show_logs() -> Iterator[None]:
     if not logger.hasHandlers():
         logger.addHandler(handler)
         logger.setLevel(level or logging.INFO)
+    logger.addFilter(_scrub)  # for a program's own handlers
     transformers_logging.disable_progress_bar()
     try:
         yield

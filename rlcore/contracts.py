@@ -228,6 +228,10 @@ class Engine(Protocol):
 
     With "media", it takes the models that rlcore.vision.takes_media, and micro-batches with their images and videos.
 
+    With "estimates", it has two methods for `rlcore check`, which start nothing. `estimate(job)` returns an
+    rlcore.memory.Estimate, or raises UsageError if its parallel sizes do not fit the job. `layouts(workers)` yields
+    changes to its options that save memory, the fastest first.
+
     With "routing_replay", it sends tokens to the "experts" that a micro-batch names, weighted by its own router.
     Its `forward_with_experts` returns, for each micro-batch, what `forward` does and the "experts" that it chose.
 
@@ -296,6 +300,8 @@ class Rollout(Protocol):
 
     With "media", it takes requests with images and videos. With "top_p_of_all", its top-p is a share of all
     probability, and not of what top-k has left.
+
+    One that is "embedded" samples in the worker's process, on an unsharded engine's own weights where it can.
 
     One that runs in servers of its own subclasses rlcore.servers.ServerRollout, and is then restarted if it fails.
     One that sizes itself by free memory may have `state` and `restore`, so that a resumed run gets the same size.
@@ -390,7 +396,8 @@ class Source(Protocol):
 
     With "staleness", it heeds algorithm.max_staleness, and `validate` may then run beside the next step. With "files",
     `files()` returns a function that gives, later and on another thread, more of its present state as {name: bytes}.
-    `restore` then gets those after the state, if there are any.
+    `restore` then gets those after the state, if there are any. With "rows", `rlcore check` can ask it, for "train"
+    and "val", for its `rows(split)`, as Prompts or Groups, and for how many it has `dropped(split)`.
     """
 
     def prepare(self, config: Config, model: Model, training: bool) -> Extent:

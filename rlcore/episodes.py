@@ -166,3 +166,13 @@ class ToolResult:
 def oldest_version(episodes: Sequence[Episode], otherwise: int) -> int:
     """Of the weights that sampled any of their tokens."""
     return min((int(t.versions.min()) for e in episodes for t in e.trajectories if len(t.versions)), default=otherwise)
+
+
+def shown_text(ids: Ids, media: Sequence[Media], tokenizer: Any, start: int = 0) -> str:
+    """From `start` on, with a few words in place of each image's tokens."""
+    parts = []
+    for each in media:
+        if start <= each.start < len(ids):
+            parts += [tokenizer.decode(ids[start : each.start].tolist()), f"[{each.kind} of {each.length} tokens]"]
+            start = each.end
+    return "".join(parts) + tokenizer.decode(ids[start:].tolist())

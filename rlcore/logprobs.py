@@ -70,6 +70,11 @@ def logprobs_and_entropy(hidden: Tensor, head: Head, targets: Targets, compiled:
     return _Chunked.apply(hidden, head.weight, head.bias, head, targets, compiled)
 
 
+def chunk_size(is_cpu: bool) -> int:
+    """Logits at a time."""
+    return _CPU_CHUNK if is_cpu else _ACCELERATOR_CHUNK
+
+
 def from_logits(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
     """The same from whole logits, for a model whose output layer is no Head."""
     _, keep = next(targets.chunks(max(len(logits), 1), logits.shape[1]), (None, None))
@@ -209,5 +214,5 @@ def _widens(tensor: Tensor) -> bool:
 
 
 def _chunk_rows(weight: Tensor) -> int:
-    rows = (_CPU_CHUNK if weight.is_cpu else _ACCELERATOR_CHUNK) // len(weight)
+    rows = chunk_size(weight.is_cpu) // len(weight)
     return rows // 128 * 128 or 128

@@ -35,9 +35,12 @@ def episode_metrics(groups: Sequence[Group]) -> Metrics:
     metrics = {name: float(np.mean(values)) for name, values in parts.items()}
     if rewards:
         metrics |= {"reward/mean": float(np.mean(rewards)), "reward/std": float(np.std(rewards))}
+        varied = [len({e.score.reward for e in group.episodes} - {None}) > 1 for group in groups if group.episodes]
+        metrics["groups/uniform"] = 1 - float(np.mean(varied))
     if dropped := sum(group.dropped for group in groups):
         metrics["groups/dropped"] = dropped
     return metrics | {
+        "episodes/count": len(episodes),
         "reward/failed": len(episodes) - len(rewards),
         "tokens/generated": sum(lengths),
         "response/length": float(np.mean(lengths)),

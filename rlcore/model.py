@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
 
 from rlcore.adapters import lora_config
 from rlcore.config import ModelConfig
@@ -76,6 +77,23 @@ class Model:
         return Vision(self.settings, self.config)
 
     @cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        """Of its parameters in memory, tied ones once."""
+        return {name: parameter.shape for name, parameter in self._shell().named_parameters()}
+
+    @cached_property
+    def parameters(self) -> tuple[int, int]:
+        """How many it has, and how many train."""
+        total = sum(shape.numel() for shape in self.shapes.values())
+        if rank := self.settings.lora_rank:
+            endings = tuple(f".{target}.weight" for target in self.adapter_config.target_modules)
+            return total, sum(rank * sum(shape) for name, shape in self.shapes.items() if name.endswith(endings))
+        frozen = [
+            s for name, s in self.shapes.items() if self.settings.freeze_vision and re.search("vis|connector", name)
+        ]
+        return total, total - sum(shape.numel() for shape in frozen)
+
+    @cached_property
     def base_fingerprint(self) -> str:
         """Of the weights under an adapter. Empty without one, and for files that only transformers can read."""
         if self.settings.lora_rank:
@@ -94,6 +112,8 @@ class Model:
         try:
             files, shell = read_model(Folder(model_folder(self.settings.path, *WEIGHT_FILES))), self._shell()
             used, modules = shell.state_dict().keys() - shell.all_tied_weights_keys, dict(shell.named_modules())
+            if takes_media(self.config):  # whose files may have older names
+                used |= revert_weight_conversion(shell, {n: t for n, t in shell.state_dict().items() if n in used}).keys()
             experts = {name for name in files if ".experts." in name and name.partition(".experts.")[0] in modules}
             return {name: tensor.shape for name, tensor in files.items() if name in used or name in experts}
         except Exception as error:

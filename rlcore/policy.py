@@ -27,6 +27,7 @@ class Policy:
     spent: int = 0  # sampled tokens so far
     chat: Chat | None = None  # the run's template, for a Conversation
     prompt: Prompt | None = None  # whose media a trajectory gets that begins with its tokens
+    group_seed: int = 0  # the same for a group's episodes, so that they can meet the same random task
 
     async def generate(
         self, trajectory: Trajectory, max_new_tokens: int | None = None, stop: Sequence[str] = (), branch: int = 0

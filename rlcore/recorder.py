@@ -1,29 +1,34 @@
 """Writes a run's config, metrics and samples, and tells loggers and plugins of its steps."""
 
 import asyncio
-import itertools
 import json
 import math
 import platform
+from collections import defaultdict
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from rlcore import ledger
 from rlcore.config import Config
 from rlcore.config.recipe import write_recipe
-from rlcore.contracts import Metrics, supports
+from rlcore.contracts import Metrics, gives_episodes, supports
 from rlcore.episodes import Group
+from rlcore.health import Health
+from rlcore.model import Model
 from rlcore.registry import Registry
-from rlcore.sources.episode_files import plain, write_episodes
+from rlcore.samples import write_samples
+from rlcore.sources.episode_files import write_episodes
 from rlcore.stalls import note_progress
+from rlcore.verl import metrics as verl
 
 
 class Recorder:
-    def __init__(self, config: Config, registry: Registry, folder: Path, tokenizer: Any, total_steps: int) -> None:
+    def __init__(self, config: Config, registry: Registry, folder: Path, model: Model, total_steps: int) -> None:
         self.config, self.registry, self.folder = config, registry, folder
-        self._tokenizer, self._total_steps = tokenizer, total_steps
+        self._model, self._total_steps, self._health = model, total_steps, Health(config)
+        self._aliases: dict[int, Metrics] = defaultdict(dict)  # by step
         self.history: list[Metrics] = []
         self.versions = {"python": platform.python_version()}
         self.versions |= {name: version(name) for name in ("torch", "transformers")}
@@ -44,10 +49,14 @@ class Recorder:
         self.registry.hooks.rlcore_run_ended(error=error)
 
     def record(self, step: int, metrics: Metrics) -> None:
+        if (config := self.config).trainer.metric_names == "verl":
+            named = verl.aliases(step, metrics, gives_episodes(config.components.source), config.algorithm.kl_in)
+            metrics = metrics | named | self._aliases.pop(step, {})
         self.history.append({"step": step, **metrics})
         for logger in self.config.components.loggers:
             logger.log(step, metrics)
         self.registry.hooks.rlcore_step_ended(step=step, metrics=dict(metrics))
+        self._health.observe(step, metrics, next((line for line in self.history if "entropy" in line), {}))
         note_progress()
 
     async def up_to(self, step: int) -> tuple[bytes, Metrics]:
@@ -66,31 +75,11 @@ class Recorder:
         ledger.rewind(self.folder, int(self.history[-1]["step"]))
 
     def keep(self, split: str, step: int, groups: list[Group]) -> None:
-        (self.folder / "samples").mkdir(exist_ok=True)
-        lines = itertools.chain.from_iterable(self._samples(split, step, group) for group in groups)
-        with (self.folder / "samples" / f"{split}_{step}.jsonl").open("w", encoding="utf-8", errors="replace") as file:
-            for line in itertools.islice(lines, self.config.trainer.samples_per_step):
-                print(json.dumps(line, ensure_ascii=False, default=plain), file=file)
+        trainer = self.config.trainer
+        write_samples(self.folder, split, step, groups, self._model, trainer.samples_per_step)
+        if trainer.metric_names == "verl":
+            self._aliases[step] |= (verl.of_training if split == "train" else verl.of_validation)(groups)
         if split == "train" and supports(self.config.components.source, "staleness"):
             ledger.enter(self.folder, step, groups)
-        if split == "train" and self.config.trainer.save_episodes:
-            write_episodes(self.folder / "episodes", step, [g for g in groups if not g.dropped], self._tokenizer)
-
-    def _samples(self, split: str, step: int, group: Group) -> list[dict[str, Any]]:
-        prompt = self._tokenizer.decode(group.prompt.token_ids.tolist())
-        return [
-            {
-                "step": step,
-                "split": split,
-                "origin": group.prompt.origin,
-                "prompt": prompt,
-                "response": episode.response,
-                "answer": group.prompt.answer,
-                "reward": episode.score.reward,
-                "parts": episode.score.parts,
-                "error": episode.score.error,
-                "finish_reason": episode.finish_reason,
-            }
-            | ({"messages": episode.messages} if episode.messages else {})
-            for episode in group.episodes
-        ]
+        if split == "train" and trainer.save_episodes:
+            write_episodes(self.folder / "episodes", step, [g for g in groups if not g.dropped], self._model.tokenizer)

@@ -56,9 +56,12 @@ class RunFolder:
 
     def make_room(self) -> None:
         """For a run that does not go on from this folder's own checkpoints."""
+        self.refuse_finished_run()
+        self.set_aside(*(self.path / name for name in _RUN_FILES + _TRACKERS_FILES))
+
+    def refuse_finished_run(self) -> None:
         if self.model.exists():
             raise UsageError(f"{self.path} already holds a run. Choose another trainer.output_dir, or remove it.")
-        self.set_aside(*(self.path / name for name in _RUN_FILES + _TRACKERS_FILES))
 
     def set_aside(self, *paths: Path) -> None:
         if present := [path for path in paths if path.exists()]:

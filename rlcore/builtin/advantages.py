@@ -15,7 +15,7 @@ class Grpo:
     Shao et al., 2024, "DeepSeekMath". An episode that is alone in its group gets 0.
     """
 
-    eps: Positive = 1e-6
+    eps: Positive = 1e-6  # added to the divisor
 
     needs = frozenset({"groups"})
 

@@ -15,8 +15,8 @@ class Clipped:
     Schulman et al., 2017, "Proximal Policy Optimization Algorithms".
     """
 
-    clip_low: Fraction = 0.2
-    clip_high: NonNegative = 0.2
+    clip_low: Fraction = 0.2  # how far the ratio may fall
+    clip_high: NonNegative = 0.2  # how far it may rise
 
     def __call__(self, tokens: Tokens) -> torch.Tensor:
         return clipped_surrogate(tokens, tokens.ratio, self.clip_low, self.clip_high)

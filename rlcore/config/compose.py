@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlcore.config.options import Spelled, build, option_names
-from rlcore.config.recipe import Overrides, read_settings
+from rlcore.config.recipe import Overrides, flat_settings, read_settings
 from rlcore.config.roles import ROLES, config_of
 from rlcore.config.schema import GROUPS, SECTIONS, Components, Config
 from rlcore.errors import UsageError, suggest
@@ -49,6 +49,7 @@ def compose(recipe: str | Path, overrides: Overrides = (), registry: Registry | 
         for name in dict.fromkeys(["file", *sections["trainer"].logger])
     ]
     config = Config(**sections, components=Components(**components, loggers=loggers), names=names)
+    flat_settings(config)  # from which logs learn the secrets among them
     for role in ROLES:
         config_of(config, role)  # which refuses a wrong key of a role that this run does not use, too
     return config

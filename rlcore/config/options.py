@@ -15,6 +15,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from rlcore.errors import UsageError
+from rlcore.redaction import hidden, is_redacted
 
 
 class Bound(NamedTuple):
@@ -30,7 +31,14 @@ Fraction = Annotated[float, Bound("from 0 to 1", lambda x: 0 <= x <= 1)]
 Text = Annotated[str, "verbatim"]  # prose or a template, in which ${...} is no interpolation
 
 _UNIONS = (types.UnionType, typing.Union)
-_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", types.NoneType: "null"}
+_WORDS: dict[Any, str] = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    types.NoneType: "null",
+}
+_WORDS |= {dict: "a mapping", Path: "a path", Any: "anything"}
 
 
 class Spelled(str):
@@ -59,6 +67,11 @@ def option_names(cls: type) -> list[str]:
     return [field.name for field in _options(cls)]
 
 
+def described_options(cls: type) -> list[tuple[dataclasses.Field[Any], str]]:
+    """Each with the values that it takes, in words."""
+    return [(field, _words(_hints(cls)[field.name])) for field in _options(cls)]
+
+
 def is_verbatim(cls: type, name: str) -> bool:
     return Text in _choices(_hints(cls)[name])
 
@@ -73,10 +86,12 @@ def build(cls: Any, values: Mapping[str, Any], section: str, interpolate: Callab
             as_text = all(choice in (str, Text, Path, types.NoneType) for choice in _choices(hint))
             value = _read(values[field.name], as_text)
             value = value if is_verbatim(cls, field.name) else _interpolated(value, key, interpolate)
+            if is_redacted(value):
+                raise UsageError(f"{key} held a secret, which was not stored. Give it again.")
             try:
                 options[field.name] = _convert(value, hint)
             except ValueError:
-                raise UsageError(f"{key} must be {_words(hint)}, not {value!r}.") from None
+                raise UsageError(f"{key} must be {_words(hint)}, not {hidden(field.name, value)!r}.") from None
         elif field.default is field.default_factory is dataclasses.MISSING:
             raise UsageError(f"{key} is required. Set it in the recipe, or add {key}=... to the command.")
     try:

@@ -12,8 +12,11 @@ from rlcore.config.options import Spelled, is_verbatim, option_names
 from rlcore.config.schema import GROUPS, SECTIONS, Config
 from rlcore.errors import UsageError, suggest
 from rlcore.recipes import shipped_recipes
+from rlcore.redaction import hidden
 
 Overrides = Mapping[str, Any] | Sequence[str]
+
+_MOST_VALUES, _MOST_LEVELS = 1_000_000, 100
 
 
 def read_settings(recipe: str | Path, overrides: Overrides, shipped: Mapping[str, Path]) -> dict[str, Any]:
@@ -34,18 +37,24 @@ def write_recipe(config: Config, versions: Mapping[str, str]) -> str:
     for key, value in flat_settings(config).items():
         section, name = key.split(".")
         tree.setdefault(section, {})[name] = value
-    return yaml.dump({**tree, "versions": dict(versions)}, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return as_yaml({**tree, "versions": dict(versions)})
+
+
+def as_yaml(tree: Mapping[str, Any]) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def flat_settings(config: Config) -> dict[str, Any]:
-    """Every key with its value, as JSON can hold it."""
+    """Every key with its value, as JSON can hold it, and without secrets."""
     settings: dict[str, Any] = {}
     for section in {**SECTIONS, **GROUPS}:
         if section in GROUPS:
             settings[f"{section}.name"] = config.names[section]
         for holder in filter(None, (getattr(config, section, None), getattr(config.components, section, None))):
             for name in option_names(type(holder)):
-                settings[f"{section}.{name}"] = _plain(getattr(holder, name), not is_verbatim(type(holder), name))
+                resolves = not is_verbatim(type(holder), name)
+                value = _plain(getattr(holder, name), resolves, may_be_rows=section == "data")
+                settings[f"{section}.{name}"] = hidden(name, value, resolves)
     return settings
 
 
@@ -85,6 +94,7 @@ def _layers(
     try:
         with path.open("rb") as file:
             settings = yaml.load(file, _Loader)
+        _check_extent(settings, path)
     except (yaml.YAMLError, OSError, RecursionError) as error:
         raise UsageError(f"{path} cannot be read as YAML in UTF-8. Correct it: {error}") from None
     if not isinstance(settings, dict):
@@ -97,6 +107,20 @@ def _layers(
         elif entry != "_self_":
             yield from _layers(str(entry), shipped, path.parent, (*parents, path))
     yield list(settings.items())
+
+
+def _check_extent(settings: Any, path: Path) -> None:
+    """A few aliases can stand for billions of values."""
+    level, count = [settings], 0
+    for _ in range(_MOST_LEVELS):
+        inner = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
+        if (count := count + sum(map(len, inner))) > _MOST_VALUES:
+            break
+        if not (level := [item for items in inner for item in items]):
+            return
+    raise UsageError(
+        f"{path} has above {_MOST_VALUES:,} values or {_MOST_LEVELS} levels. Move data into files of its own."
+    )
 
 
 def _split(override: str) -> tuple[str, Any]:
@@ -132,14 +156,16 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     node[last] = value
 
 
-def _plain(value: Any, escape: bool) -> Any:
+def _plain(value: Any, escape: bool, may_be_rows: bool) -> Any:
     if isinstance(value, str | PathLike):
         text = str(fspath(value))
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", text) if escape else text
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, dict):
-        return {str(key): _plain(item, escape=False) for key, item in value.items()}
-    if isinstance(value, list | tuple) and not any(isinstance(v, dict) and "path" not in v for v in value):
-        return [_plain(item, escape) for item in value]
+        return {str(key): _plain(item, False, may_be_rows and key == "path") for key, item in value.items()}
+    if isinstance(value, list | tuple) and not (
+        may_be_rows and any(isinstance(v, dict) and "path" not in v for v in value)
+    ):
+        return [_plain(item, escape, may_be_rows) for item in value]
     return f"<Python object {getattr(value, '__name__', type(value).__name__)}>"

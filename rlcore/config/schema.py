@@ -22,9 +22,9 @@ Content = Literal["model", "optimizer", "extra", "hf_model"]
 @dataclass
 class ModelConfig:
     path: str  # a folder or a hub name
-    trust_remote_code: bool = False
+    trust_remote_code: bool = False  # lets the model's own code run
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # of compute; auto is the device's
-    max_length: Count | None = None  # tokens of context; the model's own limit if unset
+    max_length: Count | None = None  # tokens of context, and of a supervised row; the model's own limit if unset
     lora_rank: Whole = 0  # 0 trains all weights
     lora_alpha: Positive = 32.0  # an adapter's output is scaled by alpha / rank
     lora_targets: list[str] = field(default_factory=list)  # names of linear layers; all but the output's if empty
@@ -42,19 +42,19 @@ class ModelConfig:
 
 @dataclass
 class DataConfig:
-    train_files: Any = None
-    val_files: Any = None
+    train_files: Any = None  # a path, a hub name or a list of them, with optional weights
+    val_files: Any = None  # likewise, without weights
     train_batch_size: Count = 32  # rows a step
-    prompt_key: str | None = None
-    answer_key: str | None = None
-    messages_key: str | None = None
-    prompt_format: Literal["auto", "chat", "plain"] = "auto"
-    system_prompt: Text | None = None
-    prompt_template: Text | None = None
+    prompt_key: str | None = None  # a column; found by its usual names if unset
+    answer_key: str | None = None  # likewise
+    messages_key: str | None = None  # likewise
+    prompt_format: Literal["auto", "chat", "plain"] = "auto"  # whether text becomes a user's message
+    system_prompt: Text | None = None  # for rows without one
+    prompt_template: Text | None = None  # text around a row's {prompt}
     chat_template: Text | None = None  # Jinja, or a file that holds it
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    max_prompt_length: Count | None = None  # tokens
-    truncation: Literal["drop", "error", "left", "right"] = "drop"
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # its variables
+    max_prompt_length: Count | None = None  # tokens; the context if unset
+    truncation: Literal["drop", "error", "left", "right"] = "drop"  # of overlong rows
     agent_key: str | None = "agent_name"  # the column in which a row may name its agent
     agents: dict[str, Any] = field(default_factory=dict)  # for those names: {name: a component, option: value, ...}
 
@@ -86,10 +86,10 @@ class CriticConfig(ModelRoleConfig):
 class RolloutConfig(RoleConfig):
     n: Count = 8  # episodes a prompt
     max_new_tokens: Count = 512  # sampled tokens an episode
-    temperature: Positive = 1.0
+    temperature: Positive = 1.0  # log-probabilities are taken after it
     top_k: Whole = 0  # 0 keeps every token
-    top_p: Fraction = 1.0
-    stop: list[str] | Text = field(default_factory=list)
+    top_p: Fraction = 1.0  # applied after top_k
+    stop: list[str] | Text = field(default_factory=list)  # strings that end a turn
     stop_token_ids: list[Whole] = field(default_factory=list)  # beside the model's end tokens
     max_restarts: Whole = 3  # of a server that dies or stalls, in one step
 
@@ -106,26 +106,26 @@ class RolloutConfig(RoleConfig):
 
 @dataclass
 class ValConfig:
-    n: Count = 1
+    n: Count = 1  # episodes a prompt
     max_new_tokens: Count | None = None  # rollout.max_new_tokens if unset
     temperature: NonNegative = 0.0  # 0 is greedy
-    top_k: Whole = 0
-    top_p: Fraction = 1.0
+    top_k: Whole = 0  # 0 keeps every token
+    top_p: Fraction = 1.0  # applied after top_k
 
 
 @dataclass
 class AlgorithmConfig:
     mini_batch_size: Count | None = None  # prompts an update; the whole batch if unset
     epochs: Count = 1  # passes over a batch
-    kl_coef: NonNegative = 0.0
-    aggregation: Aggregation = "token-mean"
+    kl_coef: NonNegative = 0.0  # weight of the KL to the reference; 0 loads none
+    aggregation: Aggregation = "token-mean"  # of the tokens' losses
     max_logprob_gap: Positive | Literal["auto"] = "auto"  # a larger mean gap between sampler and trainer stops the run
-    kl_estimator: KlEstimator = "k3"
-    kl_in: Literal["loss", "reward"] = "loss"
+    kl_estimator: KlEstimator = "k3"  # k2 or k3 in the loss, and k1 in the reward
+    kl_in: Literal["loss", "reward"] = "loss"  # where the KL term acts
     kl_target: Positive | None = None  # a token; kl_coef then adapts to it
     kl_horizon: Count = 10000  # episodes over which kl_coef can move by a fifth
-    entropy_coef: NonNegative = 0.0
-    old_logprobs: Literal["trainer", "sampler"] = "trainer"
+    entropy_coef: NonNegative = 0.0  # weight of the entropy bonus
+    old_logprobs: Literal["trainer", "sampler"] = "trainer"  # the denominator of a loss's ratio
     routing_replay: Literal["rollout", "trainer"] | None = None  # whose choice of experts every update repeats
     filter_groups: str | None = None  # "reward" or a part's name: groups in which it is all equal are replaced
     max_refills: Whole = 10  # further draws a step, for filter_groups
@@ -144,7 +144,7 @@ class CorrectionConfig:
     importance: Level | None = None  # weights the loss by the ratio of the trainer's probability to the sampler's
     cap: Positive = 2.0  # of that weight
     reject: Level | None = None  # leaves out tokens whose ratio is outside the bounds
-    bounds: tuple[NonNegative, Positive] = (0.5, 2.0)
+    bounds: tuple[NonNegative, Positive] = (0.5, 2.0)  # of the ratio, for `reject`
 
     def __post_init__(self) -> None:
         if not self.bounds[0] <= 1 <= self.bounds[1]:
@@ -157,15 +157,15 @@ class CorrectionConfig:
 
 @dataclass
 class OptimConfig:
-    lr: NonNegative = 1e-6
+    lr: NonNegative = 1e-6  # AdamW's peak rate
     lr_warmup_steps: Whole | None = None  # takes the place of the ratio
     lr_warmup_steps_ratio: Fraction = 0.0  # of all steps
-    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
+    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
     min_lr_ratio: Fraction = 0.0  # the share of lr at which the decay ends
     weight_decay: NonNegative = 0.0  # of matrices; norms and biases do not decay
-    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    eps: Positive = 1e-8
-    clip_grad: NonNegative = 1.0  # 0 does not clip
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)  # AdamW's
+    eps: Positive = 1e-8  # AdamW's
+    clip_grad: NonNegative = 1.0  # the gradient's largest norm; 0 does not clip
 
     def __post_init__(self) -> None:
         if max(self.betas) == 1:
@@ -185,25 +185,25 @@ class OptimConfig:
 
 @dataclass
 class EngineConfig:
-    max_tokens_per_micro_batch: Count | Literal["auto"] = "auto"
+    max_tokens_per_micro_batch: Count | Literal["auto"] = "auto"  # changes memory and speed, never the gradient
 
 
 @dataclass
 class TrainerConfig:
     total_steps: Count | None = None  # takes the place of total_epochs
-    total_epochs: Count = 1
-    seed: Whole = 0
+    total_epochs: Count = 1  # passes over the rows
+    seed: Whole = 0  # of the rows' order and of every sample
     output_dir: str | None = None  # a new folder under runs/ if unset
     deterministic: bool = False  # bit-equal reruns on a GPU too, at a cost in speed
     test_freq: Frequency = 0  # of validation; the last step is always validated
-    val_before_train: bool = True
+    val_before_train: bool = True  # as step 0
     samples_per_step: Whole = 256  # episodes written to samples/
     save_episodes: bool = False  # whole, for source=replay
-    logger: list[str] = field(default_factory=lambda: ["console"])
+    logger: list[str] = field(default_factory=lambda: ["console"])  # also tensorboard, wandb and mlflow
     project_name: str = "rlcore"  # for trackers
     experiment_name: str | None = None  # likewise; the folder's name if unset
-    profile_steps: list[Count] = field(default_factory=list)
-    profile_ranks: list[Whole] = field(default_factory=lambda: [0])
+    profile_steps: list[Count] = field(default_factory=list)  # to write traces of
+    profile_ranks: list[Whole] = field(default_factory=lambda: [0])  # whose traces are written
     save_freq: Frequency = 0  # of checkpoints; unless it is 0, the last step is saved too
     stop_after_step: Count | None = None  # saves and exits there; schedules still span the whole run
     resume_mode: str = "auto"  # "auto", "disable" or a checkpoint's path
@@ -213,6 +213,7 @@ class TrainerConfig:
     keep_best: bool = False  # also keeps the best by validation
     max_restarts: Whole = 0  # from the last checkpoint, when one of Ray's workers dies
     stall_timeout_s: Positive | None = None  # without any progress; unset is never, or an hour under max_staleness
+    metric_names: Literal["rlcore", "verl"] = "rlcore"  # verl logs each metric under its name there too
 
     def __post_init__(self) -> None:
         if self.checkpoint_dir and "://" not in self.checkpoint_dir:  # config.yaml is also read from other folders
@@ -221,7 +222,7 @@ class TrainerConfig:
 
 @dataclass
 class CheckpointConfig:
-    save_contents: list[Content] = field(default_factory=lambda: ["model", "optimizer", "extra"])
+    save_contents: list[Content] = field(default_factory=lambda: ["model", "optimizer", "extra"])  # or hf_model too
     load_contents: list[Content] | None = None  # save_contents if unset
 
     def __post_init__(self) -> None:

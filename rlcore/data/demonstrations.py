@@ -12,7 +12,7 @@ from rlcore.data.chat import Chat
 from rlcore.data.columns import Columns, as_messages, template_options
 from rlcore.data.datasets import Dataset, read_datasets
 from rlcore.data.media import row_media, whole_media, with_media
-from rlcore.data.prompts import in_parts, keeps_overlong, row_errors, text_is_chat
+from rlcore.data.prompts import Kept, in_parts, keeps_overlong, row_errors, text_is_chat
 from rlcore.data.turns import Text, assistant_turns
 from rlcore.episodes import Episode, Group, Message, Prompt, Score, Trajectory
 from rlcore.errors import UsageError
@@ -24,7 +24,7 @@ Example = tuple[str | list[Message], Any, float]  # a prompt, its completion if 
 Reader = Callable[[dict[str, Any]], list[Example]]  # of a row
 
 
-def load_demonstrations(split: str, data: DataConfig, model: Model) -> list[Group]:
+def load_demonstrations(split: str, data: DataConfig, model: Model) -> Kept[Group]:
     def open_dataset(dataset: Dataset, chat: Chat) -> tuple[Reader, bool]:
         columns, template = Columns.for_demonstrations(dataset, data), data.prompt_template
         return lambda row: [(columns.content(row, template), columns.completion(row), 1.0)], text_is_chat(columns, chat)
@@ -34,11 +34,11 @@ def load_demonstrations(split: str, data: DataConfig, model: Model) -> list[Grou
 
 def load_examples(
     split: str, data: DataConfig, model: Model, open_dataset: Callable[[Dataset, Chat], tuple[Reader, bool]]
-) -> list[Group]:
+) -> Kept[Group]:
     """A group for each row, with an episode for each example. `open_dataset` also says whether plain text is a chat."""
     if data.max_prompt_length:
         raise UsageError("data.max_prompt_length is for sampled prompts. Limit whole rows with model.max_length.")
-    chat, groups = Chat(model.tokenizer, data, model.vision), []
+    chat, groups = Chat(model.tokenizer, data, model.vision), Kept[Group]()
     endings = [ending for ending in model.tokenizer.convert_ids_to_tokens(sorted(model.end_token_ids)) if ending]
     for dataset in read_datasets(getattr(data, f"{split}_files"), split):
         (read, as_chat), found, flawed = open_dataset(dataset, chat), [], defaultdict(list)
@@ -61,7 +61,8 @@ def load_examples(
         for flaw, origins in flawed.items():
             where = f"{len(origins)} rows (first {origins[0]})"
             log.warning("In %s the chat template %s. Set data.chat_template to one that does not.", where, flaw)
-        groups += _fit(found, model.context_length, data, dataset.name)
+        groups += (fitting := _fit(found, model.context_length, data, dataset.name))
+        groups.dropped += len(found) - len(fitting)
     return groups
 
 

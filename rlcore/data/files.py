@@ -14,6 +14,9 @@ from rlcore.errors import UsageError
 
 Located = tuple[str, Any]  # where a row is, and the row
 
+_MOST_LEVELS = 100  # of nesting
+_MOST_CHARACTERS = 2**28  # of a row
+
 _ENCODINGS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -29,6 +32,15 @@ def read_file(path: Path) -> Iterator[Located]:
         yield from READERS[path.suffix.lower()](path)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error}") from error
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MOST_LEVELS):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
+            return False
+    return True
 
 
 def without_borrowed_nulls(row: dict[str, Any]) -> dict[str, Any]:
@@ -70,12 +82,19 @@ def _text(path: Path) -> str:
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
     try:
-        return json.loads(text.lstrip("\ufeff"))
+        parsed = json.loads(text.lstrip("\ufeff"))
+        if text.count("[") + text.count("{") > _MOST_LEVELS and _is_too_deep(parsed):
+            raise RecursionError
+        return parsed
     except json.JSONDecodeError as error:
         where = f"{path}, line {first_line + error.lineno - 1}"
         raise UsageError(f"{where} is not valid JSON ({error.msg}, column {error.colno}). Correct it.") from None
-    except (RecursionError, ValueError):
-        raise UsageError(f"{path}, line {first_line} is nested too deeply or has too long a number.") from None
+    except RecursionError:
+        raise UsageError(
+            f"{path}, line {first_line} is nested too deeply, above {_MOST_LEVELS} levels. Flatten it."
+        ) from None
+    except ValueError:
+        raise UsageError(f"{path}, line {first_line} has too long a number. Put it in quotes.") from None
 
 
 def _json(path: Path) -> Iterator[Located]:
@@ -88,6 +107,8 @@ def _json(path: Path) -> Iterator[Located]:
         raise UsageError(f"{path} holds an object over several lines. Write a row a line, or an array of rows.")
     else:
         for number, line in enumerate(text.split("\n"), 1):
+            if len(line) > _MOST_CHARACTERS:
+                raise UsageError(f"{path}, line {number} has above {_MOST_CHARACTERS:,} characters. Shorten that row.")
             if line.strip():
                 yield f"{path}, line {number}", _parse_json(line, path, number)
 
@@ -96,7 +117,7 @@ def _csv(path: Path) -> Iterator[Located]:
     text = _text(path)
     if hint := re.match(r"sep=(.)\n", text):  # Excel's
         text = "\n" + text[hint.end() :]
-    csv.field_size_limit(2**31 - 1)
+    csv.field_size_limit(_MOST_CHARACTERS)
     records = _records(text, hint[1] if hint else _delimiter(text, path), path)
     line, header = next(records, (1, []))
     header = [name.strip() for name in header]

@@ -10,14 +10,14 @@ from rlcore.data.chat import Chat
 from rlcore.data.columns import Columns, as_messages, lookup
 from rlcore.data.datasets import Dataset
 from rlcore.data.demonstrations import Example, Reader, load_examples
-from rlcore.data.prompts import text_is_chat
+from rlcore.data.prompts import Kept, text_is_chat
 from rlcore.episodes import Group, Trajectory
 from rlcore.model import Model
 
 log = logging.getLogger("rlcore")
 
 
-def load_preferences(split: str, data: DataConfig, model: Model) -> list[Group]:
+def load_preferences(split: str, data: DataConfig, model: Model) -> Kept[Group]:
     def open_dataset(dataset: Dataset, chat: Chat) -> tuple[Reader, bool]:
         sides = Columns.for_pairs(dataset, data)
         is_implicit, as_chat = (

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from rlcore.agents import Agents
 from rlcore.config import DataConfig
@@ -21,13 +21,20 @@ from rlcore.model import Model
 log = logging.getLogger("rlcore")
 
 _ROWS_AT_A_TIME = 4096  # tokenised together, in parallel
+_CHARACTERS_A_TOKEN = 100  # more than any text has on average
+
+Row = TypeVar("Row")
 
 
-def load_prompts(split: str, data: DataConfig, model: Model, agents: Agents | None = None) -> list[Prompt]:
-    chat, prompts = Chat(model.tokenizer, data, model.vision), []
+class Kept(list[Row]):
+    dropped = 0  # for their length
+
+
+def load_prompts(split: str, data: DataConfig, model: Model, agents: Agents | None = None) -> Kept[Prompt]:
+    chat, prompts = Chat(model.tokenizer, data, model.vision), Kept[Prompt]()
     limit = min(data.max_prompt_length or model.context_length, model.context_length - 1)
     for dataset in read_datasets(getattr(data, f"{split}_files"), split):
-        found = _prompts(dataset, chat, agents)
+        found = _prompts(dataset, chat, agents, limit)
         lengths = [len(prompt.token_ids) for prompt in found]
         if not keeps_overlong(found, lengths, limit, data, f"prompts in {dataset.name}", "data.max_prompt_length"):
             found = [prompt for prompt in found if len(prompt.token_ids) <= limit]
@@ -39,6 +46,7 @@ def load_prompts(split: str, data: DataConfig, model: Model, agents: Agents | No
             if not len(prompt.token_ids):
                 raise UsageError(f"{prompt.origin}: truncation leaves no token. Raise data.max_prompt_length.")
         prompts += found
+        prompts.dropped += len(lengths) - len(found)
     return prompts
 
 
@@ -79,7 +87,7 @@ def keeps_overlong(
     return data.truncation != "drop"
 
 
-def _prompts(dataset: Dataset, chat: Chat, agents: Agents | None) -> list[Prompt]:
+def _prompts(dataset: Dataset, chat: Chat, agents: Agents | None, limit: int) -> list[Prompt]:
     columns, prompts = Columns.for_prompts(dataset, chat.data), []
     as_chat = text_is_chat(columns, chat)
     for part in in_parts(dataset):
@@ -89,6 +97,9 @@ def _prompts(dataset: Dataset, chat: Chat, agents: Agents | None) -> list[Prompt
         render = functools.partial(_render, columns=columns, chat=chat, as_chat=as_chat, agents=agents)
         with ThreadPoolExecutor() as threads:  # which decode images
             texts = list((threads.map if chat.takes_media else map)(render, made))
+        # A text far above the limit is not tokenised whole, which could take minutes.
+        most = max(_CHARACTERS_A_TOKEN * limit, 2**20)
+        texts = [text[-most:] if chat.data.truncation == "left" else text[:most] for text in texts]
         for prompt, ids in zip(made, chat.encode(texts, [p.messages is not None for p in made]), strict=True):
             if not ids:
                 raise UsageError(f"{prompt.origin}: the prompt has no tokens. Correct or remove the row.")

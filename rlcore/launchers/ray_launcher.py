@@ -33,7 +33,7 @@ class RayLauncher:
     workers: Count = 1  # of the policy, each with a device
     address: str | None = None  # of a cluster to join, or "auto"; unset starts a private one on this machine
     wait_s: Positive = 120.0  # for the cluster to have room
-    cpus_per_worker: Positive = 1.0
+    cpus_per_worker: Positive = 1.0  # reserved for each
     port_range: tuple[Count, Count] | None = None  # first and last, for the workers' rendezvous
 
     def __post_init__(self) -> None:

@@ -34,6 +34,7 @@ class RewardFunction:
     """A user's function, which is given only the arguments that it takes."""
 
     function: Callable[..., Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
     parameters: Mapping[str, inspect.Parameter] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -64,7 +65,7 @@ class RewardFunction:
         ]
         for prompt in prompts:
             given = (*_TRL, *prompt.row) if self.is_trl else _VERL_BATCH if self.takes_lists else _VERL
-            if missing := [name for name in required if name not in given]:
+            if missing := [name for name in required if name not in given and name not in self.kwargs]:
                 raise UsageError(
                     f"The reward {self.name} requires {missing[0]}, which {prompt.origin} cannot supply. Write it as "
                     f"({', '.join(_VERL)}), or as (prompts, completions, **columns) with the row's columns: "
@@ -85,8 +86,10 @@ class RewardFunction:
         if not self.is_trl:
             values = [(p.data_source, e.response, p.answer, p.row.get("extra_info") or {}) for p, e in pairs]
             if self.takes_lists:
-                return [self._taken({name: [each[i] for each in values] for i, name in enumerate(_VERL_BATCH)})]
-            return [self._taken(dict(zip(_VERL, each, strict=True))) for each in values]
+                return [
+                    self.taken({name: [each[i] for each in values] for i, name in enumerate(_VERL_BATCH)} | self.kwargs)
+                ]
+            return [self.taken(dict(zip(_VERL, each, strict=True)) | self.kwargs) for each in values]
         done = max(groups[0].step - 1, 0)
         epoch = done * extent.rows_per_step / max(extent.rows, 1)
         columns = dict.fromkeys(name for group in groups for name in group.prompt.row if name != "prompt")
@@ -100,7 +103,7 @@ class RewardFunction:
             "completion_ids": [[i for t in e.trajectories for i in t.token_ids[t.trained].tolist()] for _, e in pairs],
             "trainer_state": SimpleNamespace(global_step=done, max_steps=extent.steps, epoch=epoch),
         }
-        return [self._taken(arguments)]
+        return [self.taken(arguments | self.kwargs)]
 
     def __call__(self, arguments: dict[str, Any], count: int) -> list[Score]:
         logged = _Logged(count)
@@ -110,12 +113,12 @@ class RewardFunction:
         logged = _Logged(count)
         return self._scores(await self.function(**arguments, **self._loggers(logged)), logged)
 
-    def _taken(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def taken(self, arguments: dict[str, Any]) -> dict[str, Any]:
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
         return {name: value for name, value in arguments.items() if takes_all or name in self.parameters}
 
     def _loggers(self, logged: "_Logged") -> dict[str, Any]:
-        return self._taken({"log_metric": logged.metric, "log_extra": logged.extra}) if self.is_trl else {}
+        return self.taken({"log_metric": logged.metric, "log_extra": logged.extra}) if self.is_trl else {}
 
     def _scores(self, result: Any, logged: "_Logged") -> list[Score]:
         if self.takes_lists and (not hasattr(result, "__len__") or len(result) != len(logged.fields)):

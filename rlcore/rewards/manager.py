@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rlcore.concurrency import gather
@@ -25,9 +25,12 @@ class FunctionRewards:
     """Functions given by name run in worker processes. Objects and async functions run in this one."""
 
     function: Any = None  # a shipped name, "file.py:name" or a callable, or a list of those
-    weights: list[float] | None = None
+    weights: list[float] | None = None  # one for each part; all 1 if unset
     timeout_s: Positive | None = 60.0  # for each call
     workers: Whole | Literal["auto"] = "auto"  # a number applies to objects too, and 0 uses no process
+    kwargs: dict[str, Any] = field(
+        default_factory=dict, kw_only=True
+    )  # further arguments, for each function that takes them
 
     def __post_init__(self) -> None:
         self._pool: WorkerPool | None = None
@@ -39,7 +42,9 @@ class FunctionRewards:
         self._weights = [1.0] * len(specs) if self.weights is None else self.weights
         if len(self._weights) != len(specs):
             raise UsageError(f"reward.weights needs one weight for each of the {len(specs)} functions.")
-        self._functions = [RewardFunction(load_function(spec)) for spec in specs]
+        self._functions = [RewardFunction(load_function(spec), self.kwargs) for spec in specs]
+        for unused in (name for name in self.kwargs if not any(f.taken({name: None}) for f in self._functions)):
+            raise UsageError(f"reward.kwargs: no reward function takes {unused}. Remove it, or add the parameter.")
         names = [function.name for function in self._functions]
         self._names = [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names, 1)]
         for function in self._functions:

@@ -17,11 +17,14 @@ from rlcore.config import Config, OptimConfig
 from rlcore.contracts import Device, Engine, EngineLayout, EngineSetup, Metrics, Namespace, Workers, supports
 from rlcore.errors import UsageError
 from rlcore.flops import Flops, encoder_flops
+from rlcore.memory import explaining
 from rlcore.model import Model
 from rlcore.objective import Objective, add_totals
 from rlcore.planning import plan
 from rlcore.roles.placement import ask_device, call_all, compute_dtype
 from rlcore.stalls import note_progress
+
+_LESS_RESIDENT = "Raise launcher.workers, or set model.lora_rank or engine.param_offload=true."
 
 
 class EngineRole:
@@ -146,11 +149,15 @@ def _by_row(results: list[tuple[list[int], np.ndarray]], sizes: Sequence[int]) -
 def _start(namespace: Namespace, name: str, configured: Engine, setup: EngineSetup) -> EngineLayout:
     namespace[name] = engine = copy.copy(configured)  # roles start their own copies of the one configured engine
     namespace["on_exit"].callback(engine.close)
-    return engine.start(setup)
+    with explaining(f"as the {name} loaded", _LESS_RESIDENT):
+        return engine.start(setup)
 
 
 def _with_engine(namespace: Namespace, name: str, function: Callable[..., Any], *args: Any) -> Any:
-    return function(namespace[name], *args)
+    key = "engine" if name == "policy" else f"{name}.engine"
+    in_passes = f"Lower {key}.max_tokens_per_micro_batch, or set {key}.activation_checkpointing=true."
+    with explaining(f"in the {name}", in_passes if function in _PASSES else _LESS_RESIDENT):
+        return function(namespace[name], *args)
 
 
 def _forward(engine: Engine, share: list[list[Row]], method: str, name: str) -> list[np.ndarray]:
@@ -173,3 +180,6 @@ def _step(engine: Engine, lr: float) -> float:
 
 def _peak_memory(namespace: Namespace, device: Device) -> int:
     return device.peak_memory()
+
+
+_PASSES = (_forward, _forward_with_experts, _forward_backward)

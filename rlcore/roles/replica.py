@@ -13,6 +13,7 @@ from rlcore.concurrency import gather
 from rlcore.contracts import Device, Namespace, Place, Rollout, RolloutSetup, Workers
 from rlcore.episodes import Generation, Request
 from rlcore.errors import ReplicaFailed
+from rlcore.memory import explaining
 from rlcore.servers import ServerRollout
 
 
@@ -93,7 +94,10 @@ async def _start(namespace: Namespace, configured: Rollout, setup: RolloutSetup)
     namespace.setdefault("replicas", {})[setup.replica] = Hosted(rollout)
     if not setup.is_restart:
         namespace["on_exit"].push_async_callback(_stop, namespace, setup.replica)
-    await rollout.start(replace(setup, engine=None if setup.overlaps else namespace.get("policy")))
+    with explaining(
+        "as the rollout loaded", "Set rollout.colocate=false, or use a server with rollout.tensor_parallel_size."
+    ):
+        await rollout.start(replace(setup, engine=None if setup.overlaps else namespace.get("policy")))
     return rollout.state() if hasattr(rollout, "state") else None
 
 
@@ -123,4 +127,5 @@ async def _submit(namespace: Namespace, index: int, requests: dict[int, Request]
 async def _collect(namespace: Namespace, index: int) -> list[tuple[int, Generation]]:
     hosted = namespace["replicas"][index]
     tasks = [await hosted.answered.get(), *(hosted.answered.get_nowait() for _ in range(hosted.answered.qsize()))]
-    return [(hosted.requests.pop(task), task.result()) for task in tasks]
+    with explaining("in the rollout", "Lower rollout.memory_fraction or rollout.max_sequences."):
+        return [(hosted.requests.pop(task), task.result()) for task in tasks]

@@ -29,7 +29,7 @@ from rlcore.servers import ServerRollout
 
 log = logging.getLogger("rlcore")
 
-_PROBE_TOKENS = 8  # few, since training waits for them
+_QUICK_PROBE, _LONG_PROBE = 4, 128  # tokens
 
 
 class RolloutRole:
@@ -124,7 +124,7 @@ class RolloutRole:
             self._failures.clear()
             if self.runs_ahead and self.policy:  # stale episodes cannot show that a sync has failed
                 with suppress(ReplicaFailed):
-                    await probe(self.policy, self.replicas, _PROBE_TOKENS)
+                    await self._probe(self.policy)
                 await self._count()
 
     async def leave_policy(self) -> None:
@@ -144,6 +144,13 @@ class RolloutRole:
 
     async def close(self) -> None:
         await gather(each.close() for each in self._dispatchers)
+
+    async def _probe(self, policy: EngineRole) -> None:
+        """With few tokens, since training waits. One of those can be far off by chance, so many must confirm it."""
+        try:
+            await probe(policy, self.replicas, _QUICK_PROBE)
+        except RunError:
+            await probe(policy, self.replicas, _LONG_PROBE)
 
     async def _restart(self, replica: Replica) -> None:
         self.awaits_policy.set()

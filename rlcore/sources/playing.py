@@ -48,7 +48,8 @@ class Player:
                 request = functools.partial(self.rollout.generate, (split, occurrence), due=step)
                 seeds = [derive_seed(self.config.trainer.seed, split, occurrence, index) for index in range(size)]
                 common = (request, self.model.tokenizer, sampling, self.model.context_length)
-                policies = [Policy(*common, seed, chat=self._chat, prompt=prompt) for seed in seeds]
+                shared = derive_seed(self.config.trainer.seed, split == "val", occurrence)
+                policies = [Policy(*common, seed, chat=self._chat, prompt=prompt, group_seed=shared) for seed in seeds]
                 episodes = await gather(self._episode(prompt, policy, errors) for policy in policies)
                 self.rollout.release((split, occurrence))
                 played = Group(prompt, episodes, step, sampling.temperature, occurrence=occurrence)

@@ -15,8 +15,8 @@ from rlcore.agents import Agents
 from rlcore.concurrency import gather
 from rlcore.config import Config
 from rlcore.contracts import Extent, Metrics, Workers, needs, supports
-from rlcore.data.prompts import load_prompts
-from rlcore.episodes import Group, oldest_version
+from rlcore.data.prompts import Kept, load_prompts
+from rlcore.episodes import Group, Prompt, oldest_version
 from rlcore.errors import RunError
 from rlcore.model import Model
 from rlcore.rewards.manager import FunctionRewards
@@ -32,7 +32,7 @@ from rlcore.sources.scoring import TurnRewardsAlone, finish_scoring, report_fail
 @dataclass
 class RolloutSource:
     needs = frozenset({"rollout"})
-    supports = frozenset({"greedy", "metrics", "staleness", "files"})
+    supports = frozenset({"greedy", "metrics", "staleness", "files", "rows"})
 
     def prepare(self, config: Config, model: Model, training: bool) -> Extent:
         self._config, self._model, self._parts = config, model, config.components
@@ -44,14 +44,22 @@ class RolloutSource:
         if isinstance(self._parts.rollout, ServerRollout):
             self._parts.rollout.prepare(config, model, training)
         self._agents.prepare()
-        self.prompts = load_prompts("train", config.data, model, self._agents) if training else []
-        self._val = load_prompts("val", config.data, model, self._agents) if config.data.val_files is not None else []
-        self._drawing, everything = Drawing(config, self.prompts), self.prompts + self._val
+        self._train = load_prompts("train", config.data, model, self._agents) if training else Kept()
+        self._val = (
+            load_prompts("val", config.data, model, self._agents) if config.data.val_files is not None else Kept()
+        )
+        self._drawing, everything = Drawing(config, self._train), self._train + self._val
         has_no_function = type(self._reward) is FunctionRewards and self._reward.function is None
         if has_no_function and all(supports(self._agents.of(prompt), "turn_rewards") for prompt in everything):
             self._reward = TurnRewardsAlone()
         self._reward.prepare(everything, self._drawing.extent)
         return self._drawing.extent
+
+    def rows(self, split: str) -> Kept[Prompt]:
+        return self._train if split == "train" else self._val
+
+    def dropped(self, split: str) -> int:
+        return self.rows(split).dropped
 
     async def start(self, policy: EngineRole | None, workers: Mapping[str, Workers]) -> None:
         self._rollout = RolloutRole(self._config, self._model, workers["rollout"], policy)
@@ -104,7 +112,7 @@ class RolloutSource:
     async def restore(self, state: Any, files: Mapping[str, bytes] | None = None) -> None:
         self._drawing.restore(state["drawing"])
         if "backlog" in state:
-            self._backlog.restore(state["backlog"], files or {}, self.prompts, self._config.algorithm.max_staleness)
+            self._backlog.restore(state["backlog"], files or {}, self._train, self._config.algorithm.max_staleness)
         await self._agents.restore(state.get("agents", {}))
         await self._rollout.restore(state["replicas"])
 
@@ -132,11 +140,11 @@ class RolloutSource:
             drawn, groups = len(groups), await refilled(groups, draw, algorithm)
             report_failures(groups[drawn:], is_batch=False)
         for spare in draws[next(turns) :]:  # stored refills that the batch no longer needs
-            groups += [Group(self.prompts[row], [], step, dropped=True, occurrence=o) for o, row in spare.rows.items()]
+            groups += [Group(self._train[row], [], step, dropped=True, occurrence=o) for o, row in spare.rows.items()]
         return groups
 
     async def _play(self, step: int, draw: Draw) -> list[Group]:
-        prompts = {occurrence: self.prompts[row] for occurrence, row in draw.rows.items()}
+        prompts = {occurrence: self._train[row] for occurrence, row in draw.rows.items()}
 
         async def play(split: str) -> list[Group]:
             return await self._finished(await self._player.play(split, step, prompts, draw.finished[split]))

@@ -8,6 +8,7 @@ from rlcore.config import Config
 from rlcore.contracts import Extent, Workers
 from rlcore.data.demonstrations import load_demonstrations
 from rlcore.data.preferences import load_preferences
+from rlcore.data.prompts import Kept
 from rlcore.episodes import Group
 from rlcore.model import Model
 from rlcore.roles import EngineRole
@@ -16,17 +17,23 @@ from rlcore.sources.drawing import Drawing, require_files
 
 @dataclass
 class SupervisedSource:
-    supports = frozenset({"demonstrations"})
+    supports = frozenset({"demonstrations", "rows"})
     _load = staticmethod(load_demonstrations)
 
     def prepare(self, config: Config, model: Model, training: bool) -> Extent:
         require_files(config, training)
-        self._train = self._load("train", config.data, model) if training else []
-        self._val = self._load("val", config.data, model) if config.data.val_files is not None else []
+        self._train = self._load("train", config.data, model) if training else Kept()
+        self._val = self._load("val", config.data, model) if config.data.val_files is not None else Kept()
         self._sampler = config.components.sampler
         texts = (t.token_ids for group in self._train for episode in group.episodes for t in episode.trajectories)
         self._drawing = Drawing(config, [group.prompt for group in self._train], texts)
         return self._drawing.extent
+
+    def rows(self, split: str) -> Kept[Group]:
+        return self._train if split == "train" else self._val
+
+    def dropped(self, split: str) -> int:
+        return self.rows(split).dropped
 
     async def start(self, policy: EngineRole | None, workers: Mapping[str, Workers]) -> None:
         pass
@@ -54,5 +61,5 @@ class SupervisedSource:
 
 @dataclass
 class PreferenceSource(SupervisedSource):
-    supports = frozenset({"preferences"})
+    supports = frozenset({"preferences", "rows"})
     _load = staticmethod(load_preferences)

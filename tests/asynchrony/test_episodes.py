@@ -1,6 +1,7 @@
 """What the core does with episodes of several turns and trajectories."""
 
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -106,3 +107,15 @@ def test_episodes_of_format_version_1_still_train(settings):
     ]
     assert line["grad_norm"] > 0
     assert line["logprob_gap/max"] < 1e-4
+
+
+def test_group_seed_is_shared_by_a_group_and_new_for_each_draw(settings):
+    @dataclass
+    class Seeded(Rewarding):
+        async def __call__(self, prompt, policy):
+            seeds.append(policy.group_seed)
+            return await super().__call__(prompt, policy)
+
+    seeds = []
+    rlcore.run("grpo", settings | {"agent": Seeded, "data.train_files": [{"question": "The only row?"}]})
+    assert list(Counter(seeds).values()) == [4] * 6

@@ -124,3 +124,9 @@ def test_each_run_imports_its_own_files_neighbours(tmp_path):
 
 def test_controller_needs_no_gpu_to_choose_one():
     assert check_combination(configure("device=cuda"), training=True) is None
+
+
+def test_options_that_list_mappings_survive_in_a_stored_config(tmp_path):
+    config = configure("agent=tool", 'agent.tools=[{"name": "python", "timeout_s": 5}]')
+    (tmp_path / "config.yaml").write_text(write_recipe(config, {}))
+    assert compose(tmp_path / "config.yaml").components.agent.tools == [{"name": "python", "timeout_s": 5}]

@@ -41,6 +41,7 @@ def rlcore_reward_managers() -> list[rlcore.Component]:
         *_in("rewards.combined", combined="Combined"),
         *_in("rewards.classifier", reward_model="Classifier"),
         *_in("rewards.judge", judge="Judge"),
+        *_in("rewards.by_source", by_source="BySource"),
     ]
 
 

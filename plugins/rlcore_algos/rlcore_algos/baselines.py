@@ -83,7 +83,7 @@ class PassAtK(_Grouped):
     """
 
     normalize: bool = True  # false leaves out the division
-    eps: Positive = 1e-6
+    eps: Positive = 1e-6  # added to the divisor
 
     def __call__(self, scored: Scored) -> Tensor:
         groups = scored.rewards.split(scored.group.bincount().tolist())
@@ -100,8 +100,8 @@ class Gdpo(_Grouped):
     """
 
     parts: list[str]  # of the reward, as they are logged
-    weights: list[float] | None = None
-    eps: Positive = 1e-6
+    weights: list[float] | None = None  # one for each part; all 1 if unset
+    eps: Positive = 1e-6  # added to the divisor
 
     def __post_init__(self) -> None:
         if not self.parts or len(self.weights or self.parts) != len(self.parts):

@@ -18,10 +18,10 @@ from rlcore.objective import clipped_surrogate
 class ClipCov:
     """The clipped loss, but 0 for a random share of tokens, among the unclipped whose covariance is within bounds."""
 
-    share: Fraction = 2e-4
-    bounds: tuple[float, float] = (1.0, 5.0)
-    clip_low: Fraction = 0.2
-    clip_high: NonNegative = 0.2
+    share: Fraction = 2e-4  # of a micro-batch's tokens
+    bounds: tuple[float, float] = (1.0, 5.0)  # of the covariances to choose among
+    clip_low: Fraction = 0.2  # how far the ratio may fall
+    clip_high: NonNegative = 0.2  # how far it may rise
 
     def __post_init__(self) -> None:
         if self.bounds[0] >= self.bounds[1]:
@@ -44,8 +44,8 @@ class ClipCov:
 class KlCov:
     """-r A, plus coef |log r| for the share of tokens with the largest covariance."""
 
-    share: Fraction = 2e-4
-    coef: NonNegative = 1.0
+    share: Fraction = 2e-4  # of a micro-batch's tokens
+    coef: NonNegative = 1.0  # of their KL term
 
     def __call__(self, tokens: Tokens) -> Tensor:
         is_chosen = _largest(_covariance(tokens), self.share)

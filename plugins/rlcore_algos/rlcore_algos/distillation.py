@@ -18,8 +18,8 @@ class Distill:
     """
 
     advantage_weight: NonNegative = 0.0  # above 0, the reward trains too
-    clip_low: Fraction = 0.2
-    clip_high: NonNegative = 0.2
+    clip_low: Fraction = 0.2  # how far the ratio may fall
+    clip_high: NonNegative = 0.2  # how far it may rise
 
     @property
     def needs(self) -> set[str]:

@@ -30,9 +30,9 @@ class DualClip:
     Ye et al., 2020, "Mastering Complex Control in MOBA Games with Deep Reinforcement Learning".
     """
 
-    clip_low: Fraction = 0.2
-    clip_high: NonNegative = 0.2
-    cap: Positive = 3.0
+    clip_low: Fraction = 0.2  # how far the ratio may fall
+    clip_high: NonNegative = 0.2  # how far it may rise
+    cap: Positive = 3.0  # of the ratio, where the advantage is negative
 
     def __post_init__(self) -> None:
         if self.cap <= 1:
@@ -52,8 +52,8 @@ class Gspo:
     Zheng et al., 2025, "Group Sequence Policy Optimization".
     """
 
-    clip_low: Fraction = 3e-4
-    clip_high: NonNegative = 4e-4
+    clip_low: Fraction = 3e-4  # how far the ratio may fall
+    clip_high: NonNegative = 4e-4  # how far it may rise
 
     def __call__(self, tokens: Tokens) -> Tensor:
         fixed = tokens.logprobs.detach()
@@ -69,7 +69,7 @@ class Cispo:
     """
 
     clip_low: Fraction = 1.0  # no lower bound
-    clip_high: NonNegative = 0.2
+    clip_high: NonNegative = 0.2  # how far it may rise
 
     def __call__(self, tokens: Tokens) -> Tensor:
         ratio = tokens.ratio.detach()
@@ -85,8 +85,8 @@ class GeoMean:
     Zhao et al., 2025, "Geometric-Mean Policy Optimization".
     """
 
-    clip_low: NonNegative = 0.4
-    clip_high: NonNegative = 0.4
+    clip_low: NonNegative = 0.4  # how far the ratio may fall
+    clip_high: NonNegative = 0.4  # how far it may rise
 
     def __call__(self, tokens: Tokens) -> Tensor:
         plain = tokens.logprobs - tokens.old_logprobs
@@ -102,8 +102,8 @@ class Sapo:
     Gao et al., 2025, "Soft Adaptive Policy Optimization".
     """
 
-    tau_positive: Positive = 1.0
-    tau_negative: Positive = 1.05
+    tau_positive: Positive = 1.0  # the gate's sharpness for positive advantages
+    tau_negative: Positive = 1.05  # and for negative ones
 
     def __call__(self, tokens: Tokens) -> Tensor:
         tau = torch.where(tokens.advantages > 0, self.tau_positive, self.tau_negative)

@@ -35,7 +35,7 @@ class Dpo:
     Rafailov et al., 2023, "Direct Preference Optimization".
     """
 
-    beta: Positive = 0.1
+    beta: Positive = 0.1  # of the log-ratios
 
     # Every token carries its pair's loss, so that aggregation gives the mean over pairs.
     needs = frozenset({"groups", "ref_logprobs", "seq-mean-token-mean"})

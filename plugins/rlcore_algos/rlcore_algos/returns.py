@@ -17,8 +17,8 @@ class Gae:
     Schulman et al., 2015, "High-Dimensional Continuous Control Using Generalized Advantage Estimation".
     """
 
-    gamma: Fraction = 1.0
-    lam: Fraction = 1.0
+    gamma: Fraction = 1.0  # the discount
+    lam: Fraction = 1.0  # GAE's lambda
 
     needs = frozenset({"values"})
 
@@ -37,7 +37,7 @@ class ReinforcePlusPlus:
     Hu et al., 2025, "REINFORCE++".
     """
 
-    gamma: Fraction = 1.0
+    gamma: Fraction = 1.0  # the discount
 
     def __call__(self, scored: Scored) -> dict[str, Tensor]:
         return {"advantages": whitened(discounted(scored.token_rewards, scored.episode, self.gamma))}

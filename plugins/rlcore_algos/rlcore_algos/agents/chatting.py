@@ -14,7 +14,7 @@ from rlcore_algos.agents.call_format import CallFormat, Choice
 @dataclass(kw_only=True)
 class Chatting:
     max_tokens_per_turn: Count | None = None  # rollout.max_new_tokens is for all turns together
-    history: History = "template"
+    history: History = "template"  # whether earlier turns are rewritten as the template does
 
     supports = frozenset({"lifecycle", "framing"})
 
@@ -25,7 +25,7 @@ class Chatting:
 
 @dataclass(kw_only=True)
 class Calling(Chatting):
-    call_format: Choice = "auto"
+    call_format: Choice = "auto"  # hermes ignores the template's own
 
     def prepare(self, config: Config, model: Model) -> None:
         self._tokenizer, self._template_options = model.tokenizer, config.data.chat_template_kwargs

@@ -1,6 +1,5 @@
 """The agent for an environment that resets and steps, such as a game or a simulated user."""
 
-import json
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,6 @@ from rlcore import Conversation, Episode, Policy, Prompt, UsageError
 from rlcore.config import Config, Count, Positive
 from rlcore.episodes import Message
 from rlcore.model import Model
-from rlcore.seeds import derive_seed
 from rlcore_algos.agents.call_format import joined
 from rlcore_algos.agents.calls import split_reasoning
 from rlcore_algos.agents.chatting import Chatting, content_of
@@ -22,14 +20,13 @@ from rlcore_algos.tools.functions import as_result
 class EnvironmentAgent(Chatting):
     environment: Any  # a class, or file.py:Class, of which each episode gets an instance
     options: dict[str, Any] = field(default_factory=dict)  # for its constructor
-    max_turns: Count = 8
+    max_turns: Count = 8  # replies
     timeout_s: Positive = 60.0  # for each call of it
 
     supports = Chatting.supports | {"turn_rewards"}
 
     def prepare(self, config: Config, model: Model) -> None:
-        self._class, self._seed = load_callable(self.environment, "agent.environment"), config.trainer.seed
-        self._cleanups = Cleanups()
+        self._class, self._cleanups = load_callable(self.environment, "agent.environment"), Cleanups()
         if not all(callable(getattr(self._class, method, None)) for method in ("reset", "step")):
             raise UsageError(f"agent.environment must be a class with reset and step, unlike {self.environment}.")
 
@@ -57,8 +54,7 @@ class EnvironmentAgent(Chatting):
 
     async def _play(self, environment: Any, ask: Any, prompt: Prompt, policy: Policy) -> Episode:
         # A group's episodes are compared with each other, so they must meet the same task.
-        seed = derive_seed(self._seed, json.dumps(prompt.row, default=lambda _: None)) % 2**32
-        given = {"row": prompt.row, "seed": seed}
+        given = {"row": prompt.row, "seed": policy.group_seed % 2**32}
         names = asked_for(environment.reset, tuple(given), "The environment's reset")
         first = await ask(environment.reset, **{name: given[name] for name in names})
         chat, info, turns = Conversation.of(prompt, policy, self.history), None, 0

@@ -21,9 +21,9 @@ class ToolAgent(Calling):
     tools: list[Any] = field(default_factory=list)  # names, file.py:name, objects, or {name: ..., option: ...}
     tool_config_path: str | None = None  # verl's YAML, for further tools
     max_turns: Count = 8  # replies; the calls in the last one are not run
-    max_calls_per_turn: Count = 8
+    max_calls_per_turn: Count = 8  # further ones get an error
     max_tool_output_chars: Count = 4000  # of each call; the middle is cut
-    tool_timeout_s: Positive = 60.0
+    tool_timeout_s: Positive = 60.0  # for each call
 
     def prepare(self, config: Config, model: Model) -> None:
         super().prepare(config, model)

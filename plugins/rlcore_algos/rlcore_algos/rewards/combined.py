@@ -1,12 +1,11 @@
 """The reward manager that adds up others, each for the rows that it is meant for."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rlcore import Episode, Group, Prompt, Score, UsageError
-from rlcore.concurrency import gather
+from rlcore.concurrency import gather, resolved
 from rlcore.config import Count, NonNegative
 from rlcore.contracts import Extent, needs
 from rlcore.errors import suggest
@@ -22,7 +21,7 @@ class Combined(FunctionRewards):
     parts: dict[str, dict[str, Any]] = field(default_factory=dict)  # by label: a manager's options, and a Part's
     overlong_limit: Count | None = None  # sampled tokens at which the penalty is whole; there is none if unset
     overlong_buffer: Count | None = None  # tokens before that limit in which it grows; a fifth of it if unset
-    overlong_penalty: NonNegative = 1.0
+    overlong_penalty: NonNegative = 1.0  # at the limit
 
     supports = frozenset({"batches"})
 
@@ -78,8 +77,8 @@ class Combined(FunctionRewards):
 
     async def restore(self, state: Any) -> None:
         for part in self._parts:
-            if part.label in state and inspect.isawaitable(restored := part.manager.restore(state[part.label])):
-                await restored
+            if part.label in state:
+                await resolved(part.manager.restore(state[part.label]))
 
     async def close(self) -> None:
         await gather([super().close(), *(part.manager.close() for part in self._parts)])

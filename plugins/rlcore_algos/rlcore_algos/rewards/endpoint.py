@@ -25,13 +25,13 @@ class NoAnswer(Exception):
 @dataclass
 class Endpoint:
     url: str  # up to /chat/completions, as in http://127.0.0.1:8000/v1
-    model: str
+    model: str  # the server's name for the judge
     api_key_env: str | None = None  # the name of the variable that holds the key, so that no file of the run does
     request: dict[str, Any] = field(default_factory=dict)  # further fields of each one, such as max_tokens
-    max_concurrency: Count = 64
-    requests_per_minute: Positive | None = None
+    max_concurrency: Count = 64  # calls at once
+    requests_per_minute: Positive | None = None  # retries included
     timeout_s: Positive = 120.0  # for each attempt
-    retries: Whole = 4
+    retries: Whole = 4  # of a failed request
     backoff_s: NonNegative = 1.0  # before the first retry; it doubles, unless the server asks for longer
 
     def __post_init__(self) -> None:

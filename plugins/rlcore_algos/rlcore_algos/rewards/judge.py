@@ -36,7 +36,7 @@ class Judge(Endpoint):
 
     template: Text | None = None  # with {response}, and any of {prompt}, {answer} and {max_score}
     pattern: Text = r"(?i)score[\s*]*:[\s*]*(-?\d+(?:\.\d+)?)"  # the group of its last match is the grade
-    max_score: Positive = 10.0
+    max_score: Positive = 10.0  # the grade that gives a reward of 1
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -29,7 +29,7 @@ class Mcp(BaseTool):
     env: list[str] = field(default_factory=list)  # the names of the variables that `command` gets
     api_key_env: str | None = None  # the name of the one that holds a bearer token for `url`
     functions: list[str] = field(default_factory=list)  # those to offer; none is all
-    max_concurrency: Count = 64
+    max_concurrency: Count = 64  # calls at once
 
     gives_rewards = False
 

@@ -46,12 +46,12 @@ _ENVIRONMENT = {
 
 @dataclass
 class Python(FunctionTool):
-    timeout_s: Positive = 10.0
+    timeout_s: Positive = 10.0  # for each call
     memory_mb: Count = 1024  # of address space
-    disk_mb: Count = 64
+    disk_mb: Count = 64  # of /tmp
     max_output_bytes: Count = 65536  # at which the code is stopped
     max_concurrency: Count | None = None  # unset is one for each core
-    unconfined: bool = False
+    unconfined: bool = False  # gives the code your files and your network
 
     def __post_init__(self) -> None:
         super().__init__(self.code_interpreter)

@@ -17,9 +17,9 @@ from rlcore_algos.tools.functions import FunctionTool
 
 @dataclass
 class Service(FunctionTool):
-    url: str
+    url: str  # of the service
     api_key_env: str | None = None  # the name of the variable that holds a bearer token
-    max_concurrency: Count = 64
+    max_concurrency: Count = 64  # calls at once
     retries: Whole = 2  # within agent.tool_timeout_s
 
     def __post_init__(self) -> None:
@@ -55,7 +55,7 @@ class Service(FunctionTool):
 class Search(Service):
     """Speaks the protocol of Search-R1's retriever."""
 
-    top_k: Count = 3
+    top_k: Count = 3  # passages a query
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,9 +77,9 @@ class Search(Service):
 class Sandbox(Service):
     """Speaks the protocol of SandboxFusion's /run_code."""
 
-    language: str = "python"
-    timeout_s: Positive = 10.0
-    memory_mb: Count = 1024
+    language: str = "python"  # of the code
+    timeout_s: Positive = 10.0  # for each call
+    memory_mb: Count = 1024  # for each call
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,0 +1,45 @@
+"""The estimate of `rlcore check` beside the measured peak of two steps, on a GPU.
+
+python benchmarks/memory_estimate.py [0.6B 1.7B 8B-LoRA]
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from workloads import QWEN3_0_6B, write_rows
+
+_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
+MODELS = {
+    "0.6B": (QWEN3_0_6B, []),
+    "1.7B": (QWEN3_0_6B | {"hidden_size": 2048, "intermediate_size": 6144}, []),
+    "8B-LoRA": (QWEN3_0_6B | _8B | {"tie_word_embeddings": False}, ["model.lora_rank=16"]),
+}
+
+
+def measure(name: str, folder: Path) -> None:
+    shape, extra = MODELS[name]
+    write = f"import sys, workloads; workloads.write_model({shape}, workloads.Path(sys.argv[1]))"  # frees its memory
+    subprocess.run([sys.executable, "-c", write, folder / "model"], cwd=Path(__file__).parent, check=True)
+    settings = [
+        f"model.path={folder / 'model'}",
+        f"data.train_files={write_rows(shape, [{'prompt': 128}] * 64, folder / 'rows.jsonl')}",
+        f"reward.function={Path(__file__).with_name('workloads.py')}:odd_share",
+        f"trainer.output_dir={folder / 'run'}",
+        *("rollout.max_new_tokens=256", "trainer.total_steps=2", "trainer.save_freq=0", *extra),
+    ]
+    rlcore = [sys.executable, "-m", "rlcore"]
+    checked = subprocess.run([*rlcore, "check", "grpo", *settings], stdout=subprocess.PIPE, text=True).stdout
+    subprocess.run([*rlcore, "run", "grpo", *settings], check=True)
+    peak = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[-1])["memory/peak_gib"]
+    estimate = float(found[1]) if (found := re.search(r"about ([\d.]+) of", checked)) else float("nan")
+    print(f"{name}: estimated {estimate:.1f} GiB, measured {peak:.1f}, {estimate / peak - 1:+.0%}", flush=True)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or MODELS:
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(name, Path(scratch))

@@ -1,0 +1,100 @@
+"""The reward manager for data in verl's form, in which a row's data_source chooses its scorer."""
+
+import re
+import string
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from rlcore import Prompt, UsageError
+from rlcore.config import Positive
+from rlcore.contracts import Extent
+from rlcore.rewards import scorers
+from rlcore_algos.rewards.combined import Combined
+from rlcore_algos.rewards.programs import passed_tests, require_sandbox, tests_in
+
+_REASONED = re.compile(r"<think>.*</think>.*\\boxed\{.*\}.*", re.DOTALL)
+
+
+@dataclass
+class BySource(Combined):
+    """Each row is scored as its data set is in verl."""
+
+    function: Any = f"{__name__}:compute_score"
+    timeout_s: Positive | None = 300.0  # for each call, in which a program may run many tests
+
+    def prepare(self, prompts: Sequence[Prompt], extent: Extent) -> None:
+        used = set()
+        for prompt in filter(self._has_function, prompts) if self.function == BySource.function else ():
+            try:
+                used.add(scorer := _scorer(prompt.data_source))
+                {passed_tests: tests_in, _search: _targets}.get(scorer, _require_answer)(prompt.answer)  # type: ignore[operator]
+            except ValueError as error:
+                raise UsageError(f"{prompt.origin}: {error}. Correct the row, or set reward.function.") from None
+        if passed_tests in used:
+            require_sandbox()
+        super().prepare(prompts, extent)
+
+
+def compute_score(data_source: str, solution_str: str, ground_truth: Any) -> dict[str, Any]:
+    found = _scorer(data_source)(solution_str, ground_truth)
+    return found if isinstance(found, dict) else {"score": found, "acc": found}
+
+
+def _boxed(response: str, answer: Any) -> float:
+    _, box, rest = response.rpartition("\\boxed")
+    return scorers.math(box + rest, answer) if box else 0.0
+
+
+def _stated(response: str, answer: Any) -> dict[str, Any]:
+    """On a line that begins with "Answer:", near the end."""
+    stated = re.findall(r"(?i)answer\s*:\s*(.+)", response[-300:])
+    right = scorers.math(f"\\boxed{{{stated[-1].replace('$', '').strip(' .*')}}}", answer) if stated else 0.0
+    return {"score": 2 * right - 1, "acc": right, "pred": stated[-1].strip() if stated else ""}
+
+
+def _geometry(response: str, answer: Any) -> dict[str, Any]:
+    right = _boxed(response, answer)
+    return {"score": 0.9 * right + 0.1 * bool(_REASONED.fullmatch(response)), "acc": right}
+
+
+def _search(response: str, answer: Any) -> dict[str, Any]:
+    """A response that tries more than ten answers gets a quarter."""
+    given = re.findall(r"<answer>(.*?)</answer>", response, re.DOTALL)
+    right = float(bool(given) and _words(given[-1]) in map(_words, _targets(answer)))
+    tries = max(response.count("<answer>"), response.count("</answer>"))
+    return {"score": right / 4 if tries > 10 else right, "acc": right}
+
+
+def _targets(answer: Any) -> list[str]:
+    if not isinstance(answer, dict) or (targets := answer.get("target")) is None:
+        raise ValueError('its answer must be {"target": [...]}')
+    return [targets] if isinstance(targets, str) else list(map(str, targets))
+
+
+def _words(text: str) -> list[str]:
+    words = text.lower().translate(str.maketrans("", "", string.punctuation)).split()
+    return [word for word in words if word not in ("a", "an", "the")]
+
+
+def _require_answer(answer: Any) -> None:
+    scorers.check_answer(scorers.math, answer)
+
+
+_SCORERS: dict[str, Callable[[str, Any], Any]] = {
+    "openai/gsm8k": scorers.gsm8k,
+    "lighteval/MATH DigitalLearningGmbH/MATH-lighteval HuggingFaceH4/MATH-500": _boxed,
+    "math math_dapo math_dapo_reasoning aime*": _stated,
+    "numina_*": scorers.math,
+    "codecontests apps codeforces taco": passed_tests,
+    "hiyouga/geometry3k": _geometry,
+    "searchR1_*": _search,
+}
+
+
+def _scorer(data_source: str) -> Callable[[str, Any], Any]:
+    for names, scorer in _SCORERS.items():
+        if any(fnmatchcase(data_source, name) for name in names.split()):
+            return scorer
+    raise ValueError(f"its data_source {data_source} is none of {' '.join(_SCORERS)}")

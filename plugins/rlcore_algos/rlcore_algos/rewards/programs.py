@@ -1,0 +1,78 @@
+"""Scores a response's Python program by its row's tests, each run in the sandbox."""
+
+import asyncio
+import json
+import math
+from typing import Any
+
+from rlcore.concurrency import block_on
+from rlcore_algos.tools.python import Python
+
+_COUNTED = 10  # tests that give partial credit
+# The expected output stays outside, where the program cannot read it.
+_READS = """
+import io, sys
+sys.stdin, sys.stderr = io.TextIOWrapper(io.BytesIO({given!r}.encode())), io.StringIO()
+exec({program!r}, {{"__name__": "__main__"}})
+"""
+_IS_CALLED = """
+import contextlib, io, json
+scope = {{"__name__": "solution"}}
+with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    exec("from typing import *\\n" + {program!r}, scope)
+    function = getattr(scope["Solution"](), {name!r}) if "Solution" in scope else scope[{name!r}]
+    result = function(*json.loads({given!r}))
+print(json.dumps(result))
+"""
+
+
+def passed_tests(response: str, answer: Any) -> float:
+    """1 if the last block of Python passes all of them, and otherwise its share of the first ten."""
+    return asyncio.run(_share(response.rpartition("```python")[2].partition("```")[0], tests_in(answer)))
+
+
+def tests_in(answer: Any) -> dict[str, Any]:
+    tests = json.loads(answer) if isinstance(answer, str) else answer
+    if not (isinstance(tests, dict) and 0 < len(tests.get("inputs", ())) == len(tests.get("outputs", ()))):
+        raise ValueError('its answer must be {"inputs": [...], "outputs": [...]}, with as many of each')
+    return tests
+
+
+def require_sandbox() -> None:
+    block_on(Python().schemas())
+
+
+async def _share(program: str, tests: dict[str, Any]) -> float:
+    sandbox, name, passed = Python(max_output_bytes=2**24), tests.get("fn_name"), list[bool]()
+    for given, expected in zip(tests["inputs"], tests["outputs"], strict=True):
+        if name:  # arguments and results may be stored as lines of JSON
+            arguments = f"[{','.join(given.strip().splitlines())}]" if isinstance(given, str) else json.dumps(given)
+            output = await sandbox.code_interpreter(_IS_CALLED.format(program=program, name=name, given=arguments))
+            passed.append(_parsed(output) in (expected, _parsed(expected)) or [_parsed(output)] == expected)
+        else:
+            output = await sandbox.code_interpreter(_READS.format(program=program, given=_text(given)))
+            found, wanted = output.split(), _text(expected).split()
+            passed.append(len(found) == len(wanted) and all(map(_are_alike, found, wanted)))
+        if len(passed) >= _COUNTED and not all(passed):
+            break
+    return sum(passed[:_COUNTED]) / len(passed[:_COUNTED])
+
+
+def _text(lines: Any) -> str:
+    return "\n".join(map(str, lines)) if isinstance(lines, list) else str(lines)
+
+
+def _parsed(value: Any) -> Any:
+    try:
+        return json.loads(value)
+    except (TypeError, ValueError, RecursionError):
+        return object()  # which equals nothing
+
+
+def _are_alike(found: str, wanted: str) -> bool:
+    try:
+        return found == wanted or (
+            "." in wanted and math.isclose(float(found), float(wanted), rel_tol=1e-6, abs_tol=1e-6)
+        )
+    except ValueError:
+        return False

@@ -1,0 +1,61 @@
+"""`python -m rlcore.config.reference` prints every key, those of the installed plugins too."""
+
+import dataclasses
+import inspect
+import json
+import re
+from collections.abc import Iterator
+
+from rlcore.config.options import described_options
+from rlcore.config.schema import GROUPS, SECTIONS
+from rlcore.registry import Registry
+
+_INTRODUCTION = """\
+# Reference
+
+`python -m rlcore.config.reference > docs/reference.md` writes this page from the dataclasses. A recipe may change these
+defaults. `group=name` chooses a component, and `group.option=value` sets its options. Where exactly one engine or
+rollout is installed, that one is the default."""
+
+
+def reference() -> str:
+    registry, parts = Registry(), [_INTRODUCTION]
+    for section in {**SECTIONS, **GROUPS, "tool": None}:
+        parts.append(f"## {section}")
+        parts += _table(SECTIONS[section], f"{section}.") if section in SECTIONS else ()
+        for plugin in registry.plugins:
+            for component in plugin.components.get(section, ()):
+                cls, is_default = registry.load(section, component.name), GROUPS.get(section) == component.name
+                title = component.name if section == "tool" else f"{section}={component.name}"
+                summary = "" if (cls.__doc__ or "").startswith(f"{cls.__name__}(") else inspect.getdoc(cls) or ""
+                summary = " ".join(summary.partition("\n\n")[0].split()).replace("*", "\\*").replace("_", "\\_")
+                parts.append(f"**`{title}`**, {'the default, ' * is_default}from {plugin.package}. {summary}".rstrip())
+                parts += _table(cls, "" if section == "tool" else f"{section}.")
+    return "\n\n".join(parts) + "\n"
+
+
+def _table(cls: type, prefix: str) -> Iterator[str]:
+    comments: dict[str, str] = {}
+    for base in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
+        comments |= dict(
+            re.findall(r"^    (\w+): (?:.|\n(?=     |    \)))*?  # (.*)$", inspect.getsource(base), re.MULTILINE)
+        )
+    rows = [
+        (f"`{prefix}{field.name}`", _default(field), words, comments.get(field.name, ""))
+        for field, words in described_options(cls)
+    ]
+    if rows:
+        rows = [("Key", "Default", "Takes", "Meaning"), ("---", "---", "---", "---"), *rows]
+        yield "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)
+
+
+def _default(field: dataclasses.Field[object]) -> str:
+    if field.default is field.default_factory is dataclasses.MISSING:
+        return "required"
+    value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    text = value if isinstance(value, str) and value.isprintable() and value else json.dumps(value, default=str)
+    return f"`{text}`" if len(text) < 60 else "a long text"
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

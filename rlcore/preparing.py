@@ -1,0 +1,36 @@
+"""All that comes before a run claims a folder or loads a weight."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlcore.compatibility import check_combination, check_media
+from rlcore.config import Config, compose
+from rlcore.config.recipe import Overrides
+from rlcore.contracts import Extent
+from rlcore.model import Model
+from rlcore.registry import Registry
+from rlcore.roles.cast import Cast, open_cast
+
+
+@dataclass(frozen=True)
+class Prepared:
+    registry: Registry
+    config: Config
+    model: Model
+    cast: Cast
+    extent: Extent
+
+
+def prepare(
+    recipe: str | Path, overrides: Overrides, training: bool, adjust: Callable[[Config], None] | None = None
+) -> Prepared:
+    registry = Registry()
+    config = compose(recipe, overrides, registry)
+    if adjust:
+        adjust(config)
+    check_combination(config, training)
+    model = Model.open(config.model)
+    cast = open_cast(config, model, training)
+    check_media(config, cast, model)
+    return Prepared(registry, config, model, cast, config.components.source.prepare(config, model, training))

@@ -1,0 +1,48 @@
+"""samples/ and images/: a step's episodes, for people to read."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlcore.episodes import Group, Media, shown_text
+from rlcore.model import Model
+from rlcore.redaction import without_known
+from rlcore.sources.episode_files import plain
+
+_THUMBNAIL = 384  # pixels of the longer side
+
+
+def write_samples(folder: Path, split: str, step: int, groups: Sequence[Group], model: Model, count: int) -> None:
+    lines = itertools.chain.from_iterable(_lines(folder, split, step, group, model) for group in groups)
+    text = "".join(
+        json.dumps(line, ensure_ascii=False, default=plain) + "\n" for line in itertools.islice(lines, count)
+    )
+    (folder / "samples").mkdir(exist_ok=True)
+    (folder / "samples" / f"{split}_{step}.jsonl").write_text(without_known(text), encoding="utf-8", errors="replace")
+
+
+def _lines(folder: Path, split: str, step: int, group: Group, model: Model) -> Iterator[dict[str, Any]]:
+    prompt = group.prompt
+    text = shown_text(prompt.token_ids, prompt.media, model.tokenizer)
+    for episode in group.episodes:
+        line = {"step": step, "split": split, "origin": prompt.origin, "prompt": text, "response": episode.response}
+        line |= {"answer": prompt.answer, "reward": episode.score.reward, "parts": episode.score.parts}
+        line |= {"error": episode.score.error, "finish_reason": episode.finish_reason}
+        if episode.messages:
+            line["messages"] = episode.messages
+        if media := {each.key: each for t in (prompt, *episode.trajectories) for each in t.media}:  # type: ignore[attr-defined]
+            line |= {"images": list(media), "prompt_images": len({each.key for each in prompt.media})}
+            for each in media.values():
+                _write_thumbnail(folder / "images" / f"{each.key}.jpg", each, model)
+        yield line
+
+
+def _write_thumbnail(file: Path, media: Media, model: Model) -> None:
+    """Of a video, its first frame."""
+    if not file.exists():
+        (image, *_), _ = model.vision.frames(media)
+        image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+        file.parent.mkdir(exist_ok=True)
+        image.save(file, quality=85)

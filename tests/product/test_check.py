@@ -1,0 +1,96 @@
+import json
+import re
+import shutil
+from collections import namedtuple
+
+import pytest
+import scenarios
+from runs import as_arguments
+
+from rlcore.cli import main
+
+LARGE = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
+LARGE |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 150000, "layer_types": None}
+
+
+@pytest.fixture
+def check(capsys):
+    def check(settings, *flags, recipe="grpo"):
+        status = main(["check", recipe, *flags, *as_arguments(settings)])
+        return status, "".join(capsys.readouterr())
+
+    return check
+
+
+@pytest.fixture
+def large(tmp_path):
+    """The config of a model of eight billion parameters, whose weights `check` must never open."""
+    settings, config = scenarios.grpo(tmp_path), tmp_path / "base/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | LARGE))
+    (tmp_path / "base/model.safetensors").write_bytes(b"")
+    return settings | {"data.train_batch_size": 64, "rollout.max_new_tokens": 900}
+
+
+def test_shows_lengths_dropped_rows_and_the_rewards_verdicts_and_writes_nothing(check, tmp_path):
+    settings = scenarios.grpo(tmp_path) | {"reward.function": "gsm8k", "data.max_prompt_length": 45}
+    status, output = check(settings)
+    assert status == 0
+    assert "train: 5 rows, 2 dropped; prompt tokens: median 37, 90% 45, 99% 45, most 45" in output
+    assert "'#### 1' gets 1.0, and '#### -31415.9' gets 0.0" in output
+    assert not (tmp_path / "run").exists()
+
+
+def test_marks_the_trained_tokens(check, tmp_path):
+    settings = scenarios.sft(tmp_path)
+    chat = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "a\x1bcd", strict=True)]
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": chat}))
+    assert re.findall("«(.*)»", check(settings, recipe="sft")[1]) == ["like this", "\\x1b</s>", "d</s>"]
+
+
+def test_reward_that_raises_or_is_blind_is_found(check, tmp_path, caplog):
+    (tmp_path / "r.py").write_text("def raises(solution_str): return 1 / 0\ndef blind(solution_str): return 0")
+    settings = scenarios.grpo(tmp_path)
+    status, output = check(settings | {"reward.function": f"{tmp_path}/r.py:raises"})
+    assert (status, "ZeroDivisionError" in output) == (2, True)
+    assert check(settings | {"reward.function": f"{tmp_path}/r.py:blind"})[0] == 0
+    assert "does not prefer the reference answer" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"engine.ulysses_sequence_parallel_size": 2}, "must divide the number of workers, which is 3"),
+        ({"engine.ulysses_sequence_parallel_size": 3}, "must divide the model's 4 attention heads"),
+        ({"engine": "megatron", "engine.tensor_model_parallel_size": 2}, "must divide the number of workers"),
+        ({"engine": "megatron", "engine.tensor_model_parallel_size": 3}, "must divide the model's"),
+        ({"engine": "megatron", "engine.pipeline_model_parallel_size": 3}, "2 layers cannot fill"),
+    ],
+)
+def test_parallel_sizes_that_do_not_divide_are_found_without_starting_ray(check, tmp_path, keys, message):
+    status, output = check(scenarios.grpo(tmp_path) | {"launcher": "ray", "launcher.workers": 3} | keys)
+    assert status == 2
+    assert message in output
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "megatron"])
+def test_layout_that_it_offers_for_a_model_too_large_passes(check, large, engine):
+    status, output = check(large | {"engine": engine}, "--device-gib", "80")
+    assert status == 2
+    remedy = dict(key.split("=") for key in output.rpartition("GiB: ")[2].split())
+    assert check(large | {"engine": engine} | remedy, "--device-gib", "80")[0] == 0
+
+
+def test_lora_fits_where_all_weights_do_not(check, large):
+    assert check(large | {"model.lora_rank": 16}, "--device-gib", "80")[0] == 0
+
+
+def test_disk_that_would_fill_up_is_found(check, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(5_000_000))
+    settings = scenarios.grpo(tmp_path) | {"trainer.save_freq": 1, "trainer.total_steps": 20}
+    assert "would fill up" in check(settings)[1]
+    assert check(settings | {"trainer.max_ckpt_to_keep": 2})[0] == 0
+
+
+def test_folder_of_a_finished_run_is_found(check, tmp_path):
+    (tmp_path / "run/model").mkdir(parents=True)
+    assert "already holds a run" in check(scenarios.grpo(tmp_path))[1]
