@@ -6,6 +6,7 @@ from torch import nn
 
 from rlcore.config import ModelConfig
 from rlcore.errors import UsageError, suggest
+from rlcore.vision import takes_media
 
 PREFIX = "base_model.model."  # of the names in an adapter's file
 
@@ -21,11 +22,14 @@ def lora_config(settings: ModelConfig, model: Any) -> Any:
 
     head = model.get_output_embeddings()
     linear = {n: m for n, m in model.named_modules() if type(m) in (nn.Linear, Conv1D) and m is not head}
+    if sees := takes_media(model.config):  # only its language layers, by whole names, since the encoder's are alike
+        language = set(model.model.get_decoder().modules())
+        linear = {name: module for name, module in linear.items() if module in language}
     kinds = {name.rpartition(".")[2] for name in linear}
     for unknown in set(settings.lora_targets) - kinds:
         raise UsageError(f"model.lora_targets: the model's layers have no linear {unknown}. {suggest(unknown, kinds)}")
     # peft would take a bare up_proj to mean the fused experts too, which are no linear layers.
-    parts = 2 if any(parameter.ndim > 2 for parameter in model.parameters()) else 1
+    parts = 0 if sees else 2 if any(parameter.ndim > 2 for parameter in model.parameters()) else 1
     chosen = [name.split(".") for name in linear if name.rpartition(".")[2] in (settings.lora_targets or kinds)]
     return LoraConfig(
         task_type="CAUSAL_LM",

@@ -113,7 +113,8 @@ class Model:
             files, shell = read_model(Folder(model_folder(self.settings.path, *WEIGHT_FILES))), self._shell()
             used, modules = shell.state_dict().keys() - shell.all_tied_weights_keys, dict(shell.named_modules())
             if takes_media(self.config):  # whose files may have older names
-                used |= revert_weight_conversion(shell, {n: t for n, t in shell.state_dict().items() if n in used}).keys()
+                state = {name: tensor for name, tensor in shell.state_dict().items() if name in used}
+                used |= revert_weight_conversion(shell, state).keys()
             experts = {name for name in files if ".experts." in name and name.partition(".experts.")[0] in modules}
             return {name: tensor.shape for name, tensor in files.items() if name in used or name in experts}
         except Exception as error:

@@ -21,7 +21,10 @@ def merged(
     for module in (name.removesuffix(".lora_A.weight") for name in adapter if name.endswith(".lora_A.weight")):
         down, up = adapter[f"{module}.lora_A.weight"], adapter[f"{module}.lora_B.weight"]
         name = f"{module.removeprefix(PREFIX)}.weight"
-        name = name if name in base else name.partition(".")[2]  # some files leave the first part of the name out
+        # Some files leave a part of the name out.
+        name = next(
+            filter(base.__contains__, (name, name.partition(".")[2], name.replace(".language_model", ""))), name
+        )
         shape = (up.shape[0], down.shape[1])[:: -1 if settings["fan_in_fan_out"] else 1]
         if name not in base or base[name].shape != shape:
             raise UsageError(f"The base has no weight of shape {shape} for {module}. Give the right one with --base.")

@@ -1,5 +1,7 @@
 """rlcore's training engine and embedded rollout for transformers models."""
 
+from pathlib import Path
+
 import rlcore
 
 
@@ -11,3 +13,8 @@ def rlcore_engines() -> list[rlcore.Component]:
 @rlcore.hookimpl
 def rlcore_rollouts() -> list[rlcore.Component]:
     return [rlcore.Component("native", "rlcore_fsdp.native.rollout:NativeRollout")]
+
+
+@rlcore.hookimpl
+def rlcore_recipes() -> list[Path]:
+    return sorted(Path(__file__).with_name("recipes").glob("*.yaml"))

@@ -20,6 +20,11 @@ def token_budget(transformer: Transformer, free_bytes: int, recomputed: bool) ->
     values = layers * hidden + 2 * layer if recomputed else (layers + 1) * layer
     if not transformer.has_plain_head:
         values += 8 * config.vocab_size
+    if encoder := transformer.encoder:  # as if every token were an image's
+        width = getattr(encoder.config, "embed_dim", None) or encoder.config.hidden_size
+        blocks, trains = len(encoder.layers.modules), any(p.requires_grad for p in encoder.tower.parameters())
+        kept = 0 if not trains else blocks if recomputed else 26 * blocks  # widths a patch; a block has about 26
+        values += encoder.patches_per_token * width * (kept + 2 * 26)
     tokens = 0.6 * free_bytes / (values * transformer.dtype.itemsize)
     limit = _CPU_LIMIT if transformer.device.type == "cpu" else _ACCELERATOR_LIMIT
     return min(2 ** int(math.log2(max(tokens, 256))), limit)

@@ -40,7 +40,7 @@ class FsdpEngine:
     param_offload: bool = False  # keeps weights, gradients and the optimiser on the host
     optimizer_offload: bool = False  # keeps the optimiser's moments on the host between steps
 
-    supports = frozenset({"kept_ids", "entropy", "lora", "values", "routing_replay"})
+    supports = frozenset({"kept_ids", "entropy", "lora", "values", "routing_replay", "media"})
 
     def start(self, setup: EngineSetup) -> EngineLayout:
         device, split, self._on_close = setup.device, self.ulysses_sequence_parallel_size, ExitStack()

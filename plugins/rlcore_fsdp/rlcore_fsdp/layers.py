@@ -20,7 +20,7 @@ def may_compile(device: Device) -> bool:
 
 class Layers:
     def __init__(self, model: Any) -> None:
-        named = model._no_split_modules or ()
+        named = getattr(model, "_no_split_modules", None) or ()
         stacked = (layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack)
         self.modules = [m for m in stacked if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in named]
         self.compiled = self.recomputed = False  # for the next forward pass

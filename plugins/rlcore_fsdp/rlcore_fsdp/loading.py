@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from rlcore import UsageError
 from rlcore.adapters import is_adapter
 from rlcore.config import ModelConfig
 from rlcore.storage import Folder
 from rlcore.tensor_files import WEIGHT_FILES, StoredTensor, are_equal, model_folder, read_model
+from rlcore.vision import auto_class
 from rlcore.weights import assemble, read_value_head
 from rlcore_fsdp import lora
 from rlcore_fsdp.names import FileNames, ValueHead, head_name, stored_tensors
+from rlcore_fsdp.towers import check_family, vision_tower
 
 log = logging.getLogger("rlcore.fsdp")
 
@@ -29,7 +31,7 @@ class Loader:
     def __init__(
         self, settings: ModelConfig, device: torch.device, dtype: torch.dtype, seed: int = 0, value_head: bool = False
     ) -> None:
-        self.model, self._files = _open(settings, value_head)
+        self.settings, (self.model, self._files) = settings, _open(settings, value_head)
         self._device, self._seed, self._views = device, seed, FileNames(self.model).views
         model = self.model
         model.generation_config = GenerationConfig()  # its penalties and cut-offs would skew the samples
@@ -42,6 +44,8 @@ class Loader:
         model.to(device)
         if settings.lora_rank:
             lora.add_adapters(model, settings)
+        if settings.freeze_vision:
+            vision_tower(model).requires_grad_(False)
         model.eval()  # dropout would make the trainer differ from the sampler
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._names |= {tensor: name for name, tensor in stored_tensors(model).items() if not settings.lora_rank}
@@ -71,14 +75,15 @@ def _open(settings: ModelConfig, value_head: bool) -> tuple[Any, Mapping[str, St
         config = AutoConfig.from_pretrained(settings.path, **trust)
         if getattr(config, "quantization_config", None):
             raise UsageError(f"model.path: {settings.path} is quantised and cannot be trained. Use its full weights.")
+        check_family(config)
         head = read_value_head(settings.path, config) if value_head else {}
         with suppress(Exception):  # whatever stands in the way, from_pretrained deals with it or names it
             files = read_model(Folder(model_folder(settings.path, *WEIGHT_FILES))) | head
             with register_module_parameter_registration_hook(_on_meta):
-                model = _with_head(AutoModelForCausalLM.from_config(config, dtype=torch.float32, **trust), head)
+                model = _with_head(auto_class(config).from_config(config, dtype=torch.float32, **trust), head)
             if _are_its_own(files, model):
                 return model, files
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = auto_class(config).from_pretrained(
             settings.path, dtype=torch.float32, output_loading_info=True, **trust
         )
     except UsageError:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlcore import UsageError
 from rlcore.batches import to_device
 from rlcore_fsdp.attention import Attention, Unpackable
 from rlcore_fsdp.names import ValueHead
@@ -26,6 +27,10 @@ def probe(transformer: Transformer, quiet: bool = False) -> None:
         raise
     except Exception as error:
         reason = error if isinstance(error, Unpackable) else f"it fails on a packed row with {error!r}"
+        if transformer.encoder:
+            raise UsageError(
+                f"A vision-language model must be packed, and model.path cannot be, because {reason}. Choose another."
+            ) from error
         log.log(
             logging.DEBUG if quiet else logging.WARNING,
             "%s takes a slower path, without packing or continuous batching, because %s.",

@@ -10,11 +10,14 @@ import torch.nn.functional as F
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlcore.batches import per_token, to_device
+from rlcore import RunError
+from rlcore.batches import media_of, per_token, to_device
+from rlcore.episodes import Media
 from rlcore.logprobs import Targets, from_logits, logprobs_and_entropy
 from rlcore_fsdp.attention import Attention
+from rlcore_fsdp.encoder import MediaInputs, text_marks
 from rlcore_fsdp.names import ValueHead
-from rlcore_fsdp.packing import pack
+from rlcore_fsdp.packing import Ints, pack
 from rlcore_fsdp.routing import Routers, routed_keys
 from rlcore_fsdp.transformer import Transformer
 from rlcore_fsdp.tree_attention import FlexAttention
@@ -36,11 +39,13 @@ class Scorer:
         bounds = batch["sequences", "length"].numpy().cumsum()[:-1]
         ids, trained = batch["tokens", "ids"].numpy(), batch["tokens", "trained"].numpy()
         # A token is predicted from the one before it, so nothing after a sequence's last such token is needed.
-        sources, self._places = [], []
-        for places, mask in zip(np.split(np.arange(len(ids)), bounds), np.split(trained, bounds), strict=True):
+        sources, media, self._places = [], [], []
+        parts = np.split(np.arange(len(ids)), bounds), np.split(trained, bounds)
+        for places, mask, given in zip(*parts, media_of(batch) or [()], strict=True):
             if mask.any():
                 sources.append(np.flatnonzero(mask) - 1)
                 self._places.append(places[: sources[-1][-1] + 1])
+                media.append([each for each in given if each.start <= sources[-1][-1]])
         inputs = [ids[places] for places in self._places]
         experts = batch["tokens", "experts"].numpy() if "experts" in batch["tokens"] else None
         routes = [] if experts is None else [experts[places] for places in self._places]
@@ -48,7 +53,11 @@ class Scorer:
         for _ in range(len(inputs), 1 if transformer.packs else max(self.most(len(inputs)), 1)):
             inputs.append(np.zeros(2, np.int32))
             sources.append(np.zeros(0, np.int64))
-        states, own = self._packed(inputs, sources, routes) if transformer.packs else self._alone(inputs, sources)
+            media.append([])
+        if any(media) and not transformer.encoder:
+            raise RunError("A model of text was given images. Give every role a vision-language model.")
+        packs = transformer.packs
+        states, own = self._packed(inputs, sources, routes, media) if packs else self._alone(inputs, sources)
 
         if isinstance(head := transformer.model.get_output_embeddings(), ValueHead):
             outputs = {"values": F.linear(states.float(), head.weight.float(), head.bias.float()).sum(1)}
@@ -76,13 +85,16 @@ class Scorer:
         return chosen
 
     def _packed(
-        self, inputs: list[np.ndarray], sources: list[np.ndarray], routes: list[np.ndarray]
+        self, inputs: list[np.ndarray], sources: list[np.ndarray], routes: list[np.ndarray], media: list[list[Media]]
     ) -> tuple[Tensor, np.ndarray]:
         """The states of the trained tokens that this rank predicts, and which those are."""
         device, ulysses = self.transformer.device, self.ulysses
         ranks, rank = (ulysses.size, ulysses.rank) if ulysses else (1, 0)
-        kind = self.attention
-        tree, self._paths = pack(inputs, routed_keys(inputs, routes) if routes else None)
+        kind, keys = self.attention, inputs
+        features, marks = self._encoded(inputs, media)
+        if marks:  # equal tokens of different images differ
+            keys = [np.where(own[:, 0] < 0, ids, ~own[:, 0]) for ids, own in zip(inputs, marks, strict=True)]
+        tree, self._paths = pack(inputs, routed_keys(keys, routes) if routes else keys)
         tree = tree.padded(kind.padded_size(len(tree), ranks))
 
         def layout(window: int | None) -> Attention:
@@ -94,10 +106,22 @@ class Scorer:
         if self.routers:
             self.routers.replay(routes, self._paths, len(tree), share)
         compiled = self.compiled and kind is FlexAttention and not ulysses
-        hidden = self.transformer.packed(ids, positions, layout, compiled, self.recomputed)
+        seen = None
+        if features is not None:
+            by_node = text_marks(tree.positions)
+            by_node[np.concatenate(self._paths)] = np.concatenate(marks)
+            seen = MediaInputs.of(by_node[share], features)
+        hidden = self.transformer.packed(ids, positions, layout, compiled, self.recomputed, seen)
         nodes = np.concatenate([path[source] for path, source in zip(self._paths, sources, strict=True)])
         own = nodes // size == rank
         return F.embedding(to_device(nodes[own] % size, device), hidden), own  # indexing adds in no fixed order
+
+    def _encoded(self, inputs: list[np.ndarray], media: list[list[Media]]) -> tuple[Tensor | None, list[Ints]]:
+        """All ranks run the encoder or none does, so in any layout it has a gradient just if a batch has an image."""
+        if not ((encoder := self.transformer.encoder) and self.most(int(any(media)))):
+            return None, []
+        items, marks = encoder.mark(inputs, media)
+        return encoder.features(items, self.ulysses, self.recomputed), marks
 
     def _alone(self, inputs: list[np.ndarray], sources: list[np.ndarray]) -> tuple[Tensor, np.ndarray]:
         device = self.transformer.device

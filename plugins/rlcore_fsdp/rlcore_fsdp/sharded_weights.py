@@ -50,7 +50,8 @@ class ShardedWeights:
             if (own := {key for key, _ in module.named_parameters(name)}) and own <= loader.kept_wide - self._wide:
                 shard(module, torch.float32)  # such as a router. FSDP gathers a unit in one dtype.
                 self._wide |= own
-        for module in (*transformer.layers.modules, self._root):
+        blocks = transformer.encoder.layers.modules if transformer.encoder else []
+        for module in (*blocks, *transformer.layers.modules, self._root):
             shard(module, self._dtype)
         self.state = stored_tensors(loader.model)
         self.trained = {name: tensor for name, tensor in self.state.items() if tensor.requires_grad}

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlcore.contracts import Device, supports
 from rlcore.logprobs import Head
+from rlcore.vision import takes_media
 from rlcore_fsdp.attention import IMPLEMENTATION, Layout, laid_out
+from rlcore_fsdp.encoder import Encoder, MediaInputs
 from rlcore_fsdp.fused import fuse
 from rlcore_fsdp.layers import Layers
 from rlcore_fsdp.loading import Loader
 from rlcore_fsdp.names import FileNames
+from rlcore_fsdp.towers import language_tower
 
 
 @dataclass(frozen=True)
@@ -28,19 +32,21 @@ class Transformer:
         model = loader.model
         self.model, self.config = model, model.config.get_text_config()
         self.device, self.dtype = device.activate(), dtype
-        self.layers, self.names = Layers(model), FileNames(model, loader.kept_wide)
+        self._language = language = language_tower(model)
+        self.layers, self.names = Layers(language), FileNames(model, loader.kept_wide)
+        self.encoder = Encoder(model, loader.settings, self.device) if takes_media(model.config) else None
         # What rlcore_fsdp.probe finds out:
         self.has_plain_head = False
         self.attention_shapes: list[AttentionShape] = []  # in the order of the calls; none if it cannot be packed
 
         has_experts = any(hasattr(module, "has_gate") for module in model.modules())
         grouped = supports(device, "grouped_mm") and dtype == torch.bfloat16
-        model.config._experts_implementation = "grouped_mm" if grouped else "eager"
+        language.config._experts_implementation = "grouped_mm" if grouped else "eager"
         fuse(model, device)
         # A loop over the chosen experts reads results on the host, which no graph can hold.
-        self.is_static = model._can_compile_fullgraph and (grouped or not has_experts)
+        self.is_static = language._can_compile_fullgraph and (grouped or not has_experts)
         softcapped = getattr(self.config, "attn_logit_softcapping", None)  # which torch's fused attention lacks
-        self._own_attention = "eager" if softcapped else model.config._attn_implementation
+        self._own_attention = "eager" if softcapped else language.config._attn_implementation
         self.unpack()
 
     @property
@@ -54,14 +60,22 @@ class Transformer:
         return Head(linear.weight, linear.bias, scale, getattr(config, "final_logit_softcapping", None))
 
     def packed(
-        self, ids: Tensor, positions: Tensor, layout: Layout, compiled: bool = False, recomputed: bool = False
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        layout: Layout,
+        compiled: bool = False,
+        recomputed: bool = False,
+        media: MediaInputs | None = None,
     ) -> Tensor:
         """The hidden states, [tokens, hidden], of a row of many sequences."""
-        self.model.config._attn_implementation = IMPLEMENTATION  # and stays so, for a recomputation
+        self._language.config._attn_implementation = IMPLEMENTATION  # and stays so, for a recomputation
         self.layers.compiled, self.layers.recomputed = compiled and self.is_static, recomputed
         # Without a mask, transformers would wait for the device to search the positions for restarts.
         mask = torch.ones_like(ids[None], dtype=torch.bool)
         with laid_out(layout):
+            if self.encoder:
+                return self._with_media(ids, media.positions if media else positions.expand(3, -1), mask, media)
             return self._hidden(lambda: self.logits(ids, position_ids=positions[None], attention_mask=mask))
 
     def alone(self, ids: Tensor, recomputed: bool = False) -> Tensor:
@@ -71,11 +85,26 @@ class Transformer:
 
     def unpack(self, recomputed: bool = False) -> None:
         """Lets the model run as transformers has it."""
-        self.model.config._attn_implementation = self._own_attention
+        self._language.config._attn_implementation = self._own_attention
         self.layers.compiled, self.layers.recomputed = False, recomputed
 
     def logits(self, ids: Tensor, **inputs: Tensor) -> Tensor:
         return self.model(input_ids=ids[None], use_cache=False, **inputs).logits[0]
+
+    def _with_media(self, ids: Tensor, positions: Tensor, mask: Tensor, media: MediaInputs | None) -> Tensor:
+        """Not through the whole model, which would take every image token for a part of an image."""
+        assert self.encoder
+        embedded, inputs = self.model.get_input_embeddings()(ids[None]), dict[str, Any]()
+        if media:
+            features, *deep = media.features.to(embedded.dtype).split(embedded.shape[2], 1)
+            embedded = embedded.index_copy(1, media.places, features[None])
+            if deep:
+                inputs = {
+                    "visual_pos_masks": (~mask).index_fill(1, media.places, True),
+                    "deepstack_visual_embeds": deep,
+                }
+        inputs["position_ids"] = positions[:, None] if self.encoder.has_grid else positions[:1]
+        return self._language(inputs_embeds=embedded, attention_mask=mask, use_cache=False, **inputs)[0][0]
 
     def _hidden(self, forward: Callable[[], Tensor]) -> Tensor:
         """What the output layer is given. It computes on no token."""

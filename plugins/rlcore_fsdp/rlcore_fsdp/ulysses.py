@@ -39,6 +39,10 @@ class Ulysses:
         dist.all_reduce(total := spread.detach().clone(), group=self.group)
         return spread + (total - spread.detach())
 
+    def summed(self, own: Tensor) -> Tensor:
+        """Over the ranks, each of which goes on to use it for its own slice."""
+        return _AllReduce.apply(own, self.group)
+
     def gathered(self, own: Tensor) -> Tensor:
         """The whole row, from each rank's slice."""
         dist.all_gather(slices := [torch.empty_like(own) for _ in range(self.size)], own, group=self.group)
@@ -48,6 +52,18 @@ class Ulysses:
         """From [1, a, b, size] to [1, a / ranks, b * ranks, size]."""
         received = _AllToAll.apply(x[0].unflatten(0, (self.size, -1)), self.group)
         return received.transpose(0, 1).flatten(1, 2)[None]
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, group: Any) -> Tensor:
+        ctx.group, total = group, own.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _AllReduce.apply(gradient, ctx.group), None
 
 
 class _AllToAll(torch.autograd.Function):

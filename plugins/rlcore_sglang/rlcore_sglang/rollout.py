@@ -17,6 +17,7 @@ from rlcore.config import Config
 from rlcore.contracts import Metrics, RolloutSetup
 from rlcore.model import Model
 from rlcore.servers import MOST_KEPT_IDS, ServerRollout
+from rlcore.vision import ServedImages, takes_media
 
 _LOADER = "sglang_receiver.load"
 _CONTEXT_MARGIN = 8  # tokens at the end of its context that it will not use
@@ -25,7 +26,7 @@ _CONTEXT_MARGIN = 8  # tokens at the end of its context that it will not use
 @dataclass
 class SglangRollout(ServerRollout):
     package, release, inside = "sglang", "1.0", Path(__file__).with_name("inside")
-    supports = ServerRollout.supports | {"top_p_of_all"}
+    supports = ServerRollout.supports | {"top_p_of_all", "media"}
     reserved = {  # noqa: RUF012
         **dict.fromkeys(("host", "port", "api_key", "admin_api_key", "custom_weight_loader", "pp_size"), ""),
         **dict.fromkeys(("tp_size", "tensor_parallel_size"), "rollout.tensor_parallel_size"),
@@ -38,10 +39,13 @@ class SglangRollout(ServerRollout):
     def prepare(self, config: Config, model: Model, training: bool) -> None:
         if config.rollout.top_k > self.options.get("sampling_mask_max_tokens", MOST_KEPT_IDS):
             raise UsageError("Lower rollout.top_k, or raise rollout.options.sampling_mask_max_tokens above it.")
+        if takes_media(model.config) and not model.config.model_type.startswith("qwen"):
+            raise UsageError("rollout=sglang takes images only for the Qwen-VL family. Set rollout=native or vllm.")
         super().prepare(config, model, training)
 
     async def start(self, setup: RolloutSetup) -> None:
         self._counters = Counter[str](prompt_tokens=0, cached_tokens=0, preemptions=0)
+        self._images = ServedImages(setup.model.vision)
         await super().start(setup)
 
     def command(self, port: int, key: str, scratch: Path) -> tuple[list[str], dict[str, str]]:
@@ -72,6 +76,10 @@ class SglangRollout(ServerRollout):
             targets = sorted({name.rpartition(".")[2] for name in setup.model.adapter_config.target_modules})
             flags |= {"enable_lora": True, "max_lora_rank": settings.lora_rank, "lora_target_modules": targets}
             flags |= {"max_loras_per_batch": 2}  # the base model counts as one
+        if takes_media(setup.model.config):  # it counts an image's tokens by the processor's files alone
+            for part in (setup.model.config, setup.model.vision.processor):
+                part.save_pretrained(scratch / "processor")
+            flags["tokenizer_path"] = scratch / "processor"
         environment = {
             "SGLANG_ADMIN_API_KEY": key,
             "SGLANG_HOST_IP": host,
@@ -92,9 +100,18 @@ class SglangRollout(ServerRollout):
 
     async def request_tokens(self, request: Request) -> Generation:
         sampling, keeps = request.sampling, request.sampling.return_kept_ids
+        if any(each.kind == "video" for each in request.media):
+            raise UsageError(
+                "rollout=sglang would sample a video's frames and tokens anew. Set rollout=native or vllm."
+            )
+        if request.media and not self._images.can_place(request):
+            return Generation([], [], [], "length")
+        prompt, images = await self._images.prompt(request)
         answer = await self.client.wait_for(
             "/generate",
-            input_ids=request.token_ids.tolist(),
+            input_ids=prompt,
+            image_data=images or None,
+            return_prompt_token_ids=bool(images),
             lora_path=self.adapter or None,
             return_logprob=not keeps,  # these would be from before top-k and top-p
             return_sampling_mask=keeps,
@@ -114,6 +131,8 @@ class SglangRollout(ServerRollout):
             },
         )
         ids, info = answer.get("output_ids") or [], answer["meta_info"]
+        if images and ids:
+            self._images.check(request, answer.get("prompt_token_ids"))
         reason, matched = info["finish_reason"]["type"], info["finish_reason"].get("matched")
         if reason == "abort" and info["finish_reason"].get("status_code"):
             raise RunError(f"{self.client.url} refused a request: {info['finish_reason'].get('message')}")

@@ -1,5 +1,6 @@
 """vLLM's flags and routes."""
 
+import asyncio
 import base64
 import io
 import re
@@ -11,9 +12,11 @@ import numpy as np
 
 from rlcore import Generation, Request, RunError, UsageError
 from rlcore.config import Config
-from rlcore.contracts import Metrics
+from rlcore.contracts import Metrics, RolloutSetup
 from rlcore.model import Model
 from rlcore.servers import MOST_KEPT_IDS, ServerRollout
+from rlcore.vision import ServedImages, takes_media
+from rlcore_vllm.features import features_of
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _COUNTERS = {
@@ -26,6 +29,7 @@ _COUNTERS = {
 @dataclass
 class VllmRollout(ServerRollout):
     package, release, inside = "vllm", "0.35", Path(__file__).with_name("inside")
+    supports = ServerRollout.supports | {"media", "video"}
     reserved = {  # noqa: RUF012
         **dict.fromkeys(("host", "port", "uds", "api_key", "middleware", "logprobs_mode", "disable_log_stats"), ""),
         **dict.fromkeys(
@@ -45,6 +49,10 @@ class VllmRollout(ServerRollout):
         if (rollout.top_k or rollout.top_p < 1) and val.temperature and not (val.top_k or val.top_p < 1):
             raise UsageError("A vLLM that returns kept ids truncates every sample. Set val.top_k or val.top_p too.")
         super().prepare(config, model, training)
+
+    async def start(self, setup: RolloutSetup) -> None:
+        self._images = ServedImages(setup.model.vision)
+        await super().start(setup)
 
     def command(self, port: int, key: str, scratch: Path) -> tuple[list[str], dict[str, str]]:
         setup, settings, first = self.setup, self.setup.model.settings, self.setup.places[0]
@@ -78,6 +86,9 @@ class VllmRollout(ServerRollout):
         if self.has_adapters:
             rank = min(rank for rank in _LORA_RANKS if rank >= settings.lora_rank)
             flags |= {"enable_lora": True, "max_lora_rank": rank}
+        if takes_media(setup.model.config):
+            flags |= {"mm_processor_kwargs": settings.processor_kwargs or None}
+            flags |= {"mm_device_do_normalize": False}  # the tensors that we send are normalised
         if setup.traces:
             lean = {"torch_profiler_with_stack": False, "torch_profiler_dump_cuda_time_total": False}  # or gigabytes
             flags["profiler_config"] = {"profiler": "torch", "torch_profiler_dir": str(setup.traces), **lean}
@@ -116,13 +127,14 @@ class VllmRollout(ServerRollout):
         if self.setup.kept_ids:  # the server then refuses any request that has no temperature or no top-k
             top_k = (sampling.top_k or MOST_KEPT_IDS) if sampling.temperature else 1
             parameters |= {"temperature": sampling.temperature or 1, "top_k": top_k}
+        if not (prompt := await self._prompt(request)):
+            return Generation([], [], [], "length")
         answer = await self.client.wait_for(
-            "/inference/v1/generate",
-            model=self.adapter or None,
-            token_ids=request.token_ids.tolist(),
-            sampling_params=parameters,
+            "/inference/v1/generate", model=self.adapter or None, sampling_params=parameters, **prompt
         )
         (choice,) = answer["choices"]
+        if request.media and choice["token_ids"]:
+            self._images.check(request, answer["prompt_token_ids"])
         logprobs = [token["logprob"] for token in (choice["logprobs"] or {}).get("content") or ()]
         generation = Generation(choice["token_ids"] or [], logprobs, [], choice["finish_reason"])
         if sampling.return_kept_ids:
@@ -162,6 +174,8 @@ class VllmRollout(ServerRollout):
 
     async def drop_cache(self, version: int) -> None:
         await self.client.post("/update_weight_version", new_version=str(version))
+        if takes_media(self.setup.model.config):  # the processor's cache does not depend on the weights
+            await self.client.post("/reset_encoder_cache")
         if not (await self.client.post("/reset_prefix_cache?reset_running_requests=true&reset_external=true"))[
             "success"
         ]:
@@ -176,6 +190,22 @@ class VllmRollout(ServerRollout):
 
     async def profile(self, name: str | None) -> None:
         await (self.client.post("/start_profile", profile_prefix=name) if name else self.client.post("/stop_profile"))
+
+    async def _prompt(self, request: Request) -> dict[str, Any] | None:
+        """Images go as files, which are far smaller than their tensors, wherever the server can then place them."""
+        prompt, model = {"token_ids": request.token_ids.tolist()}, self.setup.model
+        if not request.media:
+            return prompt
+        if any(each.kind == "video" for each in request.media):
+            if not model.config.model_type.startswith("qwen"):
+                raise UsageError("rollout=vllm takes videos only for the Qwen-VL family. Set rollout=native.")
+            features = await asyncio.to_thread(features_of, request, model.vision, self.setup.dtype)
+            return prompt | {"features": features, "return_token_ids": True}
+        if not self._images.can_place(request):
+            return None
+        ids, urls = await self._images.prompt(request)
+        parts = [{"type": "image_url", "url": url} for url in urls]
+        return {"token_ids": ids, "content_parts": parts, "return_token_ids": True}
 
     async def _totals(self, names: dict[str, str]) -> Metrics:
         text = await self.client.get("/metrics", self.stall_timeout_s)

@@ -18,6 +18,7 @@ class Span:
     start: int  # the first one's position
     length: int = 0
     pages: list[int] = field(default_factory=list)
+    shift: int = 0  # of the rotary positions after a prompt, since an image can take fewer positions than tokens
 
     def slots(self) -> np.ndarray:
         return (np.array(self.pages, np.int64)[:, None] * PAGE + np.arange(PAGE)).ravel()[: self.length]

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rlcore.batches import to_device
 from rlcore_fsdp.attention import masked_attention
+from rlcore_fsdp.encoder import MediaInputs
 from rlcore_fsdp.native.cache import Cache, Span
 from rlcore_fsdp.transformer import Transformer
 
@@ -23,12 +24,19 @@ _current = threading.local()
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def forward(transformer: Transformer, ids: Tensor, positions: Tensor, attend: PagedAttention, compiled: bool) -> Tensor:
+def forward(
+    transformer: Transformer,
+    ids: Tensor,
+    positions: Tensor,
+    attend: PagedAttention,
+    compiled: bool,
+    media: MediaInputs | None = None,
+) -> Tensor:
     """The hidden states of new tokens, whose keys and values `attend` stores."""
     _current.attend, _current.layers = attend, itertools.count()
     try:
         with sdpa_kernel(_BACKENDS):
-            return transformer.packed(ids, positions, _Opaque, compiled)
+            return transformer.packed(ids, positions, _Opaque, compiled, media=media)
     finally:
         _current.attend = None
 
@@ -50,7 +58,8 @@ class TorchAttention:
         self._blocks = [_Keys(block) for block in blocks]
         self._masks: dict[int, list[tuple[Tensor, Tensor] | None]] = {}
         self._slots = to_device(np.concatenate([keys.slots[keys.new] for keys in self._blocks]), self._device)
-        self.positions = to_device(np.concatenate([keys.positions[keys.new] for keys in self._blocks]), self._device)
+        rotary = [keys.positions[keys.new] + b.prompt.shift for keys, b in zip(self._blocks, blocks, strict=True)]
+        self.positions = to_device(np.concatenate(rotary), self._device)
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
         pools = self._cache.pools(layer)

@@ -33,7 +33,7 @@ class NativeRollout:
     compile: bool = True  # where the device can
     cuda_graphs: bool = True  # likewise
 
-    supports = frozenset({"kept_ids", "lora"})
+    supports = frozenset({"kept_ids", "lora", "media", "video"})
 
     async def start(self, setup: RolloutSetup) -> None:
         self._setup, self._version, self._loop = setup, 0, asyncio.get_running_loop()
@@ -115,8 +115,8 @@ class NativeRollout:
             return UnpackedScheduler(transformer, self.max_sequences, self._interrupted)
         device, cache = self._setup.device, Cache(transformer)
         compiled = self.compile and may_compile(device)
-        decode: Decoder
-        decode = prefill = TorchRunner(transformer, cache, compiled)
+        prefill = TorchRunner(transformer, cache, compiled)
+        decode: Decoder = prefill
         if supports(device, "triton"):
             from rlcore_fsdp.native.triton_decoder import TritonDecoder
 
@@ -136,6 +136,8 @@ class NativeRollout:
             raise RunError("A request needs a token to start from, and max_new_tokens of 1 or more.")
         if ids.min() < 0 or ids.max() >= vocabulary:
             raise RunError(f"A prompt has a token id outside the model's {vocabulary}. Use the model's own tokenizer.")
+        if request.media and not (self._transformer.encoder and request.media[-1].end <= len(ids)):
+            raise RunError("A request with images needs a vision-language model, and all of each image's tokens.")
 
     def _submit(self) -> None:
         if self._arriving:

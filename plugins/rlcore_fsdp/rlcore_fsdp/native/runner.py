@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rlcore.batches import to_device
+from rlcore_fsdp.encoder import MediaInputs
 from rlcore_fsdp.native.cache import Cache
 from rlcore_fsdp.native.paged_attention import Block, TorchAttention, forward
 from rlcore_fsdp.native.sampling import Samples
@@ -27,9 +28,9 @@ class TorchRunner:
     def __init__(self, transformer: Transformer, cache: Cache, compiled: bool) -> None:
         self._transformer, self._cache, self._compiled = transformer, cache, compiled
 
-    def __call__(self, ids: Tensor, blocks: list[Block]) -> Tensor:
+    def __call__(self, ids: Tensor, blocks: list[Block], media: MediaInputs | None = None) -> Tensor:
         attend = TorchAttention(self._cache, blocks)
-        return forward(self._transformer, ids, attend.positions, attend, self._compiled)
+        return forward(self._transformer, ids, attend.positions, attend, self._compiled, media)
 
 
 class Flight:

@@ -4,17 +4,20 @@ from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
+from torch import Tensor
 
-from rlcore import RunError
+from rlcore import Request, RunError
 from rlcore.batches import to_device
+from rlcore_fsdp.encoder import MediaInputs, text_marks
 from rlcore_fsdp.native.cache import PAGE, Cache, Span, pages_for
 from rlcore_fsdp.native.paged_attention import Block
-from rlcore_fsdp.native.runner import Decoder, Flight
+from rlcore_fsdp.native.runner import Decoder, Flight, TorchRunner
 from rlcore_fsdp.native.sampling import sample
 from rlcore_fsdp.native.sequence import Sequence
 from rlcore_fsdp.transformer import Transformer
 
 _PREFILL_TOKENS = 8192  # a forward pass
+_Job = tuple[Span, Span, np.ndarray]  # a span after another, and its tokens
 
 
 @dataclass(eq=False)
@@ -29,7 +32,7 @@ class _Group:
 class Scheduler:
     transformer: Transformer
     cache: Cache
-    prefill: Decoder
+    prefill: TorchRunner
     decode: Decoder
     page_budget: int
     max_sequences: int
@@ -91,7 +94,7 @@ class Scheduler:
 
     def _admit(self) -> list[Sequence]:
         """Returns the sequences that were cancelled while they waited."""
-        cancelled, work, taken = [], [], 0
+        cancelled, work, taken, with_media = [], [], 0, dict[Span, Request]()
         while self._waiting and len(self._running) < self.max_sequences:
             sequence = self._waiting[0]
             if sequence.done:
@@ -113,11 +116,35 @@ class Scheduler:
             self._running[sequence] = key
             taken += pages_for(len(prompt)) + pages_for(len(own))
             work += [job for job in ((Span(0), group.prompt, prompt), (group.prompt, span, own)) if len(job[2])]
+            if sequence.request.media:
+                with_media[group.prompt] = sequence.request
+        while with_media and work:  # a pass at a time, which bounds the pixels and features in memory
+            count = max(int((np.cumsum([len(job[2]) for job in work]) <= _PREFILL_TOKENS).sum()), 1)
+            self._fill(*self._encoded(work[:count], with_media))
+            del work[:count]
         self._fill(work)
         return cancelled
 
-    def _fill(self, work: list[tuple[Span, Span, np.ndarray]]) -> None:
-        """Caches the tokens of each span, which comes after the span before it."""
+    def _encoded(self, work: list[_Job], with_media: dict[Span, Request]) -> tuple[list[_Job], Tensor | None]:
+        """The jobs with marks beside their tokens, and the features of their images."""
+        requests = {span: with_media[span] for _, span, _ in work if span in with_media}
+        if not (requests and (encoder := self.transformer.encoder)):
+            return work, None
+        items, marks = encoder.mark([r.token_ids for r in requests.values()], [r.media for r in requests.values()])
+        prompts, marked = dict(zip(requests, marks, strict=True)), []
+        for before, span, tokens in work:
+            if span in prompts:
+                span.shift = int(prompts[span][-1, 1]) - len(tokens)
+            own = (
+                prompts[span][:-1]
+                if span in prompts
+                else text_marks(span.start + before.shift + np.arange(len(tokens)))
+            )
+            marked.append((before, span, np.column_stack([tokens, own])))
+        return marked, encoder.features(items)
+
+    def _fill(self, work: list[_Job], features: Tensor | None = None) -> None:
+        """Caches the tokens of each span."""
         pending = deque(work)
         while pending:
             blocks, parts, room = list[Block](), [], _PREFILL_TOKENS
@@ -129,7 +156,10 @@ class Scheduler:
                 self.cache.extend(span, len(parts[-1]))
                 blocks.append(Block(before, [span], len(parts[-1])))
                 room -= len(parts[-1])
-            self.prefill(to_device(np.concatenate(parts).astype(np.int64), self.transformer.device), blocks)
+            row, media = np.concatenate(parts).astype(np.int64), None
+            if features is not None:
+                row, media = row[:, 0].copy(), MediaInputs.of(row[:, 1:], features)
+            self.prefill(to_device(row, self.transformer.device), blocks, media)
 
     def _launch(self) -> tuple[dict[Sequence, int], Flight | None]:
         rows: list[Sequence] = []
@@ -175,7 +205,8 @@ class Scheduler:
 
 
 def _key(sequence: Sequence) -> bytes:
-    return sequence.request.token_ids.tobytes()
+    request = sequence.request
+    return request.token_ids.tobytes() + "".join(f"{each.start} {each.key}" for each in request.media).encode()
 
 
 def _goes_on(sequence: Sequence, span: Span) -> bool:

@@ -46,7 +46,7 @@ class TritonDecoder:
 
     def _describe(self, blocks: list[Block]) -> np.ndarray:
         """Rows, tiles, their number and pages, in one array. Rows of zeros pad the batch, and write to page 0."""
-        rows: list[tuple[int, ...]] = []  # position, earlier own tokens, start in pages, parts
+        rows: list[tuple[int, ...]] = []  # position, earlier own tokens, start in pages, parts, rotary position
         tiles: list[tuple[int, ...]] = []  # first row, rows, start in pages, begin, end, part
         pages, most_parts = [0], min(max(_BUSY_TILES // len(blocks), 1), _PARTS)
         for block in blocks:
@@ -57,7 +57,8 @@ class TritonDecoder:
                 tiles.append((len(rows), len(block.spans), len(pages), begin, min(begin + stride, length), part))
             pages += block.prompt.pages
             for span in block.spans:
-                rows.append((length + span.length - 1, span.length - 1, len(pages), len(begins), 0, 0))
+                position = length + span.length - 1
+                rows.append((position, span.length - 1, len(pages), len(begins), position + block.prompt.shift, 0))
                 pages += span.pages
         head = np.zeros((2, self._capacity, _FIELDS), np.int32)
         head[0, : len(rows)] = rows
@@ -65,7 +66,7 @@ class TritonDecoder:
         return np.concatenate([head.ravel(), np.array([len(tiles), *pages], np.int32)])
 
     def _forward(self, size: int) -> Tensor:
-        positions = self._tables[: size * _FIELDS : _FIELDS].long()
+        positions = self._tables[4 : size * _FIELDS : _FIELDS].long()
         return forward(self._transformer, self._ids[:size], positions, self._attend, self._compiled)
 
     def _capture(self, size: int, stream: torch.cuda.Stream, pool: tuple) -> tuple[torch.cuda.CUDAGraph, Tensor]:

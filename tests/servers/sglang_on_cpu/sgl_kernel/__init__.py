@@ -22,3 +22,7 @@ def noise(seeds, positions, columns):
 
 torch.library.define("sgl_kernel::murmur_hash32_cpu", "(Tensor seeds, Tensor positions, Tensor columns) -> Tensor")
 torch.library.impl("sgl_kernel::murmur_hash32_cpu", "CPU", noise)
+
+# Qwen-VL's processor imports models that look these up, and that no test runs.
+for name in ("sigmoid_mul", "qk_gemma_rmsnorm", "qk_gemma_rmsnorm_with_gate", "qkvzba_split_reshape_cat_contiguous"):
+    torch.library.define(f"sgl_kernel::fused_{name}_cpu", "(Tensor values) -> Tensor")

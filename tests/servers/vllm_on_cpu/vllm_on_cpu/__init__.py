@@ -1,6 +1,7 @@
 """Only attention, the experts' products and compiled code are replaced. Everything else of vLLM is real."""
 
 import os
+import sys
 from importlib import import_module
 
 # Set as Python starts, since Triton and torch read them on import.
@@ -9,6 +10,21 @@ os.environ.update(
 )
 # Merely by being set, this lets data-parallel ranks share a NUMA node. At 1, it would also bind their threads.
 os.environ["VLLM_CPU_SIM_MULTI_NUMA"] = "0"
+
+
+class TorchvisionSchemas:
+    """torchvision's extension is built for CUDA and does not load, but its Python refers to two operators."""
+
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name == "torchvision._meta_registrations":
+            for operator in ("nms", "qnms"):
+                import_module("torch").library.define(
+                    f"torchvision::{operator}", "(Tensor a, Tensor b, float c) -> Tensor"
+                )
+
+
+sys.meta_path.insert(0, TorchvisionSchemas)
 
 
 def platform():

@@ -1,0 +1,1 @@
+"""Recipes for vision-language models, and their data."""

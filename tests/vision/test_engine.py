@@ -1,0 +1,42 @@
+import pytest
+import torch
+from picture_checks import check_engine, check_ranks, engine_on, expectation
+from pictures import VisionOracle, rows
+from runs import SUPPORT, finish, python, start
+from transformers import LlavaConfig
+
+from rlcore import UsageError
+from rlcore.testing.base import micro_batches
+
+
+@pytest.mark.parametrize("architecture", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3", "smolvlm"])
+def test_packed_rows_have_the_logprobs_and_gradients_of_each_alone(tiny, architecture):
+    check_engine(tiny(architecture))
+
+
+def test_bfloat16_with_recomputation(tiny):
+    check_engine(tiny("qwen3_vl"), dtype=torch.bfloat16, activation_checkpointing=True)
+
+
+def test_each_image_is_encoded_once(tiny):
+    groups, seen = VisionOracle(tiny()).groups(), []
+    with engine_on(tiny()) as engine:
+        engine.transformer.model.model.visual.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
+        engine.forward(micro_batches(rows(groups), [range(12)]))
+    assert seen == [sum({each.key: each.patches for group in groups for each in group.prompt.media}.values())]
+
+
+def test_micro_batches_with_and_without_images_in_one_process(tiny):
+    check_ranks(*expectation(tiny()))
+
+
+def test_rank_without_an_image_and_ulysses_give_the_single_process_gradient(tiny):
+    folders = map(tiny, ["qwen2_5_vl", "qwen3_vl", "idefics3"])
+    status, output = finish(start(python(SUPPORT / "picture_checks.py", *folders, ranks=2)), 300)
+    assert status == 0, output
+
+
+def test_other_families_are_refused(tmp_path):
+    LlavaConfig().save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match=r"type llava.*qwen2_5_vl"), engine_on(tmp_path):
+        pass
