@@ -6,6 +6,13 @@ from typing import Any
 
 import torch
 
+from rlcore.contracts import Device, supports
+
+
+def may_compile(device: Device) -> bool:
+    """Not in a deterministic run: the compiler picks kernels by the first length it sees, which a resume changes."""
+    return supports(device, "compile") and not torch.are_deterministic_algorithms_enabled()
+
 
 @functools.cache
 def compile_over_rows(function: Callable[..., Any]) -> Callable[..., Any]:

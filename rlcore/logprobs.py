@@ -210,7 +210,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _widens(tensor: Tensor) -> bool:
-    return tensor.is_cuda and tensor.dtype != torch.float32
+    return tensor.device.type == "cuda" and tensor.dtype != torch.float32
 
 
 def _chunk_rows(weight: Tensor) -> int:

@@ -87,7 +87,8 @@ class Model:
         total = sum(shape.numel() for shape in self.shapes.values())
         if rank := self.settings.lora_rank:
             endings = tuple(f".{target}.weight" for target in self.adapter_config.target_modules)
-            return total, sum(rank * sum(shape) for name, shape in self.shapes.items() if name.endswith(endings))
+            adapted = [shape for name, shape in self.shapes.items() if f".{name}".endswith(endings)]
+            return total, rank * sum(map(sum, adapted))
         frozen = [
             s for name, s in self.shapes.items() if self.settings.freeze_vision and re.search("vis|connector", name)
         ]

@@ -1,5 +1,6 @@
 """All that comes before a run claims a folder or loads a weight."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,4 +34,10 @@ def prepare(
     model = Model.open(config.model)
     cast = open_cast(config, model, training)
     check_media(config, cast, model)
-    return Prepared(registry, config, model, cast, config.components.source.prepare(config, model, training))
+    was_collecting = gc.isenabled()
+    gc.disable()  # rows are many objects that all stay, so searching them for garbage only costs time
+    try:
+        return Prepared(registry, config, model, cast, config.components.source.prepare(config, model, training))
+    finally:
+        if was_collecting:
+            gc.enable()

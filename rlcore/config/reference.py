@@ -37,9 +37,7 @@ def reference() -> str:
 def _table(cls: type, prefix: str) -> Iterator[str]:
     comments: dict[str, str] = {}
     for base in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
-        comments |= dict(
-            re.findall(r"^    (\w+): (?:.|\n(?=     |    \)))*?  # (.*)$", inspect.getsource(base), re.MULTILINE)
-        )
+        comments |= dict(re.findall(r"^    (\w+): .*?  # (.*)$", inspect.getsource(base), re.MULTILINE))
     rows = [
         (f"`{prefix}{field.name}`", _default(field), words, comments.get(field.name, ""))
         for field, words in described_options(cls)

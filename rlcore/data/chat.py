@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +50,7 @@ class Chat:
             raise ValueError(f"the chat template fails on it with {type(error).__name__}: {error}") from error
 
     def encode(self, texts: list[str], rendered: list[bool]) -> list[list[int]]:
-        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        pairs = zip(encoded["input_ids"], rendered, strict=True)
+        pairs = zip(self._encode_quickly(texts) or self._encode(texts), rendered, strict=True)
         return [self._missing_bos(ids, is_chat) + ids for ids, is_chat in pairs]
 
     def encode_with_spans(self, texts: list[str], rendered: list[bool]) -> list[tuple[list[int], np.ndarray]]:
@@ -120,6 +120,19 @@ class Chat:
     def _lead(self) -> str:
         added = self.tokenizer.added_tokens_decoder.values()
         return next((token.content for token in added if token.special and not token.rstrip), "")
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+    def _encode_quickly(self, texts: list[str]) -> list[list[int]] | None:
+        """Their common start once, up to a special token, which no other token spans. None if a trial differs."""
+        if not (backend := getattr(self.tokenizer, "backend_tokenizer", None)) or len(texts) < 100:
+            return None
+        cut = max((token.start() for token in self._special.finditer(commonprefix(texts))), default=0)  # noqa: RUF071
+        start, *trials = self._encode([texts[0][:cut], *texts[:: len(texts) // 8]])
+        rests = backend.encode_batch_fast([text[cut:] for text in texts], add_special_tokens=False)
+        encoded = [start + rest.ids for rest in rests]
+        return encoded if encoded[:: len(texts) // 8] == trials else None
 
     def _missing_bos(self, ids: list[int], rendered: bool) -> list[int]:
         """A template writes its own special tokens. Plain text gets the tokenizer's BOS, unless it has it."""

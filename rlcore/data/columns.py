@@ -168,9 +168,14 @@ def _find_prompt(dataset: Dataset, data: DataConfig, usual: Sequence[str]) -> st
     setting = "prompt_key" if data.prompt_key else "messages_key"
     if prompt := _find(dataset, setting, getattr(data, setting), usual):
         return prompt
+    if empty := [column for column in dataset.rows[0] if column in usual]:
+        raise UsageError(
+            f"{dataset.name}: the column {empty[0]} is empty in every row. Fill it, or set data.prompt_key."
+        )
+    title = " If those are a title, remove what is above the header." * dataset.name.lower().endswith((".csv", ".tsv"))
     raise UsageError(
         f"{dataset.name} has no column named {', '.join(PROMPT_COLUMNS)}. Set data.prompt_key to one "
-        f"of its columns: {', '.join(map(repr, dataset.rows[0]))}."
+        f"of its columns: {', '.join(map(repr, dataset.rows[0]))}.{title}"
     )
 
 

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -90,22 +90,20 @@ def keeps_overlong(
 def _prompts(dataset: Dataset, chat: Chat, agents: Agents | None, limit: int) -> list[Prompt]:
     columns, prompts = Columns.for_prompts(dataset, chat.data), []
     as_chat = text_is_chat(columns, chat)
-    for part in in_parts(dataset):
-        made = [dataset.prompt(origin, row) for origin, row in part]
-        for prompt in made:
-            prompt.agent = agents.named_by(prompt) if agents else None
-        render = functools.partial(_render, columns=columns, chat=chat, as_chat=as_chat, agents=agents)
-        with ThreadPoolExecutor() as threads:  # which decode images
-            texts = list((threads.map if chat.takes_media else map)(render, made))
-        # A text far above the limit is not tokenised whole, which could take minutes.
-        most = max(_CHARACTERS_A_TOKEN * limit, 2**20)
-        texts = [text[-most:] if chat.data.truncation == "left" else text[:most] for text in texts]
-        for prompt, ids in zip(made, chat.encode(texts, [p.messages is not None for p in made]), strict=True):
-            if not ids:
-                raise UsageError(f"{prompt.origin}: the prompt has no tokens. Correct or remove the row.")
-            with row_errors(prompt.origin):
-                prompt.token_ids, prompt.media, _ = chat.expand(ids, media_in(prompt.messages or ()))
-        prompts += made
+    render = functools.partial(_render, columns=columns, chat=chat, as_chat=as_chat, agents=agents)
+    most = max(_CHARACTERS_A_TOKEN * limit, 2**20)  # a text far above the limit would take minutes to tokenise whole
+    with ThreadPoolExecutor() as decoders, ThreadPoolExecutor(1) as tokenising:  # beside the next part's rendering
+        pending: list[Future[None]] = []
+        for part in in_parts(dataset):
+            prompts += (made := [dataset.prompt(origin, row) for origin, row in part])
+            for prompt in made:
+                prompt.agent = agents.named_by(prompt) if agents else None
+            whole = (decoders.map if chat.takes_media else map)(render, made)
+            texts = [text[-most:] if chat.data.truncation == "left" else text[:most] for text in whole]
+            for earlier in pending:
+                earlier.result()
+            pending = [tokenising.submit(_tokenise, made, texts, chat)]
+        pending[0].result()
     if prompts[0].messages is None and chat.tokenizer.chat_template and chat.data.prompt_format == "auto":
         log.warning(
             "%s: text in a column named prompt goes to the model as it is, without its chat template. Set "
@@ -113,6 +111,14 @@ def _prompts(dataset: Dataset, chat: Chat, agents: Agents | None, limit: int) ->
             dataset.name,
         )
     return prompts
+
+
+def _tokenise(prompts: list[Prompt], texts: list[str], chat: Chat) -> None:
+    for prompt, ids in zip(prompts, chat.encode(texts, [p.messages is not None for p in prompts]), strict=True):
+        if not ids:
+            raise UsageError(f"{prompt.origin}: the prompt has no tokens. Correct or remove the row.")
+        with row_errors(prompt.origin):
+            prompt.token_ids, prompt.media, _ = chat.expand(ids, media_in(prompt.messages or ()))
 
 
 def _render(prompt: Prompt, columns: Columns, chat: Chat, as_chat: bool, agents: Agents | None) -> str:

@@ -28,9 +28,7 @@ class FunctionRewards:
     weights: list[float] | None = None  # one for each part; all 1 if unset
     timeout_s: Positive | None = 60.0  # for each call
     workers: Whole | Literal["auto"] = "auto"  # a number applies to objects too, and 0 uses no process
-    kwargs: dict[str, Any] = field(
-        default_factory=dict, kw_only=True
-    )  # further arguments, for each function that takes them
+    kwargs: dict[str, Any] = field(default_factory=dict, kw_only=True)  # for each function that takes them
 
     def __post_init__(self) -> None:
         self._pool: WorkerPool | None = None

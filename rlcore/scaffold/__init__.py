@@ -66,6 +66,10 @@ def new_plugin(kind: str, name: str) -> Path:
         "suite": _SUITES[kind],
     }
     files = {"pyproject.toml": _PYPROJECT, f"{name}/__init__.py": _HOOK, f"tests/test_{name}.py": _TEST}
+    if kind == "tool":
+        files[f"tests/test_{name}.py"] += (
+            '    arguments = {"text": "A note"}\n    expected = "A note"  # in its result\n'
+        )
     files[f"{name}/{kind}.py"] = Path(__file__).with_name(f"{kind}.txt").read_text(encoding="utf-8")
     try:
         for file, template in files.items():

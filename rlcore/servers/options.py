@@ -23,9 +23,7 @@ class ServerOptions:
     tensor_parallel_size: Count = 1  # workers that share a replica's layers
     data_parallel_size: Count = 1  # of attention, within a replica
     expert_parallel: bool = False  # spreads whole experts over a replica's devices
-    memory_fraction: Fraction | None = (
-        None  # of a device's free memory; 0.7 if it sleeps, 0.4 during training, else 0.9
-    )
+    memory_fraction: Fraction | None = None  # of free memory; 0.7 if it sleeps, 0.4 during training, else 0.9
     weight_transport: Transport | Literal["auto"] = "auto"  # how weights reach a server
     bucket_mib: Count = 256  # of weights on their way
     timeout_s: Positive = 1200.0  # for a server to start, or to answer anything but a request for tokens

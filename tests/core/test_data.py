@@ -156,3 +156,12 @@ def test_nulls_in_extra_info_reach_the_reward(tmp_path, load):
 def test_image_is_refused(load):
     with pytest.raises(UsageError, match=r"row 1: .* image"):
         load([{"prompt": user([{"type": "image"}, {"type": "text", "text": "Q"}])}])
+
+
+@pytest.mark.parametrize("path", ["HuggingFaceTB/SmolLM2-135M-Instruct", None])
+def test_many_rows_get_the_tokens_that_transformers_gives_each(tmp_path, path):
+    model = Model.open(ModelConfig(path or str(tiny_model(tmp_path))))
+    rows = [{"question": f"{' ' * (number % 3)}Wörd {number}\n" * (number % 5 + 1)} for number in range(5000)]
+    for prompt in load_prompts("train", DataConfig(rows, system_prompt="Be brief. "), model)[::7]:
+        expected = model.tokenizer.apply_chat_template(prompt.messages, add_generation_prompt=True)["input_ids"]
+        assert prompt.token_ids.tolist() == expected

@@ -10,7 +10,7 @@ from runs import as_arguments
 from rlcore.cli import main
 
 LARGE = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
-LARGE |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 150000, "layer_types": None}
+LARGE |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 150000}
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_shows_lengths_dropped_rows_and_the_rewards_verdicts_and_writes_nothing(
     settings = scenarios.grpo(tmp_path) | {"reward.function": "gsm8k", "data.max_prompt_length": 45}
     status, output = check(settings)
     assert status == 0
-    assert "train: 5 rows, 2 dropped; prompt tokens: median 37, 90% 45, 99% 45, most 45" in output
+    assert "train: 4 rows, 3 dropped; prompt tokens: median 38, 90% 42, 99% 42, most 42" in output
     assert "'#### 1' gets 1.0, and '#### -31415.9' gets 0.0" in output
     assert not (tmp_path / "run").exists()
 

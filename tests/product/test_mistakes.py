@@ -110,3 +110,18 @@ def test_yaml_whose_aliases_stand_for_billions_of_values_is_refused(tmp_path):
     (tmp_path / "r.yaml").write_text("\n".join(["data:", *levels]))
     with pytest.raises(rlcore.UsageError, match="above 1,000,000 values"):
         compose(tmp_path / "r.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("Report,\n,\nquestion,answer\nWell?,4\n", "remove what is above the header"),
+        ("question,answer\n,4\n", "is empty"),
+    ],
+)
+def test_table_with_a_title_or_an_empty_column_gets_the_cause(tmp_path, capsys, text, cause):
+    (tmp_path / "rows.csv").write_text(text)
+    assert (
+        main(["check", "grpo", *as_arguments(scenarios.grpo(tmp_path)), f"data.train_files={tmp_path}/rows.csv"]) == 2
+    )
+    assert cause in capsys.readouterr().err

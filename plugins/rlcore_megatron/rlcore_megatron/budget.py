@@ -1,17 +1,12 @@
 """How many tokens a micro-batch can hold."""
 
-import math
-
+from rlcore import memory
 from rlcore_megatron.blueprint import Blueprint
-
-_CPU_LIMIT, _ACCELERATOR_LIMIT = 2048, 16384  # for each context-parallel rank; more would be no faster
 
 
 def token_budget(blueprint: Blueprint, free_bytes: float) -> int:
-    """A power of two for each rank, so that a small change in free memory seldom changes how a run is rounded."""
-    tokens = 0.6 * free_bytes / activation_bytes(blueprint)
-    limit = _CPU_LIMIT if blueprint.device.type == "cpu" else _ACCELERATOR_LIMIT
-    return min(2 ** int(math.log2(max(tokens, 256))), limit) * blueprint.groups.cp.size()
+    each = memory.token_budget(free_bytes, activation_bytes(blueprint), blueprint.device.type == "cpu")
+    return each * blueprint.groups.cp.size()
 
 
 def activation_bytes(blueprint: Blueprint) -> float:

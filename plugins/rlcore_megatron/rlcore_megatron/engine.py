@@ -16,13 +16,15 @@ from rlcore.objective import Objective
 from rlcore.storage import Folder
 from rlcore.tensor_files import StoredTensor, fingerprint
 from rlcore.weights import require_tensors
+from rlcore_megatron import estimating
 from rlcore_megatron.options import Options
 
 
 @dataclass
 class MegatronEngine(Options):
-    supports = frozenset({"kept_ids", "entropy", "lora", "values", "routing_replay"})
+    supports = frozenset({"kept_ids", "entropy", "lora", "values", "routing_replay", "estimates"})
     checkpoint_formats = ("megatron", "hf")
+    estimate, layouts = estimating.estimate, staticmethod(estimating.layouts)
 
     def start(self, setup: EngineSetup) -> EngineLayout:
         # Megatron warns of each optional package that it does without, and torch of the names that Megatron calls.

@@ -13,6 +13,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from rlcore import UsageError
 from rlcore.collectives import COLLECTIVE_TIMEOUT, collectives_on_loopback
 from rlcore.contracts import Device
+from rlcore_megatron.layout import check_workers
 from rlcore_megatron.options import Options
 
 _NEEDED = ["tp", "pp", "cp", "dp", "dp_cp", "tp_cp", "tp_dp_cp", "embd", "ep", "expt_tp", "tp_ep", "expt_dp"]
@@ -37,12 +38,7 @@ def process_groups(options: Options, device: Device) -> Iterator[ProcessGroupCol
 
 
 def _initialize(options: Options, sizes: dict[str, Any], device: Device) -> None:
-    world = dist.get_world_size() if dist.is_initialized() else 1
-    for first, second in (("tensor_model", "context"), ("expert_tensor", "expert_model")):
-        keys = [f"{kind}_parallel_size" for kind in (first, second, "pipeline_model")]
-        if world % (sizes[keys[0]] * sizes[keys[1]] * sizes[keys[2]]):
-            product = " x ".join(f"engine.{key}={sizes[key]}" for key in keys)
-            raise UsageError(f"{product} must divide the number of workers, which is {world}.")
+    check_workers(options, dist.get_world_size() if dist.is_initialized() else 1)
     if (kind := device.activate().type) != "cuda":
         adapters = entry_points(group="rlcore_megatron.devices", name=kind)
         if not adapters:

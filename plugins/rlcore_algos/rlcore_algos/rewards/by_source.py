@@ -29,7 +29,8 @@ class BySource(Combined):
         for prompt in filter(self._has_function, prompts) if self.function == BySource.function else ():
             try:
                 used.add(scorer := _scorer(prompt.data_source))
-                {passed_tests: tests_in, _search: _targets}.get(scorer, _require_answer)(prompt.answer)  # type: ignore[operator]
+                read = tests_in if scorer is passed_tests else _targets if scorer is _search else _require_answer
+                read(prompt.answer)
             except ValueError as error:
                 raise UsageError(f"{prompt.origin}: {error}. Correct the row, or set reward.function.") from None
         if passed_tests in used:

@@ -1,0 +1,59 @@
+"""Whether the parallel sizes fit the workers and the model, which can be told without megatron-core."""
+
+import itertools
+from typing import Any
+
+from rlcore import UsageError
+from rlcore_megatron.options import Options
+
+DIVIDES = {
+    "tensor_model_parallel_size": {
+        "num_attention_heads": "attention heads",
+        "num_query_groups": "key-value heads",
+        "ffn_hidden_size": "MLP units",
+        "moe_shared_expert_intermediate_size": "units of shared experts",
+    },
+    "expert_model_parallel_size": {"num_moe_experts": "experts"},
+    "expert_tensor_parallel_size": {"moe_ffn_hidden_size": "units in an expert"},
+}
+
+
+def check_workers(options: Options, world: int) -> None:
+    sizes = vars(options)
+    for first, second in (("tensor_model", "context"), ("expert_tensor", "expert_model")):
+        keys = [f"{kind}_parallel_size" for kind in (first, second, "pipeline_model")]
+        if world % (sizes[keys[0]] * sizes[keys[1]] * sizes[keys[2]]):
+            product = " x ".join(f"engine.{key}={sizes[key]}" for key in keys)
+            raise UsageError(f"{product} must divide the number of workers, which is {world}.")
+
+
+def check_model(options: Options, model: Any, sizes: dict[str, Any]) -> None:
+    rope = model.rope_parameters
+    lacking = {
+        f"the activation {model.hidden_act}": model.hidden_act != "silu",
+        "sliding windows": "sliding_attention" in getattr(model, "layer_types", ["sliding_attention"])
+        and getattr(model, "sliding_window", None),
+        f"{rope['rope_type']} rotary embeddings": rope["rope_type"] in ("dynamic", "longrope"),
+        "partial rotary embeddings": rope.get("partial_rotary_factor", 1) != 1,
+    }
+    for feature in filter(lacking.get, lacking):
+        raise UsageError(f"engine=megatron cannot train a model with {feature}. Set engine=fsdp.")
+    for key, divided in DIVIDES.items():
+        size = getattr(options, key)
+        if size > 1 and not divided.keys() & sizes.keys():
+            raise UsageError(f"engine.{key}={size} needs a model with experts. Unset it.")
+        for name, words in divided.items():
+            if (sizes.get(name) or 0) % size:
+                raise UsageError(f"engine.{key}={size} must divide the model's {sizes[name]} {words}. Change it.")
+
+
+def stages_of(options: Options, layers: int) -> list[range]:
+    count = options.stages
+    # The last stages get the fewer layers, since the output layer is there.
+    sizes = options.layers_per_stage or [(layers + count - 1 - stage) // count for stage in range(count)]
+    if sum(sizes) != layers or 0 in sizes:
+        raise UsageError(
+            f"The model's {layers} layers cannot fill the pipeline's stages as {sizes}. "
+            "Change engine.layers_per_stage, or use fewer stages."
+        )
+    return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
