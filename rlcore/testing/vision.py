@@ -9,16 +9,14 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from rlcore.testing.models import _tokenizer
 
-_PATCH = 4  # pixels
-_BLOCKS = {"depth": 2, "num_heads": 2, "patch_size": _PATCH, "initializer_range": 0.08}
+_BLOCKS = {"depth": 2, "num_heads": 2, "initializer_range": 0.08}
 _QWEN = {**_BLOCKS, "hidden_size": 64, "intermediate_size": 64, "out_hidden_size": 128}
 _QWEN3 = {**_QWEN, "deepstack_visual_indexes": [0], "num_position_embeddings": 16}
 _SMOL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
-_SMOL |= {"image_size": 4 * _PATCH, "patch_size": _PATCH}
 # The encoder's settings, and the names of the classes of the processor, and of those for images and for videos.
 _FAMILIES: dict[str, tuple[dict[str, Any], str, str, str | None]] = {
     "qwen2_vl": ({**_BLOCKS, "embed_dim": 64, "hidden_size": 128}, "Qwen2VL", "Qwen2VL", "Qwen2VL"),
-    "qwen2_5_vl": ({**_QWEN, "window_size": 16, "fullatt_block_indexes": [1]}, "Qwen2_5_VL", "Qwen2VL", "Qwen2VL"),
+    "qwen2_5_vl": ({**_QWEN, "fullatt_block_indexes": [1]}, "Qwen2_5_VL", "Qwen2VL", "Qwen2VL"),
     "qwen3_vl": (_QWEN3, "Qwen3VL", "Qwen2VL", "Qwen3VL"),
     "qwen3_vl_moe": (_QWEN3, "Qwen3VL", "Qwen2VL", "Qwen3VL"),
     "idefics3": (_SMOL, "Idefics3", "Idefics3", None),
@@ -32,8 +30,8 @@ _TEMPLATE = (
 )
 
 
-def tiny_vision_model(folder: Path, architecture: str = "qwen2_5_vl", seed: int = 0) -> Path:
-    """Writes a model folder. An image token stands for 8 x 8 pixels."""
+def tiny_vision_model(folder: Path, architecture: str = "qwen2_5_vl", seed: int = 0, patch: int = 4) -> Path:
+    """Writes a model folder. An image token stands for 2 x 2 patches, each `patch` pixels wide."""
     (encoder, *classes), tokenizer = _FAMILIES[architecture], _tokenizer()
     tokenizer.backend_tokenizer.post_processor = None  # as in these families, the template writes every token
     text: dict[str, Any] = {"hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
@@ -48,15 +46,16 @@ def tiny_vision_model(folder: Path, architecture: str = "qwen2_5_vl", seed: int 
             text["rope_parameters"]["mrope_interleaved"] = True
         if "moe" in architecture:
             text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-        images: dict[str, Any] = {"patch_size": _PATCH, "size": {"shortest_edge": 64, "longest_edge": 16384}}
+        images: dict[str, Any] = {"patch_size": patch, "size": {"shortest_edge": 64, "longest_edge": 2**16}}
+        encoder = encoder | ({"window_size": 4 * patch} if architecture == "qwen2_5_vl" else {})
         marker, options = "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>", {}
     else:
         tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
         special = ["<image>", "<video>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *tiles]
         tokenizer.add_tokens(special, special_tokens=True)
         top = {"image_token_id": tokenizer.convert_tokens_to_ids("<image>"), "scale_factor": 2, "pad_token_id": 1}
-        text["model_type"] = "llama"
-        images = {"size": {"longest_edge": 8 * _PATCH}, "max_image_size": {"longest_edge": 4 * _PATCH}}
+        text["model_type"], encoder = "llama", encoder | {"image_size": 4 * patch}
+        images = {"size": {"longest_edge": 8 * patch}, "max_image_size": {"longest_edge": 4 * patch}}
         marker, options = "<{{ part.type }}>", {"image_seq_len": 4}
     parts = {"image_processor": getattr(transformers, f"{classes[1]}ImageProcessor")(**images)}
     if classes[2]:
@@ -65,7 +64,7 @@ def tiny_vision_model(folder: Path, architecture: str = "qwen2_5_vl", seed: int 
     processor = getattr(transformers, f"{classes[0]}Processor")
     processor(tokenizer=tokenizer, chat_template=template, **parts, **options).save_pretrained(folder)
     text["vocab_size"] = len(tokenizer)
-    config = AutoConfig.for_model(architecture, text_config=text, vision_config=dict(encoder), **top)
+    config = AutoConfig.for_model(architecture, text_config=text, vision_config=encoder | {"patch_size": patch}, **top)
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(seed)
         model = AutoModelForImageTextToText.from_config(config)

@@ -128,6 +128,6 @@ class Vision:
                 "duration": count / rate,
                 "frames_indices": [*range(count)],
             }
-            inputs = {"videos": [np.stack(frames)], "video_metadata": [about], "do_sample_frames": False}
+            inputs = {"videos": [[np.stack(frames)]], "video_metadata": [about], "do_sample_frames": False}
         text = [self._marker_text(media.kind)]
         return self.processor(text=text, **inputs, add_special_tokens=False, return_tensors="pt")

@@ -28,7 +28,7 @@ def chats(video=True):
         [picture(0), "Which?"],
         [picture(1), "Which?"],
         ["No picture."],
-        ["Two: ", picture(2, 40, 16), picture(0)],
+        ["Two: ", picture(2, 40, 16), " or ", picture(0)],
     ]
     return images + [[clip(1), " and ", picture(3, 16, 16), "?"], [clip(2, 6)]] * video
 
@@ -50,7 +50,7 @@ class VisionOracle(Oracle):
         if videos:
             about = [{"total_num_frames": len(v), "fps": 2.0, "frames_indices": [*range(len(v))]} for v in videos]
             about = [each | {"duration": each["total_num_frames"] / 2} for each in about]
-            given |= {"videos": [np.stack(v) for v in videos], "video_metadata": about, "do_sample_frames": False}
+            given |= {"videos": [[np.stack(v) for v in videos]], "video_metadata": about, "do_sample_frames": False}
         inputs = self.processor(text=[text], **given, return_tensors="pt")
         media = [self.ours.vision.read(kind, part) for kind, part in zip(kinds, parts, strict=True) if kind != "text"]
         ids, media, _ = self.ours.vision.expand(self.ours.tokenizer.encode(text), media)
@@ -71,6 +71,10 @@ class VisionOracle(Oracle):
             trajectories = [Trajectory(prompt.token_ids, prompt.media) for _ in range(2)]
             trajectories[0].add_tokens(draw.integers(2, 258, 3), trained=True)
             trajectories[1].add_tokens([7, self.model.config.image_token_id, *draw.integers(2, 258, 4)], trained=True)
+            if len(prompt.media) > 1:  # as when a turn is followed by a tool's image, and then by a turn or none
+                trajectories[0].trained[:] = False
+                for each in trajectories:
+                    each.trained[prompt.media[0].end : prompt.media[1].start] = True
             groups.append(Group(prompt, [Episode([each]) for each in trajectories]))
         return groups
 
@@ -83,8 +87,11 @@ class VisionOracle(Oracle):
         first = self.model(**inputs, use_cache=True)
         name = "cache" if "cache" in first else "past_key_values"
         rest = self.model(input_ids=response[None], **{name: first[name]})
-        logits = torch.cat([first.logits[0, -1:], rest.logits[0, :-1]])
-        return logits.log_softmax(1).gather(1, response[:, None])[trajectory.trained[size:], 0]
+        logits, targets = (
+            torch.cat([first.logits[0], rest.logits[0, :-1]]),
+            torch.tensor(trajectory.token_ids[1:]).long(),
+        )
+        return logits.log_softmax(1).gather(1, targets[:, None])[trajectory.trained[1:], 0]
 
     def backward(self, groups):
         """Of the loss that OBJECTIVE has on `rows(groups)`. Returns the log-probabilities."""

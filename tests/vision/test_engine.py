@@ -1,12 +1,13 @@
 import pytest
 import torch
-from picture_checks import check_engine, check_ranks, engine_on, expectation
-from pictures import VisionOracle, rows
+from picture_checks import check_engine, check_ranks, engine_on, expectation, joined
+from pictures import OBJECTIVE, VisionOracle, rows
 from runs import SUPPORT, finish, python, start
 from transformers import LlavaConfig
 
 from rlcore import UsageError
 from rlcore.testing.base import micro_batches
+from rlcore.testing.oracle import assert_tensors_agree
 
 
 @pytest.mark.parametrize("architecture", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3", "smolvlm"])
@@ -28,6 +29,17 @@ def test_each_image_is_encoded_once(tiny):
 
 def test_micro_batches_with_and_without_images_in_one_process(tiny):
     check_ranks(*expectation(tiny()))
+
+
+def test_adapters_and_a_frozen_encoder_under_fsdp_in_bfloat16(tiny):
+    batches = micro_batches(rows(VisionOracle(tiny()).groups()), [range(12)])
+    for model in ({"lora_rank": 4}, {"freeze_vision": True}):
+        found = []
+        for sharded in (False, True):
+            with engine_on(tiny(), dtype=torch.bfloat16, model=model, param_offload=sharded) as engine:
+                engine.forward_backward(batches, OBJECTIVE)
+                found.append(joined(engine.gradients(2**20)))
+        assert_tensors_agree(*found, 0.02)
 
 
 def test_rank_without_an_image_and_ulysses_give_the_single_process_gradient(tiny):

@@ -4,40 +4,47 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from engines import OPTIONS, rollout_of
+from engines import ENGINES, OPTIONS, rollout_of, settings_of
 from picture_checks import started
 from pictures import VisionOracle, picture, requests_of
 
+import rlcore
 from rlcore import RunError, UsageError
+from rlcore.testing.runtime import tiny_run
 
 pytestmark = pytest.mark.backend
 
-SHRINKING = {"size": {"shortest_edge": 64, "longest_edge": 512}}  # below the size of most of the pictures
+PATCHES = {"qwen2_5_vl": 14, "qwen3_vl": 4}  # SGLang takes a Qwen2.5-VL patch of any other size for a feature
 SMALL = {"vllm": {"skip_mm_profiling": True}, "sglang": {}}
 CASES = [("vllm", "qwen2_5_vl"), ("sglang", "qwen2_5_vl"), ("vllm", "qwen3_vl"), ("sglang", "qwen3_vl")]
 
 
+def resizing(architecture):
+    """To between 4 and 8 tokens, which the model's own settings do not."""
+    return {"size": {"shortest_edge": 16 * PATCHES[architecture] ** 2, "longest_edge": 32 * PATCHES[architecture] ** 2}}
+
+
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
-def served(request, tiny):
+def served(request, tiny, tmp_path_factory):
     engine, architecture = request.param
-    oracle = VisionOracle(tiny(architecture), **SHRINKING)
-    with started(rollout_of(engine, options=OPTIONS[engine] | SMALL[engine]), oracle.ours, synced=True) as driver:
+    oracle = VisionOracle(tiny(architecture, patch=PATCHES[architecture]), **resizing(architecture))
+    rollout = rollout_of(engine, options=OPTIONS[engine] | SMALL[engine])
+    with started(rollout, oracle.ours, synced=True, folder=tmp_path_factory.mktemp(engine)) as driver:
         driver.wait(driver.rollout.update_weights([oracle.weights()], 0))
         yield driver, oracle
 
 
 def test_logprobs_are_those_of_transformers_with_the_runs_processor_settings(served):
     driver, oracle = served
-    prompts = oracle.prompts(video=False)
-    assert prompts[0].media[0].patches < 24 * 32 // 16
-    requests = requests_of(prompts, 3)
+    requests = requests_of(oracle.prompts(video=False), 3)
     assert oracle.gaps(requests, driver.generate(requests)).max() < 1e-3
 
 
 def test_update_of_the_encoder_alone_drops_its_features(served, tiny):
     driver, oracle = served
-    other = VisionOracle(oracle.ours.settings.path, **SHRINKING)
-    other.model.model.visual = VisionOracle(tiny(oracle.model.config.model_type, 1)).model.model.visual
+    architecture = oracle.model.config.model_type
+    other = VisionOracle(oracle.ours.settings.path, **resizing(architecture))
+    other.model.model.visual = VisionOracle(tiny(architecture, seed=1, patch=PATCHES[architecture])).model.model.visual
     for version, each in enumerate([oracle, other, oracle]):
         driver.wait(driver.rollout.update_weights([each.weights()], version))
         requests = requests_of([each.prompt([picture(0), "Which?"])], 3, 1)
@@ -66,6 +73,16 @@ def test_sampled_tokens_are_kept_and_an_image_token_ends_the_episode(served):
 
 def test_other_tokens_than_ours_are_an_error(served):
     driver, oracle = served
-    unshrunk = VisionOracle(oracle.ours.settings.path).prompt([picture(0), "Which?"])
+    unresized = VisionOracle(oracle.ours.settings.path).prompt([picture(0), "Which?"])
     with pytest.raises(RunError, match="other tokens"):
-        driver.generate(requests_of([unshrunk], 1, 1))
+        driver.generate(requests_of([unresized], 1, 1))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_run_with_adapters(engine, tiny, tmp_path):
+    rows = [{"question": "<image>Which?", "images": [picture(seed, 56, 84)], "answer": "a"} for seed in range(3)]
+    model = {"model.path": str(tiny(patch=14)), "model.lora_rank": 8, "optim.lr": 1e-2, "data.train_files": rows}
+    server = settings_of(engine) | {"rollout.options": OPTIONS[engine] | SMALL[engine], "rollout.max_new_tokens": 3}
+    metrics = rlcore.run("grpo", tiny_run(tmp_path) | model | server).metrics
+    assert metrics[0]["grad_norm"] > 0
+    assert max(line["logprob_gap/mean"] for line in metrics) < 1e-3

@@ -30,6 +30,7 @@ def features_of(request: Request, vision: Vision, dtype: torch.dtype) -> dict[st
 
 
 def _field(name: str, values: torch.Tensor, dtype: torch.dtype) -> dict[str, Any]:
+    field: tuple[str, dict[str, Any]]
     if name.startswith("pixel_values"):
         values, field = values.to(dtype), ("flat", {"slices": [[0, len(values), None]]})
     else:

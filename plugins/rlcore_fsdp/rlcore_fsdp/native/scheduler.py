@@ -156,10 +156,11 @@ class Scheduler:
                 self.cache.extend(span, len(parts[-1]))
                 blocks.append(Block(before, [span], len(parts[-1])))
                 room -= len(parts[-1])
-            row, media = np.concatenate(parts).astype(np.int64), None
-            if features is not None:
-                row, media = row[:, 0].copy(), MediaInputs.of(row[:, 1:], features)
-            self.prefill(to_device(row, self.transformer.device), blocks, media)
+            row, device = np.concatenate(parts).astype(np.int64), self.transformer.device
+            if features is None:
+                self.prefill(to_device(row, device), blocks)
+            else:
+                self.prefill(to_device(row[:, 0].copy(), device), blocks, MediaInputs.of(row[:, 1:], features))
 
     def _launch(self) -> tuple[dict[Sequence, int], Flight | None]:
         rows: list[Sequence] = []
