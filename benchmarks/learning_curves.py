@@ -10,11 +10,12 @@ import sys
 from pathlib import Path
 
 import yaml
+from curve import chart
 
 import rlcore
 from rlcore.recipes import shipped_recipes
 
-COLOURS = {"ppo": "#0072b2", "dapo": "#d55e00", "gspo": "#009e73"}
+RECIPES = ("ppo", "dapo", "gspo")
 STEPS = 24
 
 
@@ -29,34 +30,8 @@ def accuracies(recipe: str, folder: Path) -> dict[int, float]:
     return {line["step"]: line["val/reward/exact/mean"] for line in lines if "val/count" in line}
 
 
-def chart(curves: dict[str, dict[int, float]]) -> str:
-    def point(step: float, accuracy: float) -> tuple[int, int]:
-        return round(50 + 440 * step / STEPS), round(230 - 200 * accuracy)
-
-    def text(x: int, y: int, words: object, style: str = 'text-anchor="middle"') -> str:
-        return f'<text x="{x}" y="{y}" {style}>{words}</text>'
-
-    parts = [
-        '<rect width="520" height="275" fill="white"/>',
-        text(270, 16, "Validation accuracy"),
-        text(270, 266, "step"),
-    ]
-    for accuracy in (0, 0.25, 0.5, 0.75, 1):
-        x, y = point(0, accuracy)
-        parts += [f'<path d="M{x} {y}h440" stroke="#ddd"/>', text(x - 22, y + 4, f"{accuracy:.0%}")]
-    parts += [text(point(step, 0)[0], 248, step) for step in range(0, STEPS + 1, 4)]
-    for index, (recipe, curve) in enumerate(curves.items()):
-        points = " ".join("{},{}".format(*point(*each)) for each in curve.items())
-        parts.append(f'<polyline points="{points}" fill="none" stroke="{COLOURS[recipe]}" stroke-width="2"/>')
-        parts.append(text(450, 194 + 15 * index, recipe, f'fill="{COLOURS[recipe]}"'))
-    opening = (
-        '<svg xmlns="http://www.w3.org/2000/svg" width="520" height="275" font-family="sans-serif" font-size="12">'
-    )
-    return "\n".join([opening, *parts, "</svg>\n"])
-
-
 if __name__ == "__main__":
     runs, picture = map(Path, sys.argv[1:])
-    curves = {recipe: accuracies(recipe, runs / recipe) for recipe in COLOURS}
+    curves = {recipe: accuracies(recipe, runs / recipe) for recipe in RECIPES}
     print(curves)
     picture.write_text(chart(curves))

@@ -57,21 +57,25 @@ class Agents:
 
     def _meaning(self, name: str, found: str) -> str | None:
         own = self._config.names["agent"]
-        if name not in self.by_name and supports(self.by_name[None], "framing"):
+        is_known = supports(self.by_name[None], "framing") or name.removesuffix("_agent") in self._config.data.agents
+        if name not in self.by_name and is_known:
             name = name.removesuffix("_agent")  # as in verl's data
         if name in self.by_name:
             return name
         if name in (own, f"{own}_agent"):
             return None
-        if name in self._installed:
+        try:
+            if name not in self._installed:
+                raise UsageError(f"It names no agent. {suggest(name, {*self._installed, *self._config.data.agents})}")
             self._add(name, build_component("agent", name, {}, f"data.agents.{name}"))
             return name
-        if self._config.data.agents:
-            known = {*self._installed, *self._config.data.agents}
-            raise UsageError(f"{found}, which is neither installed nor in data.agents. {suggest(name, known)}")
-        if len(self._meanings) < 3:
-            log.warning("%s, which names no agent, so agent=%s runs. See data.agents and data.agent_key.", found, own)
-        return None
+        except UsageError as error:
+            if self._config.data.agents:
+                raise UsageError(f"{found}. {error}") from None
+            self.by_name.pop(name, None)
+            if len(self._meanings) < 3:  # the column may mean something else
+                log.warning("%s. %s So agent=%s runs: see data.agents and data.agent_key.", found, error, own)
+            return None
 
     def _add(self, name: str | None, agent: Any) -> None:
         self.by_name[name] = agent

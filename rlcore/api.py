@@ -25,7 +25,7 @@ from rlcore.roles import EngineRole, start_workers
 from rlcore.roles.cast import Cast
 from rlcore.run_folder import RunFolder
 from rlcore.signals import StopRequest
-from rlcore.sources.scoring import RewardsFailed
+from rlcore.sources.scoring import AgentFailed, RewardsFailed
 from rlcore.stalls import Watchdog
 from rlcore.storage import Folder
 from rlcore.timeline import Timeline
@@ -94,7 +94,10 @@ def _execute(recipe: str | Path, overrides: Overrides, restart: _Restart | None)
         log.info("Writing to %s", folder.path)
         recorder = stack.enter_context(Recorder(config, run.registry, folder.path, model, extent.steps))
         started = _started(run.cast, recorder, stack.enter_context(Watchdog(config.trainer.stall_timeout_s)), training)
-        finished = block_on(_train(started, extent, folder, resumption) if training else _evaluate(started))
+        try:
+            finished = block_on(_train(started, extent, folder, resumption) if training else _evaluate(started))
+        except AgentFailed as failure:
+            raise (error := failure.__cause__ or failure) from error.__cause__
     return Result(recorder.history, folder.path, folder.model if finished else None)
 
 

@@ -298,8 +298,8 @@ class RolloutSetup:
 class Rollout(Protocol):
     """Tokens in, tokens out. Supports "kept_ids" and "experts" if it can return them, and "lora" if it takes adapters.
 
-    With "media", it takes requests with images and videos. With "top_p_of_all", its top-p is a share of all
-    probability, and not of what top-k has left.
+    With "media", it takes requests with images, and with "video" also those. With "top_p_of_all", its top-p is a share
+    of all probability, and not of what top-k has left.
 
     One that is "embedded" samples in the worker's process, on an unsharded engine's own weights where it can.
 

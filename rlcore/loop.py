@@ -53,6 +53,8 @@ class Loop:
                 await checkpoints.tend(save=extent.is_due(step, trainer.save_freq))
                 if step == trainer.stop_after_step:
                     break
+            if self._validating:  # after a request to stop
+                await self._validating
         finally:
             if self._validating:
                 self._validating.cancel()

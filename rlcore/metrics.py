@@ -25,7 +25,8 @@ def episode_metrics(groups: Sequence[Group]) -> Metrics:
     """Dropped groups count too, or else the mean reward would stay near the middle however well the model learns."""
     episodes = [episode for group in groups for episode in group.episodes]
     rewards = [episode.score.reward for episode in episodes if episode.score.reward is not None]
-    lengths = [sum(len(t.logprobs) for t in episode.trajectories) for episode in episodes]
+    played = [episode for episode in episodes if episode.trajectories] or episodes
+    lengths = [sum(len(t.logprobs) for t in episode.trajectories) for episode in played]
     parts = defaultdict(list)
     for episode in episodes:
         for name, value in episode.score.parts.items():
@@ -44,7 +45,7 @@ def episode_metrics(groups: Sequence[Group]) -> Metrics:
         "reward/failed": len(episodes) - len(rewards),
         "tokens/generated": sum(lengths),
         "response/length": float(np.mean(lengths)),
-        "response/truncated": float(np.mean([episode.finish_reason == "length" for episode in episodes])),
+        "response/truncated": float(np.mean([episode.finish_reason == "length" for episode in played])),
     }
 
 

@@ -29,7 +29,7 @@ class Drawing:
     def draw(self, size: int | None = None) -> dict[int, int]:
         """A batch's rows, or `size` of them, keyed by their occurrence in the run."""
         count = size or min(self._size, self._limit - self._drawn)
-        rows = dict(enumerate(self._sampler.draw(int(count) if count > 0 else self._size), self._drawn))
+        rows = dict(enumerate(map(int, self._sampler.draw(int(count) if count > 0 else self._size)), self._drawn))
         self._drawn += len(rows)
         return rows
 

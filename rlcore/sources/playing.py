@@ -1,9 +1,10 @@
 """Runs agents on prompts, and scores their episodes."""
 
+import asyncio
 import functools
 import logging
 import traceback
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, replace
 
 from rlcore.agents import Agents
@@ -17,7 +18,7 @@ from rlcore.model import Model
 from rlcore.policy import Policy
 from rlcore.roles import RolloutRole
 from rlcore.seeds import derive_seed
-from rlcore.sources.scoring import scored
+from rlcore.sources.scoring import AgentFailed, scored
 
 log = logging.getLogger("rlcore")
 
@@ -32,19 +33,21 @@ class Player:
 
     def __post_init__(self) -> None:
         self._chat = Chat(self.model.tokenizer, self.config.data, self.model.vision)
+        self._has_worked = False
 
     async def play(
-        self, split: str, step: int, prompts: Mapping[int, Prompt], finished: dict[int, Group] | None = None
+        self, split: str, step: int, prompts: Mapping[int, Prompt], finished: dict[int, Group], is_batch: bool
     ) -> list[Group]:
         """In the order of `prompts`, and as yet without what only a whole batch can be scored by.
 
         Both mappings are by occurrence. Groups in `finished` are not played again, and new ones are added to it.
+        A few prompts may all fail by chance. They end the run only if they are a batch, or none has ever worked.
         """
         sampling, size = sampling_of(self.config, self.model, split)
-        known, errors = {} if finished is None else finished, list[tuple[str, Exception]]()
+        errors = list[tuple[str, Exception]]()
 
         async def group(occurrence: int, prompt: Prompt) -> Group:
-            if occurrence not in known:
+            if occurrence not in finished:
                 request = functools.partial(self.rollout.generate, (split, occurrence), due=step)
                 seeds = [derive_seed(self.config.trainer.seed, split, occurrence, index) for index in range(size)]
                 common = (request, self.model.tokenizer, sampling, self.model.context_length)
@@ -53,16 +56,16 @@ class Player:
                 episodes = await gather(self._episode(prompt, policy, errors) for policy in policies)
                 self.rollout.release((split, occurrence))
                 played = Group(prompt, episodes, step, sampling.temperature, occurrence=occurrence)
-                known[occurrence] = await scored(played, self.reward)
+                finished[occurrence] = await scored(played, self.reward)
             # Copies, since later scoring must not reach what a checkpoint stores.
-            return replace(known[occurrence], episodes=list(map(replace, known[occurrence].episodes)))
+            return replace(finished[occurrence], episodes=list(map(replace, finished[occurrence].episodes)))
 
         groups = await gather(group(*item) for item in prompts.items())
         if errors:
             (origin, error), total = errors[0], len(groups) * size
-            if len(errors) == total and split != "greedy":
+            if len(errors) == total and (is_batch or not self._has_worked):
                 error.add_note(f"The agent raised in all {total} episodes of a batch. This is from {origin}.")
-                raise error
+                raise AgentFailed from error
             first = f"{origin}:\n{''.join(traceback.format_exception(error))}"
             log.warning(
                 "The agent raised in %d of %d episodes, which are left out. First on %s", len(errors), total, first
@@ -72,7 +75,8 @@ class Player:
     async def _episode(self, prompt: Prompt, policy: Policy, errors: list[tuple[str, Exception]]) -> Episode:
         agent = self.agents.of(prompt)
         try:
-            episode = await agent(prompt, policy)
+            episode = await _uncancelled(agent(prompt, policy))
+            self._has_worked = True
         except (RunError, UsageError):
             raise
         except Exception as error:
@@ -83,6 +87,15 @@ class Player:
         if not isinstance(episode, Episode):
             raise RunError(f"{type(agent).__name__} must return an rlcore.Episode, not {episode!r:.80}.")
         return episode
+
+
+async def _uncancelled(playing: Awaitable[Episode]) -> Episode:
+    try:
+        return await playing
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("The agent awaited something that was cancelled.") from error
 
 
 def sampling_of(config: Config, model: Model, split: str) -> tuple[Sampling, int]:

@@ -1,7 +1,7 @@
 """The source that makes its groups by running agents against the rollout.
 
 Under algorithm.max_staleness=k, the batches of the next k steps are under way too. Each prompt so has the longest time
-that the bound allows, and a batch holds the same prompts as in a synchronous run, however long their episodes are.
+that the bound allows, and which batch it is in does not depend on how long its episodes are.
 """
 
 import asyncio
@@ -14,10 +14,11 @@ from typing import Any
 from rlcore.agents import Agents
 from rlcore.concurrency import gather
 from rlcore.config import Config
+from rlcore.config.recipe import flat_settings
 from rlcore.contracts import Extent, Metrics, Workers, needs, supports
 from rlcore.data.prompts import Kept, load_prompts
 from rlcore.episodes import Group, Prompt, oldest_version
-from rlcore.errors import RunError
+from rlcore.errors import RunError, UsageError
 from rlcore.model import Model
 from rlcore.rewards.manager import FunctionRewards
 from rlcore.roles import EngineRole, RolloutRole
@@ -26,7 +27,7 @@ from rlcore.sources.backlog import Backlog, Draw
 from rlcore.sources.drawing import Drawing, require_files
 from rlcore.sources.playing import Player, sampling_of
 from rlcore.sources.refilling import refilled
-from rlcore.sources.scoring import TurnRewardsAlone, finish_scoring, report_failures
+from rlcore.sources.scoring import TurnRewardsAlone, finish_scoring, report_failures, scored
 
 
 @dataclass
@@ -39,7 +40,10 @@ class RolloutSource:
         self._agents, self._reward = Agents(config, model), config.components.reward
         self._batches: dict[int, asyncio.Task[list[Group]]] = {}  # by step
         self._validation: asyncio.Future[list[Group]] | None = None
-        self._backlog = Backlog(repr(sampling_of(config, model, "train")))
+        agents = {
+            key: value for key, value in flat_settings(config).items() if key.startswith(("agent.", "data.agent"))
+        }
+        self._backlog = Backlog(repr([sampling_of(config, model, "train"), agents]))
         require_files(config, training)
         if isinstance(self._parts.rollout, ServerRollout):
             self._parts.rollout.prepare(config, model, training)
@@ -49,6 +53,11 @@ class RolloutSource:
             load_prompts("val", config.data, model, self._agents) if config.data.val_files is not None else Kept()
         )
         self._drawing, everything = Drawing(config, self._train), self._train + self._val
+        if not supports(self._parts.rollout, "video"):
+            for prompt in (each for each in everything if any(media.kind == "video" for media in each.media)):
+                raise UsageError(
+                    f"{prompt.origin} has a video, and rollout={config.names['rollout']} takes none. Change one."
+                )
         has_no_function = type(self._reward) is FunctionRewards and self._reward.function is None
         if has_no_function and all(supports(self._agents.of(prompt), "turn_rewards") for prompt in everything):
             self._reward = TurnRewardsAlone()
@@ -74,6 +83,8 @@ class RolloutSource:
             if ahead not in self._batches:
                 self._batches[ahead] = asyncio.create_task(self._batch(ahead))
         groups = await self._batches[step]
+        if step == 1 and isinstance(self._reward, TurnRewardsAlone):
+            self._reward.check(groups)
         del self._batches[step], self._backlog.draws[step]
         if not staleness:
             await self._rollout.sleep()
@@ -93,7 +104,7 @@ class RolloutSource:
         await self._rollout.wake_with(version)
 
     async def validate(self, step: int) -> list[Group]:
-        self._validation = asyncio.ensure_future(self._player.play("val", step, dict(enumerate(self._val))))
+        self._validation = asyncio.ensure_future(self._player.play("val", step, dict(enumerate(self._val)), {}, True))
         report_failures(groups := await self._finished(await self._validation))
         if not self._rollout.runs_ahead:
             await self._rollout.settle()
@@ -131,7 +142,7 @@ class RolloutSource:
         async def draw(size: int | None) -> list[Group]:
             if (turn := next(turns)) == len(draws):  # or else a checkpoint has it
                 draws.append(Draw(self._drawing.draw(size)))
-            return await self._play(step, draws[turn])
+            return await self._play(step, draws[turn], is_refill=turn > 0)
 
         # Refills would move the last, short batch into the run.
         groups = await draw(self._config.data.train_batch_size if algorithm.filter_groups else None)
@@ -143,11 +154,13 @@ class RolloutSource:
             groups += [Group(self._train[row], [], step, dropped=True, occurrence=o) for o, row in spare.rows.items()]
         return groups
 
-    async def _play(self, step: int, draw: Draw) -> list[Group]:
+    async def _play(self, step: int, draw: Draw, is_refill: bool) -> list[Group]:
         prompts = {occurrence: self._train[row] for occurrence, row in draw.rows.items()}
 
         async def play(split: str) -> list[Group]:
-            return await self._finished(await self._player.play(split, step, prompts, draw.finished[split]))
+            await gather(scored(group, self._reward) for group in draw.finished[split].values())  # it may have changed
+            is_batch = split == "train" and not is_refill and len(prompts) >= self._config.data.train_batch_size
+            return await self._finished(await self._player.play(split, step, prompts, draw.finished[split], is_batch))
 
         splits = ["train", "greedy"] if "greedy" in needs(self._parts.advantage) else ["train"]
         groups, *baselines = await gather(map(play, splits))

@@ -19,6 +19,10 @@ class RewardsFailed(RunError):
     """The weights are sound, so the run can save them before it stops."""
 
 
+class AgentFailed(RewardsFailed):
+    """Likewise. It stands for its cause, which the run then raises."""
+
+
 class TurnRewardsAlone:
     """The reward manager of a run whose agents give all the reward."""
 
@@ -30,6 +34,10 @@ class TurnRewardsAlone:
 
     async def close(self) -> None:
         pass
+
+    def check(self, groups: list[Group]) -> None:
+        if not any(t.turn_rewards for group in groups for episode in group.episodes for t in episode.trajectories):
+            log.warning("No reward.function is set, and no turn of this batch got a reward. Did you forget that key?")
 
 
 async def scored(group: Group, manager: RewardManager) -> Group:
@@ -46,7 +54,8 @@ async def finish_scoring(groups: list[Group], manager: Any) -> None:
         for group, scores in zip(groups, await manager.score_batch(groups), strict=True):
             _assign(group, scores)
     for episode in (episode for group in groups for episode in group.episodes):
-        if rewards := [reward for t in episode.trajectories for _, reward in t.turn_rewards]:
+        rewards = [reward for t in episode.trajectories for _, reward in t.turn_rewards]
+        if rewards and episode.score.reward is not None:  # or else an unjudged episode would pass for a wrong one
             error = None if math.isfinite(sum(rewards)) else "A turn's reward is not finite."
             episode.score = with_part(episode.score, "turns", 1, Score(sum(rewards), error=error))
 

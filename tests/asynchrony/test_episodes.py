@@ -119,3 +119,22 @@ def test_group_seed_is_shared_by_a_group_and_new_for_each_draw(settings):
     seeds = []
     rlcore.run("grpo", settings | {"agent": Seeded, "data.train_files": [{"question": "The only row?"}]})
     assert list(Counter(seeds).values()) == [4] * 6
+
+
+def test_turn_rewards_do_not_stand_in_for_a_reward_that_is_missing(settings):
+    half = {"agent": Rewarding, "reward.function": lambda completions: [1, None, 0, float("nan")]}
+    line = rlcore.run("grpo", settings | half).metrics[0]
+    assert (line["reward/failed"], line["reward/mean"]) == (6, 1)
+
+
+def test_column_that_names_an_agent_by_chance_leaves_the_runs_own(settings, caplog):
+    rows = [{"question": "Well?", "agent_name": name} for name in ("openai", "tool", "tool_agent")]
+    assert rlcore.run("grpo", settings | {"data.train_files": rows}).metrics[0]["grad_norm"] > 0
+    assert caplog.text.count("So agent=single_turn runs") == 3
+
+
+def test_verls_name_means_the_configured_agent(settings):
+    settings |= {"data.train_files": [{"question": "Well?", "agent_name": "tool_agent"}]}
+    assert (
+        rlcore.run("grpo", settings | {"data.agents": {"tool": f"{__file__}:Rewarding"}}).metrics[0]["agent/turns"] == 2
+    )

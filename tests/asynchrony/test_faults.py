@@ -2,7 +2,9 @@
 
 import asyncio
 import multiprocessing
+import os
 import random
+import signal
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -157,3 +159,47 @@ def test_run_whose_event_loop_is_blocked_ends_too(tmp_path):
     assert status == 1
     assert "in waits_for_a_tool" in output
     assert "error: Nothing has progressed" in output
+
+
+def test_groups_from_a_checkpoint_get_the_reward_of_the_resumed_run(settings):
+    settings |= {"algorithm.max_staleness": 2, "trainer.total_steps": 4}
+    rlcore.run("grpo", settings | {"reward.function": lambda solution_str: 1, "trainer.stop_after_step": 1})
+    result = rlcore.run("grpo", settings | {"reward.function": lambda solution_str: 7})
+    assert [line["reward/mean"] for line in result.metrics] == [1, 7, 7, 7]
+
+
+def test_bad_row_alone_in_a_short_batch_does_not_end_the_run(settings):
+    settings |= {"agent": Waits(0, raises_on="row 10"), "sampler": "sequential", "trainer.total_steps": None}
+    assert [line["outcome"] for line in outcomes(rlcore.run("grpo", settings).output_dir)][-2:] == ["trained", "failed"]
+
+
+def test_run_is_saved_before_a_batch_of_agents_errors_ends_it(settings, tmp_path):
+    @dataclass
+    class Outage(SingleTurn):
+        async def __call__(self, prompt, policy):
+            if prompt.answer > 3:
+                raise asyncio.CancelledError if prompt.answer == 6 else ConnectionError("the tool's server is down")
+            return await super().__call__(prompt, policy)
+
+    with pytest.raises(ConnectionError):
+        rlcore.run("grpo", settings | {"agent": Outage, "sampler": "sequential"})
+    assert (tmp_path / "run/checkpoints/step_1/manifest.json").exists()
+
+
+def test_stop_by_a_signal_keeps_the_validation_that_was_under_way(settings, tmp_path):
+    @dataclass
+    class Signals(SingleTurn):
+        async def __call__(self, prompt, policy):
+            if prompt.answer == "val":
+                os.kill(os.getpid(), signal.SIGTERM)
+                await asyncio.sleep(1)
+            return await super().__call__(prompt, policy)
+
+    settings |= {"agent": Signals, "data.val_files": [{"question": "?", "answer": "val"}], "trainer.test_freq": 1}
+    with pytest.raises(rlcore.RunError, match="SIGTERM stopped the run"):
+        rlcore.run(
+            "grpo",
+            settings | {"algorithm.max_staleness": 1, "trainer.val_before_train": False, "trainer.total_steps": 9},
+        )
+    (checkpoint,) = tmp_path.glob("run/checkpoints/step_*")
+    assert all(line["val/count"] == 1 for line in lines(checkpoint / "metrics.jsonl"))

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from engines import ENGINES, OPTIONS, python_of, settings_of
 from runs import lines, run_all, weights
-from slow_agents import Waits
+from slow_agents import Outlasts
 from versions import assert_sampled_by_their_versions
 
 import rlcore
@@ -213,9 +213,9 @@ def test_data_parallel_replica_takes_each_ranks_weights_from_the_worker_on_its_d
 
 
 def test_asynchronous_run_pauses_the_server_and_its_episodes_go_on(engine, three_steps, tmp_path):
-    settings = three_steps(tmp_path) | settings_of(engine) | {"algorithm.max_staleness": 2, "trainer.total_steps": 4}
-    settings |= {"agent": Waits(0.5), "rollout.n": 2, "rollout.stop_token_ids": [], "data.train_batch_size": 2}
+    settings = three_steps(tmp_path) | settings_of(engine) | {"algorithm.max_staleness": 2, "trainer.total_steps": 3}
+    settings |= {"agent": Outlasts(quick=4), "rollout.n": 2, "rollout.stop_token_ids": [], "data.train_batch_size": 2}
     settings |= {"trainer.save_episodes": True, "trainer.save_freq": 1, "checkpoint.save_contents": ["hf_model"]}
-    result = rlcore.run("grpo", settings | {"rollout.max_new_tokens": 18, "algorithm.max_logprob_gap": 1e-3})
+    result = rlcore.run("grpo", settings | {"rollout.max_new_tokens": 400, "algorithm.max_logprob_gap": 1e-3})
     assert sum(line["episodes/partial"] for line in result.metrics) > 0
     assert_sampled_by_their_versions(result.output_dir, settings["model.path"], staleness=2, tolerance=1e-3)

@@ -35,6 +35,21 @@ class Waits:
 
 
 @dataclass
+class Outlasts:
+    """After the first `quick` episodes, each samples without a break until the weights have changed."""
+
+    quick: int
+
+    async def __call__(self, prompt, policy):
+        self.quick, trajectory, is_quick = self.quick - 1, rlcore.Trajectory(prompt.token_ids), self.quick > 0
+        while True:
+            response, reason = await policy.generate(trajectory, 3 if is_quick else 8)
+            if is_quick or len(set(trajectory.versions)) > 1 or policy.spent == policy.sampling.max_new_tokens:
+                return rlcore.Episode([trajectory], response, reason)
+            trajectory.add_tokens([40])
+
+
+@dataclass
 class Hangs:
     blocks: bool = False
 

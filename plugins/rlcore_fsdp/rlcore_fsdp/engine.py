@@ -12,13 +12,13 @@ from torch import Tensor
 
 from rlcore import UsageError
 from rlcore.collectives import collectives_on_loopback
+from rlcore.compiling import may_compile
 from rlcore.config import Count
 from rlcore.contracts import Bucket, EngineLayout, EngineSetup, EngineState, Metrics
 from rlcore.objective import Objective
 from rlcore.weights import in_buckets
-from rlcore_fsdp import lora
+from rlcore_fsdp import estimating, lora
 from rlcore_fsdp.budget import token_budget
-from rlcore_fsdp.layers import may_compile
 from rlcore_fsdp.loading import Loader
 from rlcore_fsdp.local_weights import LocalWeights
 from rlcore_fsdp.optimizer import Optimizer
@@ -40,14 +40,13 @@ class FsdpEngine:
     param_offload: bool = False  # keeps weights, gradients and the optimiser on the host
     optimizer_offload: bool = False  # keeps the optimiser's moments on the host between steps
 
-    supports = frozenset({"kept_ids", "entropy", "lora", "values", "routing_replay", "media"})
+    supports = frozenset({"kept_ids", "entropy", "lora", "values", "routing_replay", "media", "estimates"})
+    estimate, layouts = estimating.estimate, staticmethod(estimating.layouts)
 
     def start(self, setup: EngineSetup) -> EngineLayout:
         device, split, self._on_close = setup.device, self.ulysses_sequence_parallel_size, ExitStack()
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        for key, size in (("fsdp_size", self.fsdp_size or 1), ("ulysses_sequence_parallel_size", split)):
-            if world % size:
-                raise UsageError(f"engine.{key}={size} must divide the number of workers, which is {world}.")
+        estimating.check_sizes(self, world)
         loader = Loader(setup.model, device.activate(), setup.dtype, setup.seed, setup.value_head)
         if not setup.optim:
             loader.model.requires_grad_(False)

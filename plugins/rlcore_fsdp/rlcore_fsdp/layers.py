@@ -10,12 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlcore.compiling import many_variants
-from rlcore.contracts import Device, supports
-
-
-def may_compile(device: Device) -> bool:
-    """Not in a deterministic run: the compiler picks kernels by the first length it sees, which a resume changes."""
-    return supports(device, "compile") and not torch.are_deterministic_algorithms_enabled()
 
 
 class Layers:

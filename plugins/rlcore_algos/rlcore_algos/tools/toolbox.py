@@ -31,7 +31,10 @@ def build_tool(entry: Any, section: str) -> Any:
     if isinstance(name, str) and isinstance(tool, str | type):
         tool = build_component("tool", name, options, section)
     elif isinstance(tool, type):
-        tool = tool(**options)
+        try:
+            tool = tool(**options)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{section}: {error}. Correct its options.") from error
     elif options:
         raise UsageError(f"{section}: only a class takes options. A function gets a row's tools_kwargs.")
     elif callable(tool) and not hasattr(tool, "execute"):

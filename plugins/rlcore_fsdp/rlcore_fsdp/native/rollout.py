@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from rlcore import Generation, Request, RunError
+from rlcore.compiling import may_compile
 from rlcore.config import Count, Fraction
 from rlcore.contracts import Bucket, RolloutSetup, supports
 from rlcore_fsdp.engine import FsdpEngine
-from rlcore_fsdp.layers import may_compile
 from rlcore_fsdp.loading import Loader
 from rlcore_fsdp.native.cache import Cache, pages_for
 from rlcore_fsdp.native.runner import Decoder, TorchRunner
@@ -33,7 +33,7 @@ class NativeRollout:
     compile: bool = True  # where the device can
     cuda_graphs: bool = True  # likewise
 
-    supports = frozenset({"kept_ids", "lora", "media", "video"})
+    supports = frozenset({"embedded", "kept_ids", "lora", "media", "video"})
 
     async def start(self, setup: RolloutSetup) -> None:
         self._setup, self._version, self._loop = setup, 0, asyncio.get_running_loop()

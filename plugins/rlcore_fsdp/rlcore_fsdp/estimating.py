@@ -1,0 +1,67 @@
+"""What the engine will hold on a device, and the options that make it hold less."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from rlcore import UsageError
+from rlcore.logprobs import chunk_size
+from rlcore.memory import Estimate, Job, Widths, token_budget
+
+if TYPE_CHECKING:
+    from rlcore_fsdp.engine import FsdpEngine
+
+
+def values_a_token(widths: Widths, recomputed: bool, compiled: bool = False) -> int:
+    """Those that are kept for the backward pass."""
+    w = widths
+    if compiled:
+        layer = 4 * w.hidden + 2 * (w.queries + w.keys) + w.values + w.outputs + 3 * w.inner
+    else:
+        layer = 8 * w.hidden + 3 * (w.queries + w.outputs) + 4 * w.inner
+    return w.layers * w.hidden + 2 * layer if recomputed else (w.layers + 1) * layer
+
+
+def check_sizes(engine: "FsdpEngine", workers: int) -> None:
+    for key in ("fsdp_size", "ulysses_sequence_parallel_size"):
+        if workers % (size := getattr(engine, key) or 1):
+            raise UsageError(f"engine.{key}={size} must divide the number of workers, which is {workers}.")
+
+
+def estimate(engine: "FsdpEngine", job: Job) -> Estimate:
+    check_sizes(engine, job.workers)
+    split, widths, size = engine.ulysses_sequence_parallel_size, Widths.of(job.model.config), job.dtype.itemsize
+    if (heads := getattr(job.model.config.get_text_config(), "num_attention_heads", split)) % split:
+        raise UsageError(
+            f"engine.ulysses_sequence_parallel_size={split} must divide the model's {heads} attention heads."
+        )
+    total, trained = job.model.parameters[0], job.model.parameters[1] * job.trains
+    shards, is_sharded = engine.fsdp_size or job.workers, job.workers > 1 or engine.param_offload
+    stays = (job.is_cpu or not engine.param_offload) / shards  # the share of a tensor that is on this device
+    copied = size != 4 and not is_sharded  # a sharded master is rounded as it is gathered
+    resident = {"weights": ((total - trained) * size + trained * (4 + size * copied)) * stays}
+    moments = {"optimiser": 8 * trained * stays}
+    resident |= {} if engine.optimizer_offload and not job.is_cpu else moments
+
+    gradients, head = 4 * trained * stays, widths.vocabulary * widths.hidden
+    recomputed, free = engine.activation_checkpointing or not job.trains, job.free - sum(resident.values()) - gradients
+    budget = job.budget or split * token_budget(free, size * values_a_token(widths, recomputed), job.is_cpu)
+    share = job.tokens * split / job.workers
+    tokens = max(share / -(-share // budget), job.longest) / split
+    working = {
+        "gradients": gradients,
+        "activations": tokens * size * values_a_token(widths, recomputed, engine.compile and not job.is_cpu),
+        "logits": min(tokens * widths.vocabulary, chunk_size(job.is_cpu)) * (4 * size if job.is_cpu else 2 * size),
+        "output layer's gradient": head * (4 + size) * (trained > head),
+        "gathered layers": is_sharded * (2 * head + 2 * total / widths.layers) * size,
+    }
+    if engine.optimizer_offload and not job.is_cpu and sum(working.values()) < gradients + moments["optimiser"]:
+        working = {"gradients": gradients} | moments  # which come back for a step
+    return Estimate(resident, working)
+
+
+def layouts(workers: int) -> Iterator[dict[str, Any]]:
+    for offload in ({}, {"param_offload": True}):
+        for split in (size for size in (1, 2, 4, 8) if workers % size == 0):
+            for recomputed in (False, True):
+                sizes = {"fsdp_size": None, "ulysses_sequence_parallel_size": split}
+                yield sizes | {"activation_checkpointing": recomputed} | offload
