@@ -1,12 +1,28 @@
 """torch.compile for functions whose inputs differ only in their number of tokens."""
 
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from rlcore.contracts import Device, supports
+
+
+_turn, _next_turn = threading.Lock(), threading.Lock()
+
+
+@contextmanager
+def taking_turns() -> Iterator[None]:
+    """Around work that may compile, beside which no other thread may run a model: tracing patches all of torch."""
+    with _next_turn:  # so that a thread that has just had its turn cannot pass one that waits
+        _turn.acquire()
+    try:
+        yield
+    finally:
+        _turn.release()
 
 
 def may_compile(device: Device) -> bool:

@@ -12,6 +12,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlcore.batches import Row, collate, set_experts
+from rlcore.compiling import taking_turns
 from rlcore.concurrency import gather
 from rlcore.config import Config, OptimConfig
 from rlcore.contracts import Device, Engine, EngineLayout, EngineSetup, Metrics, Namespace, Workers, supports
@@ -156,7 +157,7 @@ def _start(namespace: Namespace, name: str, configured: Engine, setup: EngineSet
 def _with_engine(namespace: Namespace, name: str, function: Callable[..., Any], *args: Any) -> Any:
     key = "engine" if name == "policy" else f"{name}.engine"
     in_passes = f"Lower {key}.max_tokens_per_micro_batch, or set {key}.activation_checkpointing=true."
-    with explaining(f"in the {name}", in_passes if function in _PASSES else _LESS_RESIDENT):
+    with taking_turns(), explaining(f"in the {name}", in_passes if function in _PASSES else _LESS_RESIDENT):
         return function(namespace[name], *args)
 
 

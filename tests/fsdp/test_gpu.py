@@ -4,6 +4,7 @@ import pytest
 import scenarios
 import torch
 from runs import outcome, run_all
+from slow_agents import Waits
 
 import rlcore
 from rlcore import testing
@@ -88,3 +89,14 @@ def test_compiled_lora_run_with_a_trace(tmp_path):
     assert all(line["logprob_gap/mean"] < 0.02 and line["perf/mfu"] > 0 for line in result.metrics)
     assert result.metrics[0]["kl"] < 1e-4 < 1e-3 < result.metrics[2]["kl"]
     assert "attend_to_own" in (result.output_dir / "traces/step_3_policy_0.json").read_text()
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe"])
+def test_rollout_compiles_and_captures_graphs_while_the_policy_trains(tmp_path, architecture):
+    """The weights stay as they are, so that any gap is a fault."""
+    settings = {"model.path": testing.tiny_model(tmp_path / "model", architecture), "optim.lr": 0, "rollout.n": 16}
+    settings |= {"algorithm.max_staleness": 2, "agent": Waits(0.5), "rollout.max_new_tokens": 240}
+    settings |= {"trainer.total_steps": 8, "trainer.stall_timeout_s": 120, "data.val_files": [{"question": "Well?"}]}
+    metrics = rlcore.run("grpo", tiny_run(tmp_path) | settings | {"trainer.test_freq": 2}).metrics[1:]
+    assert sum(line["episodes/partial"] for line in metrics) > 0
+    assert all(line["grad_norm"] > 0 and line["logprob_gap/mean"] < 0.02 for line in metrics)

@@ -5,13 +5,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from rlcore import Generation, Request, RunError
-from rlcore.compiling import may_compile
+from rlcore.compiling import may_compile, taking_turns
 from rlcore.config import Count, Fraction
 from rlcore.contracts import Bucket, RolloutSetup, supports
 from rlcore_fsdp.engine import FsdpEngine
@@ -147,12 +148,14 @@ class NativeRollout:
 
     @torch.no_grad()
     def _work(self) -> None:
-        scheduler = self._scheduler
+        scheduler, turn = self._scheduler, taking_turns if may_compile(self._setup.device) else nullcontext
         try:
             while not self._failure and (self._inbox or scheduler.busy):
                 while self._inbox:
                     scheduler.add(self._inbox.popleft())
-                if ended := scheduler.abort() if self._interrupted.is_set() else scheduler.step():
+                with turn():
+                    ended = scheduler.abort() if self._interrupted.is_set() else scheduler.step()
+                if ended:
                     self._loop.call_soon_threadsafe(self._answer, ended)
         except BaseException as error:
             self._failure = error
