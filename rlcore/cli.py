@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import rlcore
 from rlcore.errors import RunError, UsageError
+from rlcore.garbage import uncollected
 from rlcore.redaction import scrubbed
 from rlcore.registry import Registry
 
@@ -94,9 +95,10 @@ def _eval(args: argparse.Namespace) -> None:
 
 
 def _check(args: argparse.Namespace) -> None:
-    from rlcore.checking import check
+    with uncollected():
+        from rlcore.checking import check
 
-    check(args.recipe, args.overrides, args.device_gib)
+        check(args.recipe, args.overrides, args.device_gib)
 
 
 def _report(args: argparse.Namespace) -> None:

@@ -10,7 +10,6 @@ import torch
 
 from rlcore.contracts import Device, supports
 
-
 _turn, _next_turn = threading.Lock(), threading.Lock()
 
 

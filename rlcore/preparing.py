@@ -1,6 +1,5 @@
 """All that comes before a run claims a folder or loads a weight."""
 
-import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from rlcore.compatibility import check_combination, check_media
 from rlcore.config import Config, compose
 from rlcore.config.recipe import Overrides
 from rlcore.contracts import Extent
+from rlcore.garbage import uncollected
 from rlcore.model import Model
 from rlcore.registry import Registry
 from rlcore.roles.cast import Cast, open_cast
@@ -34,10 +34,5 @@ def prepare(
     model = Model.open(config.model)
     cast = open_cast(config, model, training)
     check_media(config, cast, model)
-    was_collecting = gc.isenabled()
-    gc.disable()  # rows are many objects that all stay, so searching them for garbage only costs time
-    try:
+    with uncollected():
         return Prepared(registry, config, model, cast, config.components.source.prepare(config, model, training))
-    finally:
-        if was_collecting:
-            gc.enable()

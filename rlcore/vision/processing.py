@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,11 @@ _TEXT_INPUTS = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_
 
 def takes_media(config: Any) -> bool:
     """One that transformers also offers as a causal language model is trained as that, on text."""
-    kind = type(config)
+    return _takes_media(type(config))
+
+
+@cache
+def _takes_media(kind: type) -> bool:
     return kind not in AutoModelForCausalLM._model_mapping and kind in AutoModelForImageTextToText._model_mapping
 
 
