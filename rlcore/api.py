@@ -23,11 +23,10 @@ from rlcore.preparing import prepare
 from rlcore.recorder import Recorder
 from rlcore.roles import EngineRole, start_workers
 from rlcore.roles.cast import Cast
-from rlcore.run_folder import RunFolder
+from rlcore.run_folder import RunFolder, checkpoints_of
 from rlcore.signals import StopRequest
 from rlcore.sources.scoring import AgentFailed, RewardsFailed
 from rlcore.stalls import Watchdog
-from rlcore.storage import Folder
 from rlcore.timeline import Timeline
 
 log = logging.getLogger("rlcore")
@@ -52,7 +51,7 @@ class _Restart:
         trainer, self.left = config.trainer, config.trainer.max_restarts - self.count
         if self.folder:
             trainer.output_dir = str(self.folder)
-            if newest_first(Folder(trainer.checkpoint_dir or self.folder / "checkpoints")):
+            if newest_first(checkpoints_of(config, self.folder)):
                 trainer.resume_mode, config.checkpoint.load_contents = "auto", None
 
 
@@ -86,7 +85,7 @@ def _execute(recipe: str | Path, overrides: Overrides, restart: _Restart | None)
         run = prepare(recipe, overrides, training, restart.apply if restart else None)
         config, model, extent = run.config, run.model, run.extent
         folder = stack.enter_context(RunFolder(config, Path(recipe).stem, training))
-        resumption = Resumption.find(config, model, folder, extent) if training else None
+        resumption = Resumption.find(config, model, folder.path, folder.checkpoints, extent) if training else None
         if not (resumption and resumption.is_at_home):
             folder.make_room()
         if restart:

@@ -47,6 +47,8 @@ def check_combination(config: Config, training: bool) -> None:
     for role in {"critic", "reward_model"} & set(engine_roles(config, training)):
         if not supports(parts.engine, "values"):
             raise UsageError(f"The {role} needs a value head, which {chosen['engine']} lacks. Choose another engine.")
+    if "://" in (config.trainer.output_dir or ""):
+        raise UsageError("trainer.output_dir must be a local or mounted folder. trainer.checkpoint_dir takes a URL.")
     if not training:
         return
     if config.trainer.max_restarts and config.names["launcher"] == "inline":

@@ -176,3 +176,12 @@ def shown_text(ids: Ids, media: Sequence[Media], tokenizer: Any, start: int = 0)
             parts += [tokenizer.decode(ids[start : each.start].tolist()), f"[{each.kind} of {each.length} tokens]"]
             start = each.end
     return "".join(parts) + tokenizer.decode(ids[start:].tolist())
+
+
+def without_media(prompt: Prompt) -> list[Message] | None:
+    """Its messages for a model of text, with a word in place of each image."""
+
+    def text(content: Any) -> Any:
+        return "".join(p.get("text", f"[{p['type']}]") for p in content) if isinstance(content, list) else content
+
+    return [m | {"content": text(m["content"])} for m in prompt.messages or ()] if prompt.media else prompt.messages

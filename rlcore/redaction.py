@@ -6,12 +6,13 @@ from typing import Any
 
 HIDDEN = "<secret-not-stored>"
 
-_SETTING = re.compile(
-    r"(?i)(api[_-]?key|access_key|secret|secret_key|password|authorization|(^|hf_|hub_|access_|auth_|api_|bearer_)token)$"
+_SURE = re.compile(
+    r"(?i)(^|[_-])((api|access|secret)[_-]?(key|token)|(auth|hf|hub|bearer)[_-]token|secret|password|authorization)s?$"
 )
-_VARIABLE = re.compile(r"(?i)(^|_)(token|secret|password|passwd|key|apikey)$")
-_SPELLED = re.compile(r"(?<=://)[^/\s:@]*:[^/\s@]+(?=@)|\bhf_[A-Za-z0-9]{30,}|\bsk-[\w-]{20,}")
-_QUERY = re.compile(r"(?i)([?&][\w-]*(?:token|key|secret|signature|sig|password)=)[^&\s\"'\\]+")
+_LIKELY = re.compile(r"(?i)(^|[_-])(token|key|credential)s?$")  # as eos_token and prompt_key are too
+_RANDOM = re.compile(r"(?=.*(?=[A-Za-z]*\d)[A-Za-z0-9]{12})(?=.*[A-Za-z])[\w.+/=~-]{16,}")
+_SPELLED = re.compile(r"(?<=://)[^/\s:@]*:[^/\s@]+(?=@)|\bhf_[A-Za-z0-9]{30,}|\bsk-[\w-]*[A-Za-z0-9]{16}[\w-]*")
+_QUERY = re.compile(r"(?i)([?&](?:[\w-]*(?:token|secret|signature|password)|api[_-]?key|key|sig)=)[^&\s\"'\\]{8,}")
 _given: set[str] = set()  # among the settings that this process has seen
 
 
@@ -33,14 +34,14 @@ def hidden(name: str, value: Any, may_refer: bool = False) -> Any:
         return {key: hidden(str(key), item) for key, item in value.items()}
     if isinstance(value, list):
         return [hidden(name, item, may_refer) for item in value]
-    if not isinstance(value, str) or not value:
+    if type(value) not in (str, int) or (text := str(value)).startswith("${") or not text:
         return value
-    if may_refer and value in (variables := _variables()):
-        return f"${{oc.env:{variables[value]}}}"
-    if _SETTING.search(name):
-        _given.update([value] if len(value) >= 8 else [])
+    if may_refer and text in (variables := _variables()):
+        return f"${{oc.env:{variables[text]}}}"
+    if _is_secret(name, text):
+        _given.update([text] if len(text) >= 8 else [])
         return HIDDEN
-    return scrubbed(value)
+    return scrubbed(value) if isinstance(value, str) else value
 
 
 def is_redacted(value: Any) -> bool:
@@ -52,7 +53,11 @@ def is_redacted(value: Any) -> bool:
     return isinstance(value, str) and HIDDEN in value
 
 
+def _is_secret(name: str, value: str) -> bool:
+    return bool(_SURE.search(name) or (_LIKELY.search(name) and _RANDOM.fullmatch(value)))
+
+
 def _variables() -> dict[str, str]:
     """Names by their values. Short values and paths would hide too much."""
-    found = {value: name for name, value in os.environ.items() if _VARIABLE.search(name)}
-    return {value: name for value, name in found.items() if len(value) >= 12 and not value.startswith(("/", "~"))}
+    found = {value: name for name, value in os.environ.items() if len(value) >= 8 and _is_secret(name, value)}
+    return {value: name for value, name in found.items() if not value.startswith(("/", "~"))}

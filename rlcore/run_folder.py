@@ -15,13 +15,18 @@ _RUN_FILES = ("config.yaml", "metrics.jsonl", "ledger.jsonl", "samples", "episod
 _TRACKERS_FILES = ("tensorboard", "wandb_run", "mlflow_run")
 
 
+def checkpoints_of(config: Config, home: Path) -> Folder:
+    return Folder(config.trainer.checkpoint_dir or home / "checkpoints")
+
+
+def refuse_finished_run(home: Path) -> None:
+    if (home / "model").exists():
+        raise UsageError(f"{home} already holds a run. Choose another trainer.output_dir, or remove it.")
+
+
 class RunFolder:
     def __init__(self, config: Config, name: str, training: bool) -> None:
         trainer, self._stack = config.trainer, ExitStack()
-        if "://" in (trainer.output_dir or ""):
-            raise UsageError(
-                "trainer.output_dir must be a local or mounted folder. trainer.checkpoint_dir takes a URL."
-            )
         self.path = Path(trainer.output_dir or "runs").expanduser()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -33,7 +38,7 @@ class RunFolder:
                 f"trainer.output_dir: {self.path} cannot be written to ({error}). Choose another."
             ) from None
         self.model = self.path / "model"
-        self.checkpoints = Folder(trainer.checkpoint_dir or self.path / "checkpoints")
+        self.checkpoints = checkpoints_of(config, self.path)
         self._is_apart = training and str(self.checkpoints) != str(Folder(self.path))
 
     def __enter__(self) -> Self:
@@ -56,12 +61,8 @@ class RunFolder:
 
     def make_room(self) -> None:
         """For a run that does not go on from this folder's own checkpoints."""
-        self.refuse_finished_run()
+        refuse_finished_run(self.path)
         self.set_aside(*(self.path / name for name in _RUN_FILES + _TRACKERS_FILES))
-
-    def refuse_finished_run(self) -> None:
-        if self.model.exists():
-            raise UsageError(f"{self.path} already holds a run. Choose another trainer.output_dir, or remove it.")
 
     def set_aside(self, *paths: Path) -> None:
         if present := [path for path in paths if path.exists()]:

@@ -16,7 +16,7 @@ from rlcore.contracts import needs, supports
 from rlcore.errors import UsageError
 from rlcore.preparing import Prepared, prepare
 from rlcore.redaction import without_known
-from rlcore.run_folder import RunFolder
+from rlcore.run_folder import checkpoints_of, refuse_finished_run
 
 
 def check(recipe: str | Path, overrides: Overrides, device_gib: float | None = None) -> None:
@@ -43,7 +43,7 @@ def check(recipe: str | Path, overrides: Overrides, device_gib: float | None = N
         finally:
             block_on(source.close())
     if faults:
-        raise UsageError("\n".join(faults))
+        raise UsageError("\n".join(dict.fromkeys(faults)))
     print("Nothing stands in the way.")
 
 
@@ -59,13 +59,12 @@ def _describe_run(run: Prepared) -> Iterator[str]:
             raise UsageError(
                 f"{'model' if role == 'policy' else role}.path: {folder} holds no weights. Save them there."
             )
-    if config.trainer.output_dir and Path(config.trainer.output_dir).expanduser().is_dir():
-        with RunFolder(config, "", training=True) as home:
-            resumption = Resumption.find(config, run.model, home, run.extent)
-            if not (resumption and resumption.is_at_home):
-                home.refuse_finished_run()
-            if resumption:
-                yield f"goes on from {resumption.candidates[0]}"
+    home = Path(config.trainer.output_dir or "runs/a new one").expanduser()
+    resumption = Resumption.find(config, run.model, home, checkpoints_of(config, home), run.extent)
+    if not (resumption and resumption.is_at_home):
+        refuse_finished_run(home)
+    if resumption:
+        yield f"goes on from {resumption.candidates[0]}"
 
 
 def _describe_disk(run: Prepared) -> Iterator[str]:

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from typing import Any
 
+from rlcore.batches import rows_of
 from rlcore.concurrency import block_on, gather
 from rlcore.contracts import needs, supports
-from rlcore.episodes import Episode, Group, Prompt, Score, Trajectory
-from rlcore.errors import UsageError
+from rlcore.episodes import Episode, Generation, Group, Prompt, Score, Trajectory
+from rlcore.errors import UsageError, suggest
+from rlcore.objective import Scored
 from rlcore.preparing import Prepared
 from rlcore.sources.scoring import finish_scoring, scored
 
@@ -45,15 +48,28 @@ def try_reward(prompts: Sequence[Any], run: Prepared) -> Iterator[str]:
             )
         if errors := [score.error for score in scores if score.error]:
             log.warning("The reward fails on some forms of an answer, whose episodes would be left out:\n%s", errors[0])
+    _check_parts(groups, run)
+
+
+def _check_parts(groups: list[Group], run: Prepared) -> None:
+    """Keys that name a part of the reward."""
+    known = {"reward", *(name for group in groups for episode in group.episodes for name in episode.score.parts)}
+    advantage, by = run.config.components.advantage, run.config.algorithm.filter_groups
+    if by and by not in known:
+        raise UsageError(f"algorithm.filter_groups: the reward has no part {by}. {suggest(by, known)}")
+    if needs(advantage) <= {"groups"} and all(e.score.reward is not None for group in groups for e in group.episodes):
+        advantage(Scored.of(groups, rows_of(groups)))
 
 
 def _group(prompt: Prompt, run: Prepared) -> Group:
     answer = prompt.answer.get("target", prompt.answer) if isinstance(prompt.answer, dict) else prompt.answer
     answer = answer[0] if isinstance(answer, list | tuple) and answer else "42" if answer is None else answer
+    answer = f"{Decimal(repr(answer)):f}" if isinstance(answer, float) else answer  # never 1e-05
     episodes = []
     for response in (form.format(text) for text in (answer, _WRONG) for form in _FORMS):
         trajectory = Trajectory(prompt.token_ids, prompt.media)
-        trajectory.add_tokens(run.model.tokenizer.encode(response, add_special_tokens=False) or [0], trained=True)
+        ids = run.model.tokenizer.encode(response, add_special_tokens=False) or [0]
+        trajectory.add_generation(Generation(ids, [-1.0] * len(ids), [0] * len(ids), "stop"))
         episodes.append(Episode([trajectory], response))
     return Group(prompt, episodes)
 

@@ -5,6 +5,7 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 
 from rlcore.checkpoints import extra
 from rlcore.checkpoints.hf_format import HuggingFaceFormat
@@ -19,7 +20,6 @@ from rlcore.learner import Learner
 from rlcore.model import Model
 from rlcore.recorder import Recorder
 from rlcore.roles import EngineRole
-from rlcore.run_folder import RunFolder
 from rlcore.storage import Digest, Folder
 
 log = logging.getLogger("rlcore")
@@ -44,9 +44,8 @@ class Resumption:
     was_last: bool = False  # the loaded checkpoint ended its run, as it ends this one
 
     @classmethod
-    def find(cls, config: Config, model: Model, home: RunFolder, extent: Extent) -> "Resumption | None":
+    def find(cls, config: Config, model: Model, home: Path, root: Folder, extent: Extent) -> "Resumption | None":
         """Before any model loads."""
-        root = home.checkpoints
         mode, own = config.trainer.resume_mode, newest_first(root)
         for step in steps_in(root)[1]:
             log.warning("The save of %s/step_%d was interrupted, so it is passed over.", root, step)
@@ -66,7 +65,7 @@ class Resumption:
         for folder in candidates:
             with suppress(Damaged):  # `load` reports it
                 resumption._check(folder, manifest := Manifest.read(folder))
-                owner, here = manifest.config["trainer.output_dir"], str(home.path.resolve())
+                owner, here = manifest.config["trainer.output_dir"], str(home.resolve())
                 if own and owner != here and str(root) != f"{here}/checkpoints":
                     resumption.is_at_home = False
                     if mode == "auto" and config.trainer.output_dir:

@@ -1,5 +1,6 @@
 """Puts a row's images and videos into its messages, and keeps them whole when tokens are cut."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,20 +9,26 @@ from typing import Any
 
 from rlcore.episodes import Media, Message
 from rlcore.vision import Vision, takes_media
+from rlcore.vision.files import warn_once
 
 KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}  # by a content part's type
+_IDLE = ("text", "index")  # keys that some data sets give every part
 _TAG = re.compile(r"(<image>|<video>)")
 
 
 def row_media(row: Mapping[str, Any], vision: Vision | None) -> dict[str, list[Any]]:
     """From the columns images and videos, or image and video. To a model of text they are columns like any other."""
+    if not (vision and takes_media(vision.config)):
+        if isinstance(images := row.get("images"), list) and images:
+            warn_once("Rows have images, and model.path is trained on text alone, so it does not see them.")
+        return {}
     found: dict[str, list[Any]] = {"image": [], "video": []}
-    for kind in found if vision and takes_media(vision.config) else ():
-        if (several := row.get(f"{kind}s")) is not None:
-            is_list = isinstance(several, list | tuple) or getattr(several, "dtype", None) == "object"
-            found[kind] = list(several) if is_list else [several]
-        elif row.get(kind) is not None:
-            found[kind] = [row[kind]]
+    columns = {str(name).lower(): value for name, value in row.items() if value is not None}
+    for kind in found:
+        several = columns.get(f"{kind}s", [])
+        several = json.loads(several) if isinstance(several, str) and several.startswith("[") else several  # a CSV cell
+        is_list = isinstance(several, list | tuple) or getattr(several, "dtype", None) == "object"
+        found[kind] = (list(several) if is_list else [several]) or ([columns[kind]] if kind in columns else [])
     return found
 
 
@@ -33,12 +40,21 @@ def with_media(
     Those `given` beside the messages go to empty parts and to the tags <image> and <video>, or else come first.
     """
     left = {kind: list(values) for kind, values in (given or {}).items() if values}
+    for message in messages if given else ():
+        tags = (
+            _TAG.findall(text) if isinstance(text := message.get("content"), str) and message["role"] == "user" else []
+        )
+        for kind in {tag[1:-1] for tag in tags} - left.keys():
+            raise ValueError(f"it has the tag <{kind}>, and nothing in a column named {kind}s")
+        if message.get("images"):
+            raise ValueError("a message has its own key images. Give those as content parts, or in the row's column")
     if not left and all(not isinstance(message.get("content"), list) for message in messages):
         return messages
     contents = [_parts(message, left) for message in messages]
     for kind in left:
-        places = sum(_kind(part) == kind and len(part) == 1 for parts in contents for part in parts)
-        if not places and (first := next((i for i, m in enumerate(messages) if m["role"] == "user"), None)) is not None:
+        own = [part for parts in contents for part in parts if _kind(part) == kind]
+        places = sum(len(part) == 1 for part in own)
+        if not own and (first := next((i for i, m in enumerate(messages) if m["role"] == "user"), None)) is not None:
             contents[first] = [{"type": kind}] * len(left[kind]) + contents[first]
         elif places != len(left[kind]):
             raise ValueError(f"its messages have {places} places for the {len(left[kind])} in its column of {kind}s")
@@ -80,7 +96,7 @@ def _parts(message: Message, tagged: Mapping[str, Any]) -> list[Any]:
     content, parts = message.get("content") or [], list[Any]()
     for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
         if _kind(part):
-            parts.append({key: value for key, value in part.items() if value is not None})
+            parts.append({key: value for key, value in part.items() if value is not None and key not in _IDLE})
         elif tagged and message["role"] != "assistant" and isinstance(part, Mapping) and "text" in part:
             for piece in filter(None, _TAG.split(part["text"])):
                 is_tag = _TAG.fullmatch(piece) and piece[1:-1] in tagged

@@ -14,6 +14,7 @@ from pyarrow import parquet
 
 from rlcore.episodes import Episode, Group, Media, Prompt, Score, Trajectory
 from rlcore.errors import UsageError
+from rlcore.redaction import without_known
 
 _VERSIONS = (b"1", b"2")  # 1 lacks experts, details, occurrence and media_files
 _IDS = pa.list_(pa.int32())
@@ -102,7 +103,7 @@ def _stored(group: Group) -> dict[str, Any]:
             "trajectories": list(map(_stored_trajectory, episode.trajectories)),
             "response": episode.response.encode(errors="replace").decode(),
             "finish_reason": episode.finish_reason,
-            "score": json.dumps(asdict(episode.score), default=float),
+            "score": without_known(json.dumps(asdict(episode.score), default=float)),
             "details": json.dumps({"messages": episode.messages, "metrics": episode.metrics}, default=plain),
         }
         for episode in group.episodes

@@ -56,7 +56,7 @@ class Command:
                 raise UsageError(
                     f"{word!r} is not an override. Give verl's key=value pairs, as the shell expands them."
                 )
-            self._add(key, Spelled(value).parse())
+            self._add(key, Spelled(value).parse(as_text=key.endswith(("_name", "_dir", "path"))))
         for key, value in self.values.items():
             self.values[key] = self._resolved(key, value)
 
@@ -117,6 +117,8 @@ class Command:
                 self.refuse(key, f"it refers to {match[1]}, which the command does not set. Write the value out")
             return str(other)
 
+        if isinstance(value, str) and re.search(r"\$\{(?!oc\.env:)[\w.]+:", value):
+            self.refuse(key, "of Hydra's resolvers, only oc.env is there. Write the value out")
         if not isinstance(value, str) or not (reference := re.compile(r"\$\{([\w.]+)\}")).search(value):
             return value
         return Spelled(reference.sub(lookup, value)).parse()

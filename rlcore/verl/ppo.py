@@ -30,6 +30,7 @@ def translate_ppo(command: Command) -> None:
     _agent(command)
     shared.optimizer(command, "actor.optim", "optim", lr=1e-6)
     _engines(command)
+    shared.lora(command)
     _rollout(command, shared.trainer(command, "verl_examples", "gsm8k", epochs=30, devices=8))
     command.carry("trainer.val_before_train", "trainer.val_before_train")
     command.carry("data.seed", "trainer.seed")
@@ -90,6 +91,8 @@ def _loss(command: Command) -> None:
             command.put(f"loss.clip_{side}", peek("actor.clip_ratio", 0.2), key, "actor.clip_ratio")
         else:
             carry(key, f"loss.clip_{side}", 0.2)
+    if name == "cispo":  # from 1 on, there is no lower bound
+        command.settings["loss.clip_low"] = min(command.settings["loss.clip_low"], 1)
     command.dismiss("actor.clip_ratio", "verl reads it only where clip_ratio_low or clip_ratio_high is null")
     command.dismiss(
         "actor.clip_ratio_* actor.tau_* actor.policy_loss.*_cov_* actor.policy_loss.ppo_kl_coef",
@@ -127,7 +130,9 @@ def _kl(command: Command) -> None:
 
 def _correction(command: Command) -> None:
     carry, peek, section = command.carry, command.peek, "algorithm.rollout_correction"
-    if carry(f"{section}.rollout_is", "correction.importance", names={"token": "token", "sequence": "sequence"}):
+    if peek(f"{section}.bypass_mode"):
+        command.dismiss(f"{section}.rollout_is", "in bypass mode, the loss's own ratio corrects")
+    elif carry(f"{section}.rollout_is", "correction.importance", names={"token": "token", "sequence": "sequence"}):
         carry(f"{section}.rollout_is_threshold", "correction.cap")
     levels = {"token_k1": "token", "seq_sum_k1": "sequence", "seq_mean_k1": "geometric"}
     if carry(f"{section}.rollout_rs", "correction.reject", names=levels):
@@ -144,8 +149,9 @@ def _reward(command: Command) -> None:
     carry, peek, put = command.carry, command.peek, command.put
     overlong, own = "reward_model.reward_kwargs.overlong_buffer_cfg", peek("custom_reward_function.path")
     managers = {"naive": "function", "prime": "function", "dapo": "function", "batch": "batch"}
-    manager = carry("reward_model.reward_manager", "reward.name", "naive", managers)
-    shapes = peek("reward_model.reward_manager") == "dapo" and peek(f"{overlong}.enable")
+    default = "dapo" if "dapo" in command.program else "naive"
+    manager = carry("reward_model.reward_manager", "reward.name", default, managers)
+    shapes = peek("reward_model.reward_manager", default) == "dapo" and peek(f"{overlong}.enable")
     if peek("reward_model.enable"):
         put("reward.name", "reward_model", "reward_model.enable")
         carry("reward_model.model.path", "reward_model.path")
@@ -154,11 +160,10 @@ def _reward(command: Command) -> None:
     elif own:
         put("reward.name", "combined" if shapes else manager, "reward_model.enable")
         keys = "custom_reward_function.path", "custom_reward_function.name"
-        put(
-            "reward.function",
-            f"{str(own).removeprefix('file://').removeprefix('pkg://')}:{_function_name(command)}",
-            *keys,
+        where = (
+            own.removeprefix("pkg://").replace("/", ".") if own.startswith("pkg://") else own.removeprefix("file://")
         )
+        put("reward.function", f"{where}:{_function_name(command)}", *keys)
         command.carry_all("custom_reward_function.reward_kwargs", "reward.kwargs")
     else:
         put("reward.name", "by_source", "reward_model.enable")
@@ -167,7 +172,11 @@ def _reward(command: Command) -> None:
         put("reward.overlong_limit", limit, "reward_model.reward_kwargs.max_resp_len", f"{overlong}.enable")
         carry(f"{overlong}.len", "reward.overlong_buffer")
         carry(f"{overlong}.penalty_factor", "reward.overlong_penalty")
-    command.dismiss(f"{overlong}.* reward_model.reward_kwargs.max_resp_len", "it is off, or always logged")
+    command.dismiss(f"{overlong}.log", "the penalty is always logged")
+    command.dismiss(
+        f"{overlong}.* reward_model.reward_kwargs.max_resp_len",
+        "only the reward manager dapo has that penalty, and only if enabled",
+    )
     command.dismiss("custom_reward_function.path custom_reward_function.name", "no function's file is named")
     command.dismiss("reward_model.model.path", "reward_model.enable is off")
 
@@ -176,7 +185,8 @@ def _reward(command: Command) -> None:
         metric = peek(keys[1], "reward")
         totals = {"score": "overlong/unshaped" if shapes else "reward"}
         totals |= dict.fromkeys(("reward", "seq_reward", "seq_final_reward"), "reward")
-        put("algorithm.filter_groups", totals.get(metric, f"{_function_name(command)}/{metric}"), *keys)
+        note = "if your function returns a plain number, set this to reward" * bool(own and metric == "acc")
+        put("algorithm.filter_groups", totals.get(metric, f"{_function_name(command)}/{metric}"), *keys, note=note)
         draws = peek(key := "algorithm.filter_groups.max_num_gen_batches", 0)
         put("algorithm.max_refills", draws - 1 if draws > 0 else 100, key)
     command.dismiss("algorithm.filter_groups.*", "filtering is off, or sizes its own draws")
@@ -188,8 +198,12 @@ def _function_name(command: Command) -> str:
 
 def _agent(command: Command) -> None:
     carry, section = command.carry, "rollout.multi_turn"
-    if not command.peek(f"{section}.tool_config_path"):
-        command.dismiss(f"{section}.*", "no tools are configured")
+    for name, remedy in {"function_tool_path": "agent.tools", "interaction_config_path": "agent=environment"}.items():
+        if command.peek(key := f"{section}.{name}"):
+            command.refuse(key, f"that file is not read. See {remedy} in docs/agents.md")
+    is_on = command.peek(f"{section}.enable", True) or command.peek("rollout.agent.default_agent_loop") == "tool_agent"
+    if not (is_on and command.peek(f"{section}.tool_config_path")):
+        command.dismiss(f"{section}.*", "it is off, or no tools are configured")
         return
     command.put("agent.name", "tool", f"{section}.enable")
     carry("rollout.agent.default_agent_loop", "agent.name", names={"tool_agent": "tool"})
@@ -236,7 +250,8 @@ def _engines(command: Command) -> None:
             shared.fsdp(command, f"{role}.fsdp_config", target, recomputes, f"{role}.ulysses_sequence_parallel_size")
     if "algorithm.kl_coef" in command.settings:
         carry(f"ref.{'megatron' if is_megatron else 'fsdp_config'}.param_offload", "reference.engine.param_offload")
-    others = "*.fsdp_config.* *model.enable_gradient_checkpointing *.ulysses_*" if is_megatron else "*.megatron.*"
+    others = "*.fsdp_config.* *model.enable_gradient_checkpointing *.ulysses_*"
+    others = others if is_megatron else "*.megatron.* *.optimizer_cpu_offload"
     command.dismiss(others, "it is for the other engine")
 
 

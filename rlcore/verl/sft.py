@@ -40,5 +40,6 @@ def translate_sft(command: Command) -> None:
     else:
         source = "model.fsdp_config" if is_older else "engine"
         shared.fsdp(command, source, "engine", "model.enable_gradient_checkpointing", "ulysses_sequence_parallel_size")
+    shared.lora(command)
     shared.trainer(command, "gsm8k-sft", "test", epochs=4, devices=1)
     carry("trainer.seed", "trainer.seed", 1)

@@ -16,7 +16,8 @@ def trainer(command: Command, project: str, experiment: str, epochs: int, device
     folder = peek("trainer.default_local_dir", f"checkpoints/{project}/{experiment}")
     put("trainer.output_dir", str(folder), "trainer.default_local_dir", note="verl's checkpoints there are not read")
     carry("trainer.total_epochs", "trainer.total_epochs", epochs)
-    carry("trainer.total_training_steps", "trainer.total_steps")
+    key = "trainer.total_training_steps"
+    put("trainer.total_steps", peek(key), key, note="in place of the epochs, where verl stops at the nearer of the two")
     for key in ("trainer.save_freq", "trainer.test_freq"):
         put(key, 0 if peek(key, -1) == -1 else peek(key), key)
     carry("trainer.resume_mode", "trainer.resume_mode", names={"auto": "auto", "disable": "disable"})
@@ -52,20 +53,26 @@ def model(command: Command) -> None:
     command.carry_all("data.apply_chat_template_kwargs", "data.chat_template_kwargs")
     command.carry_all("data.mm_processor_kwargs", "model.processor_kwargs")
     carry("actor.freeze_vision_tower", "model.freeze_vision")
-    if peek("model.lora_rank"):
-        carry("model.lora_rank", "model.lora_rank")
-        carry("model.lora_alpha", "model.lora_alpha", 16)
-        targets = peek("model.target_modules", "all-linear")
-        command.put("model.lora_targets", None if targets == "all-linear" else listed(targets), "model.target_modules")
-    elif peek("model.lora.rank"):
-        carry("model.lora.rank", "model.lora_rank")
-        carry("model.lora.alpha", "model.lora_alpha", 32)
-    else:
-        command.dismiss("model.lora_rank model.lora_alpha model.target_modules model.lora.*", "no adapter is trained")
     for key in ("data.train_files", "data.val_files"):
         carry(key, key)
     if not peek("data.train_files"):
         command.refuse("data.train_files", "the command names no data")
+
+
+def lora(command: Command) -> None:
+    """Each of verl's engines has its own keys, and ignores the other's."""
+    own, other = "model.lora_", "model.lora."
+    own, other = (other, own) if (is_megatron := command.settings["engine.name"] == "megatron") else (own, other)
+    if command.peek(f"{own}rank"):
+        command.carry(f"{own}rank", "model.lora_rank")
+        command.carry(f"{own}alpha", "model.lora_alpha", 32 if is_megatron else 16)
+        targets = command.peek(key := "model.target_modules", "all-linear")
+        command.put("model.lora_targets", None if targets == "all-linear" or is_megatron else listed(targets), key)
+        command.dismiss(f"{other}rank {other}alpha", "it is for the other engine")
+    elif command.peek(f"{other}rank"):
+        command.refuse(f"{other}rank", f"with this engine verl ignores it, and trains all weights. Use {own}rank")
+    if "model.lora_rank" not in command.settings:
+        command.dismiss("model.lora_rank model.lora_alpha model.target_modules model.lora.*", "no adapter is trained")
 
 
 def optimizer(command: Command, source: str, target: str, **defaults: Any) -> None:

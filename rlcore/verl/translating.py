@@ -5,11 +5,12 @@ from typing import Any
 
 from rlcore.config.recipe import as_yaml
 from rlcore.errors import UsageError, suggest
-from rlcore.redaction import scrubbed
 from rlcore.verl.command import Command
 from rlcore.verl.ppo import translate_ppo
 from rlcore.verl.sft import translate_sft
 
+_TRAINERS = ("main_ppo", "main_ppo_sync", "sft_trainer", "sft_trainer_ray", "fsdp_sft_trainer")
+_PROGRAMS = (*(f"verl.trainer.{name}" for name in _TRAINERS), "recipe.dapo.main_dapo")
 _UNNECESSARY = {
     "micro-batches are sized from free memory, and never change the gradient": (
         "*micro_batch_size* *max_token_len_per_gpu *use_dynamic_bsz data.val_batch_size data.gen_batch_size"
@@ -93,13 +94,17 @@ _IDLE: dict[str, tuple[tuple[Any, ...], str]] = {
 
 def from_verl(words: Sequence[str]) -> None:
     command = translate(words)
-    print(scrubbed(recipe_of(command)), end="")
+    print(recipe_of(command), end="")
     if refused := [f"  {line}" for line in _account(command, "refused")]:
         raise UsageError("\n".join(["The recipe does not equal the command, since these keys are refused:", *refused]))
 
 
 def translate(words: Sequence[str]) -> Command:
     command = Command(words)
+    if command.program and command.program not in _PROGRAMS:
+        raise UsageError(
+            f"{command.program} has a training loop of its own. These are translated: {', '.join(_PROGRAMS)}."
+        )
     is_rl = "sft" not in command.program and (command.program or any(map(_is_of_rl, command.spellings.values())))
     command.settings["defaults"] = ["grpo" if is_rl else "sft"]
     try:

@@ -1,7 +1,9 @@
 """Reads images and videos in the forms that data sets and tools give them. ValueError says what is wrong with one."""
 
 import base64
+import functools
 import io
+import logging
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,13 +27,25 @@ def read_media(kind: Literal["image", "video"], value: Any, settings: ModelConfi
     if not files:
         raise ValueError("a video has no frames")
     files = files * 2 if is_frames and len(files) == 1 else files  # since a single file is a video file
-    digest = xxhash.xxh3_128(kind.encode())
-    for file in files:
-        digest.update(file if isinstance(file, bytes) else Path(file).read_bytes())
     frames, _ = decode(kind, files, settings)
     if len({frame.size for frame in frames}) > 1:
         raise ValueError("the frames of a video differ in size")
-    return Media(kind, files, digest.hexdigest(), (len(frames), frames[0].height, frames[0].width))
+    return Media(kind, files, key_of(kind, files), (len(frames), frames[0].height, frames[0].width))
+
+
+def key_of(kind: str, files: tuple[bytes | str, ...]) -> str:
+    digest = xxhash.xxh3_128(kind.encode())
+    for file in files:
+        try:
+            digest.update(file if isinstance(file, bytes) else Path(file).read_bytes())
+        except OSError as error:
+            raise ValueError(f"{file!s} cannot be read: {error}") from None
+    return digest.hexdigest()
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logging.getLogger("rlcore").warning("%s", message)
 
 
 def decode(kind: str, files: tuple[bytes | str, ...], settings: ModelConfig) -> tuple[list[Any], float]:
@@ -43,6 +57,8 @@ def decode(kind: str, files: tuple[bytes | str, ...], settings: ModelConfig) -> 
 
 def _unwrapped(value: Any) -> Any:
     while isinstance(value, Mapping):
+        if any(value.get(key) for key in ("max_pixels", "min_pixels", "resized_height", "fps", "nframes")):
+            warn_once("A row's own size or rate for an image or video is not used. Set model.processor_kwargs.")
         if (key := next((key for key in _HOLDERS if value.get(key) is not None), None)) is None:
             raise ValueError(f"an image or video must have one of {', '.join(_HOLDERS)}, and has {list(value)}")
         value = value[key]
@@ -54,7 +70,12 @@ def _file(value: Any, folder: Path) -> bytes | str:
 
     if isinstance(value, bytes | bytearray):
         return bytes(value)
-    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (2, 3):
+    if (
+        isinstance(value, np.ndarray)
+        and value.dtype == np.uint8
+        and value.ndim > 1
+        and value.shape[2:] in ((), (3,), (4,))
+    ):
         value = Image.fromarray(value)
     if isinstance(value, Image.Image):
         try:
@@ -63,7 +84,9 @@ def _file(value: Any, folder: Path) -> bytes | str:
             raise ValueError(f"an image is broken: {error}") from None
         return buffer.getvalue()
     if not isinstance(value, str | Path):
-        raise ValueError(f"an image or video must be a path, bytes or a PIL image, not {value!r:.60}")
+        raise ValueError(
+            f"an image or video must be a path, bytes, a PIL image or [height, width, 3] of uint8, not {value!r:.60}"
+        )
     if (text := str(value)).startswith("data:"):
         return base64.b64decode(text.partition(",")[2])
     if "://" in text and not text.startswith("file://"):
@@ -94,6 +117,8 @@ def _as_rgb(image: Any) -> Any:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("F", "I"):
+        raise ValueError(f"an image has the mode {image.mode}, whose range is unknown. Save it with 8 bits a channel")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
@@ -111,11 +136,17 @@ def _video(file: bytes | str, settings: ModelConfig) -> tuple[list[Any], float]:
         count = min(max(round(total / rate * settings.video_fps), 2), settings.max_video_frames, total)
         chosen = {index * total // count for index in range(count)}
         with av.open(_opened(file), "r", options=local) as container:
-            frames = [frame.to_image() for index, frame in enumerate(container.decode(video=0)) if index in chosen]
+            frames = [
+                f.to_image().rotate(f.rotation, expand=True)
+                for i, f in enumerate(container.decode(video=0))
+                if i in chosen
+            ]
     except (av.FFmpegError, IndexError) as error:
         raise ValueError(f"{_name(file, 'a video')} cannot be decoded: {error}") from None
     if not frames:
         raise ValueError(f"{_name(file, 'a video')} has no frames")
+    if total == 1:
+        warn_once("A video is a single still image. Give a video's frames as one list within the list of videos.")
     return frames * 2 if len(frames) == 1 else frames, count * rate / total
 
 

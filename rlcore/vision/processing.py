@@ -1,6 +1,6 @@
 """A model's processor, asked about one image or video at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,15 +12,16 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rlcore.config import ModelConfig
 from rlcore.episodes import Ids, Media
-from rlcore.errors import UsageError
-from rlcore.vision.files import decode, read_media
+from rlcore.errors import UsageError, suggest
+from rlcore.vision.files import decode, key_of, read_media
 
 _TEXT_INPUTS = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids", "video_metadata")
+_UNDECLARED_OPTIONS = ("backend", "use_fast", "min_pixels", "max_pixels", "image_seq_len")
 
 
 def takes_media(config: Any) -> bool:
     """One that transformers also offers as a causal language model is trained as that, on text."""
-    return _takes_media(type(config))
+    return _takes_media(config.__class__)
 
 
 @cache
@@ -30,6 +31,15 @@ def _takes_media(kind: type) -> bool:
 
 def auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if takes_media(config) else AutoModelForCausalLM
+
+
+def _check_options(processor: Any, given: Iterable[str]) -> None:
+    """A processor ignores an option that it does not know."""
+    parts = [processor, processor.image_processor, getattr(processor, "video_processor", processor)]
+    options = [name for part in parts for name in getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())]
+    known = {*options, *_UNDECLARED_OPTIONS, *(name for part in parts for name in dir(type(part)))}
+    if unknown := next((name for name in given if name not in known), None):
+        raise UsageError(f"model.processor_kwargs: the processor has no option {unknown}. {suggest(unknown, options)}")
 
 
 @dataclass
@@ -51,14 +61,17 @@ class Vision:
 
         settings = self.settings
         try:
-            return AutoProcessor.from_pretrained(
+            processor = AutoProcessor.from_pretrained(
                 settings.path, trust_remote_code=settings.trust_remote_code, **settings.processor_kwargs
             )
+            processor.image_processor([[np.zeros((64, 64, 3), np.uint8)]])  # or else a row would be blamed
         except Exception as error:
             raise UsageError(
                 f"model.path: the processor of {settings.path} does not load. Install rlcore's extra `vision`, and "
                 f"check the model's files and model.processor_kwargs.\n{type(error).__name__}: {error}"
             ) from error
+        _check_options(processor, settings.processor_kwargs)
+        return processor
 
     def read(self, kind: Any, value: Any, folder: Path = Path()) -> Media:
         """From a path, bytes, a PIL image or an object that holds one. ValueError if it is broken."""
@@ -70,6 +83,9 @@ class Vision:
 
     def frames(self, media: Media) -> tuple[list[Any], float]:
         """PIL images, and how many of them make a second."""
+        paths = [file for file in media.files if isinstance(file, str)]
+        if paths and key_of(media.kind, media.files) != media.key:
+            raise ValueError(f"{paths[0]} has other contents now. Restore it")
         return decode(media.kind, media.files, self.settings)
 
     def tensors(self, media: Media) -> dict[str, Tensor]:

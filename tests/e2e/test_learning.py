@@ -11,8 +11,10 @@ pytestmark = pytest.mark.learn
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_quickstart_gains_thirty_points(tmp_path, seed):
-    first, *_, last = rlcore.run("quickstart", {"trainer.seed": seed, "trainer.output_dir": tmp_path}).metrics
+@pytest.mark.parametrize("staleness", [0, 1, 4])
+def test_quickstart_gains_thirty_points(tmp_path, staleness, seed):
+    settings = {"trainer.seed": seed, "algorithm.max_staleness": staleness, "trainer.output_dir": tmp_path}
+    first, *_, last = rlcore.run("quickstart", settings).metrics
     assert last["val/reward/mean"] - first["val/reward/mean"] >= 0.3
 
 

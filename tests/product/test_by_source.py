@@ -18,7 +18,7 @@ DOUBLES = {"fn_name": "double", "inputs": [[1], [4]], "outputs": [2, 8]}
         ("openai/gsm8k", "1200", ["#### 1,200", "#### 12", "1200"]),
         ("lighteval/MATH", "\\frac{1}{2}", ["So \\boxed{\\frac{1}{2}}.", "\\boxed{\\frac12} no, \\boxed{3}", "1/2"]),
         ("math_dapo", "17", ["Answer: 17", "Answer: $17$", "Answer: 17\nAnswer: 3", "17"]),
-        ("aime2024", "17", ["Answer: 17", "Answer: 170"]),
+        ("aime2024", "17", ["Answer: 17", "Answer: 170", "\\boxed{17}", "Answer: \\boxed{17}", "\\boxed{7}"]),
         ("searchR1_nq", {"target": ["The Moon"]}, ["<answer> moon! </answer>", "<answer>Sun</answer>", "Moon"]),
         ("searchR1_nq", {"target": ["Moon"]}, ["<answer>x</answer>" * 10 + "<answer>Moon</answer>"]),
     ],

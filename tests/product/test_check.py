@@ -94,3 +94,16 @@ def test_disk_that_would_fill_up_is_found(check, tmp_path, monkeypatch):
 def test_folder_of_a_finished_run_is_found(check, tmp_path):
     (tmp_path / "run/model").mkdir(parents=True)
     assert "already holds a run" in check(scenarios.grpo(tmp_path))[1]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "keys", "message"),
+    [
+        ("grpo", {"trainer.resume_mode": "/nowhere"}, "holds no checkpoint"),
+        ("grpo", {"algorithm.filter_groups": "od_ids"}, "Did you mean odd_ids?"),
+        ("gdpo", {"advantage.parts": ["absent"]}, "absent"),
+    ],
+)
+def test_key_that_names_what_is_not_there_is_found(check, tmp_path, recipe, keys, message):
+    status, output = check(scenarios.grpo(tmp_path) | keys, recipe=recipe)
+    assert (status, message in output) == (2, True)

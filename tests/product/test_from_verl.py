@@ -92,6 +92,23 @@ def test_older_and_newer_spellings_give_one_recipe():
     assert (first["reward.function"], first["reward.overlong_buffer"], first["optim.clip_grad"]) == ("r.py:f", 9, 2)
 
 
+@pytest.mark.parametrize(
+    ("words", "key", "value"),
+    [
+        ("-m recipe.dapo.main_dapo reward_model.overlong_buffer={enable:True,len:9}", "reward.overlong_buffer", 9),
+        ("actor_rollout_ref.rollout.multi_turn={enable:False,tool_config_path:t.yaml}", "agent.name", None),
+        ("actor_rollout_ref.rollout.multi_turn={enable:True,tool_config_path:t.yaml}", "agent.name", "tool"),
+        ("custom_reward_function.path=pkg://a/b", "reward.function", "a.b:compute_score"),
+        ("trainer.experiment_name=0.50", "trainer.experiment_name", "0.50"),
+        ("actor_rollout_ref.actor={policy_loss:{loss_mode:cispo},clip_ratio_low:10}", "loss.clip_low", 1),
+        ("algorithm.rollout_correction={bypass_mode:True,rollout_is:token}", "correction.importance", None),
+    ],
+)
+def test_recipe_means_what_verl_would_do(words, key, value, tmp_path):
+    configured(f"{BASE} trainer.logger=console {words}", tmp_path)
+    assert translate(f"{BASE} {words}".split()).settings.get(key) == value
+
+
 def test_dapo_command(tmp_path):
     config = configured(
         f"""{BASE} algorithm.adv_estimator=grpo actor_rollout_ref.actor.clip_ratio_high=0.28
@@ -115,6 +132,9 @@ def test_dapo_command(tmp_path):
         ("actor_rollout_ref.actor.optim.lrr=1", "Did you mean"),
         ("algorithm.adv_estimator=optimal_token_baseline", "no counterpart of optimal_token_baseline"),
         ("algorithm.use_kl_in_reward=True actor_rollout_ref.actor.use_kl_loss=True", "not in both"),
+        ("actor_rollout_ref.model.lora.rank=8", "trains all weights"),
+        ("actor_rollout_ref.rollout.multi_turn.function_tool_path=tools.py", "is not read"),
+        ("trainer.project_name=${now:%Y}", "only oc.env"),
         ("data.train_max_samples=100", "cut the file"),
         ("trainer.logger=[console,swanlab]", "no logger swanlab"),
         ("trainer.experiment_name=${nowhere.set}", "does not set"),
@@ -127,7 +147,8 @@ def test_key_without_a_counterpart_is_refused_with_the_reason(words, reason, cap
 
 
 @pytest.mark.parametrize(
-    "words", ["data.max_prompt_length=", "trainer.nnodes=two", "$MODEL", "algorithm.adv_estimator=[a]"]
+    "words",
+    ["data.max_prompt_length=", "trainer.nnodes=two", "$MODEL", "recipe.sppo.main_sppo", "algorithm.adv_estimator=[a]"],
 )
 def test_mistyped_command_gets_a_message(words):
     assert main(["from-verl", *BASE.split(), words]) == 2

@@ -41,7 +41,7 @@ def tiny(tmp_path_factory):
     return folder, words
 
 
-@pytest.mark.parametrize("words", commands())
+@pytest.mark.parametrize("words", list(commands()))
 def test_command_works_on_a_tiny_model(words, tiny, tmp_path, monkeypatch):
     """One that needs a server, Megatron or a second model is only composed here. Their own tests run those."""
     monkeypatch.chdir(tmp_path)

@@ -13,6 +13,7 @@ from rlcore.builtin.losses import Clipped
 from rlcore.cli import main
 from rlcore.config import compose
 from rlcore.health import Health
+from rlcore.redaction import HIDDEN, hidden
 from rlcore_fsdp.native.rollout import NativeRollout
 
 HEALTHY = {"reward/mean": 0.5, "reward/std": 0.5, "groups/uniform": 0.3, "response/truncated": 0.1, "entropy": 1.0}
@@ -77,7 +78,19 @@ def test_secrets_reach_no_file_and_no_output(tmp_path, monkeypatch, capsys, capl
     }
     settings |= {"agent.api_key": secrets[1], "agent.url": f"http://me:{secrets[2]}@127.0.0.1/"}
     settings |= {"reward.function": f"{tmp_path}/own.py:reward", "reward.kwargs.password": secrets[1]}
-    assert main(["run", "grpo", *as_arguments(settings), "trainer.save_freq=2", "trainer.total_steps=2"]) == 0
+    assert (
+        main(
+            [
+                "run",
+                "grpo",
+                *as_arguments(settings),
+                "trainer.save_freq=2",
+                "trainer.save_episodes=true",
+                "trainer.total_steps=2",
+            ]
+        )
+        == 0
+    )
     assert main(["report", str(tmp_path / "run")]) == 0
     assert "AssertionError" in caplog.text
     files = [file.read_text(errors="replace") for file in (tmp_path / "run").rglob("*") if file.is_file()]
@@ -125,3 +138,12 @@ def test_table_with_a_title_or_an_empty_column_gets_the_cause(tmp_path, capsys, 
         main(["check", "grpo", *as_arguments(scenarios.grpo(tmp_path)), f"data.train_files={tmp_path}/rows.csv"]) == 2
     )
     assert cause in capsys.readouterr().err
+
+
+def test_secrets_are_told_from_ordinary_settings():
+    key = "a81Bc7d9e0F1g2h3i4J5"
+    secrets = {"X-Auth-Token": "short", "judge_token": key, "openai_key": key, "password": 9876543210}
+    assert hidden("kwargs", secrets | {"api_keys": ["a"]}) == dict.fromkeys(secrets, HIDDEN) | {"api_keys": [HIDDEN]}
+    ordinary = {"prompt_key": "extra_info.question_2", "eos_token": "<|end_of_turn_1234|>", "max_new_tokens": 512}
+    ordinary |= {"name": "sk-learn-baseline-grpo-run-1", "text": "See ?sort_key=date", "api_key": "${oc.env:KEY}"}
+    assert hidden("kwargs", ordinary) == ordinary

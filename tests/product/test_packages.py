@@ -87,8 +87,9 @@ def test_each_import_is_of_a_declared_dependency(project):
 
 
 @pytest.mark.parametrize("origin", ["wheels", "git"])
-def test_quickstart_runs_from_outside_the_checkout(origin, built, tmp_path):
+def test_quickstart_runs_from_outside_the_checkout(origin, built, tmp_path, monkeypatch):
     """With a tiny model. The environment sees this one's libraries, but not its editable rlcore."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     call(sys.executable, "-m", "venv", "--without-pip", environment := tmp_path / "environment")
     python, libraries = environment / "bin/python", tmp_path / "libraries"
     libraries.mkdir()

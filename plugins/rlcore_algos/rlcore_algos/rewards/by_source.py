@@ -49,9 +49,9 @@ def _boxed(response: str, answer: Any) -> float:
 
 
 def _stated(response: str, answer: Any) -> dict[str, Any]:
-    """On a line that begins with "Answer:", near the end."""
+    """On a line that begins with "Answer:", near the end, or else in a box there."""
     stated = re.findall(r"(?i)answer\s*:\s*(.+)", response[-300:])
-    right = scorers.math(f"\\boxed{{{stated[-1].replace('$', '').strip(' .*')}}}", answer) if stated else 0.0
+    right = _boxed(f"\\boxed{{{stated[-1].replace('$', '').strip(' .*')}}}" if stated else response[-300:], answer)
     return {"score": 2 * right - 1, "acc": right, "pred": stated[-1].strip() if stated else ""}
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from rlcore import Episode, Group, Prompt, Score, Trajectory
 from rlcore.batches import rows_of
 from rlcore.contracts import Extent
+from rlcore.episodes import without_media
 from rlcore.roles import EngineRole
 
 _MARK = "\0"  # stands for the response
@@ -45,10 +46,10 @@ class Classifier:
 
     def _read(self, group: Group) -> Group:
         """The group in this model's tokens. An episode that it cannot read has an error in place of them."""
-        episodes = []
+        episodes, prompt = [], replace(group.prompt, messages=without_media(group.prompt), media=())
         for episode in group.episodes:
             try:
-                trajectory = Trajectory(self._fitted(self._encode(group.prompt, episode.response)))
+                trajectory = Trajectory(self._fitted(self._encode(prompt, episode.response)))
             except Exception as error:
                 episodes.append(Episode([], score=Score(None, error=f"The reward model cannot read it: {error}")))
                 continue
@@ -56,7 +57,7 @@ class Classifier:
             episodes.append(Episode([trajectory]))
         texts: Any = [t.token_ids[:-1].tolist() for episode in episodes for t in episode.trajectories]
         shared = np.array(commonprefix(texts) or [], np.int32)  # noqa: RUF071
-        return Group(replace(group.prompt, token_ids=shared), episodes)
+        return Group(replace(prompt, token_ids=shared), episodes)
 
     def _encode(self, prompt: Prompt, response: str) -> list[int]:
         def encode(text: str, special: bool = False, split: bool = False) -> list[int]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Annotated, Any
 
+import numpy as np
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 from transformers.utils.chat_template_utils import parse_google_format_docstring
@@ -92,12 +93,26 @@ def as_result(value: Any) -> ToolResult:
         return value
     if value is None or isinstance(value, str):
         return ToolResult(value or "")
-    if type(value).__module__.startswith("PIL."):
+    if _is_image(value):
         return ToolResult(images=[value])
     if isinstance(value, pydantic.BaseModel):
         return ToolResult(value.model_dump_json())
+    images: list[Any] = []
+
+    def spelled(item: Any) -> str:
+        images.extend([item] if _is_image(item) else [])
+        return f"[image {len(images)}]" if _is_image(item) else str(item)
+
     is_data = isinstance(value, dict | list | tuple)
-    return ToolResult(json.dumps(value, ensure_ascii=False, default=str) if is_data else str(value))
+    return ToolResult(json.dumps(value, ensure_ascii=False, default=spelled) if is_data else str(value), images)
+
+
+def _is_image(value: Any) -> bool:
+    """PIL's, a frame of pixels, or the contents of a PNG or JPEG file."""
+    if isinstance(value, np.ndarray):
+        return value.dtype == np.uint8 and value.ndim == 3 and value.shape[2] in (3, 4)
+    is_file = isinstance(value, bytes) and value.startswith((b"\x89PNG", b"\xff\xd8\xff"))
+    return is_file or type(value).__module__.startswith("PIL.")
 
 
 class _Untitled(GenerateJsonSchema):
