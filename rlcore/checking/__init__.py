@@ -69,9 +69,11 @@ def _describe_run(run: Prepared) -> Iterator[str]:
 
 def _describe_disk(run: Prepared) -> Iterator[str]:
     trainer, contents, steps = run.config.trainer, run.config.checkpoint.save_contents, run.extent.steps
-    trained = [run.cast[role][1].parameters[1] for role in ("policy", "critic") if role in run.cast]
-    model = 2 * trained[0]
-    each = sum(trained) * (4 * ("model" in contents) + 8 * ("optimizer" in contents)) + model * ("hf_model" in contents)
+    models = [run.cast[role][1] for role in ("policy", "critic") if role in run.cast]
+    stored = [each.parameters[1 if each.settings.lora_rank else 0] for each in models]  # a frozen encoder too
+    trained, model = sum(each.parameters[1] for each in models), 2 * stored[0]
+    sizes = {"model": 4 * sum(stored), "optimizer": 8 * trained, "hf_model": model}
+    each = sum(size for name, size in sizes.items() if name in contents)
     saves = sum(run.extent.is_due(step, trainer.save_freq) for step in range(1, steps)) + bool(trainer.save_freq)
     kept = min(saves, (trainer.max_ckpt_to_keep or saves) + 1)  # a new one is complete before an old one goes
     home = trainer.output_dir or "runs"

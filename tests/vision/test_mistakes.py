@@ -1,11 +1,16 @@
 """No image is dropped, swapped or turned without a word."""
 
+import shutil
+from types import SimpleNamespace
+
 import av
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.torch import load_file
 
 from rlcore import UsageError
+from rlcore.checking import check
 from rlcore.config import DataConfig, ModelConfig
 from rlcore.data.prompts import load_prompts
 from rlcore.episodes import without_media
@@ -90,3 +95,14 @@ def test_video_is_upright(model, tmp_path):
 def test_images_within_a_tools_data_stay_images():
     result = as_result({"before": PIXELS, "after": [Image.fromarray(PIXELS)], "moves": 2})
     assert (result.text, len(result.images)) == ('{"before": "[image 1]", "after": ["[image 2]"], "moves": 2}', 2)
+
+
+def test_check_counts_a_frozen_encoder_in_the_final_model(tiny, tmp_path, monkeypatch):
+    (rows := tmp_path / "rows.jsonl").write_text('{"question": "Q", "answer": "1"}\n' * 4)
+    path = tiny("qwen2_5_vl")
+    weights = sum(tensor.numel() for tensor in load_file(path / "model.safetensors").values())
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2 * weights - 1))
+    settings = {"model.path": str(path), "model.freeze_vision": True, "data.train_files": str(rows)}
+    settings |= {"data.train_batch_size": 4, "rollout.max_new_tokens": 8, "reward.function": "gsm8k"}
+    with pytest.raises(UsageError, match="would fill up"):
+        check("grpo", settings | {"trainer.save_freq": 0, "trainer.output_dir": str(tmp_path / "run")})
