@@ -19,6 +19,7 @@ from torch import Tensor
 
 from rlcore.episodes import Group, Ids, Media, Trajectory
 from rlcore.errors import RunError
+from rlcore.logprobs import Targets
 
 
 @dataclass(slots=True)
@@ -121,6 +122,19 @@ def media_of(batch: TensorDict) -> tuple[tuple[Media, ...], ...]:
 def per_token(batch: TensorDict, values: Tensor) -> Tensor:
     """Repeats a value per sequence for each of that sequence's trained tokens."""
     return torch.from_numpy(np.repeat(values.numpy(), batch["sequences", "trained"].numpy()))
+
+
+def targets_of(batch: TensorDict, indices: np.ndarray, device: torch.device) -> Targets:
+    """Of some of the batch's trained tokens. `indices` ascend."""
+    own = np.zeros(len(batch["trained"]), bool)
+    own[indices] = True
+    ids = batch["tokens", "ids"].numpy()[batch["tokens", "trained"].numpy()]
+    temperature = per_token(batch, batch["sequences", "temperature"]).numpy()
+    plain = to_device(ids[own], device).long(), to_device(temperature[own], device)
+    if "kept" not in batch:
+        return Targets(*plain)
+    counts, kept = batch["trained", "kept"].numpy(), batch["kept", "ids"].numpy()
+    return Targets(*plain, torch.from_numpy(counts[own]), to_device(kept[np.repeat(own, counts)], device).long())
 
 
 def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:

@@ -11,9 +11,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlcore import RunError
-from rlcore.batches import media_of, per_token, to_device
+from rlcore.batches import media_of, targets_of, to_device
 from rlcore.episodes import Media
-from rlcore.logprobs import Targets, from_logits, logprobs_and_entropy
+from rlcore.logprobs import from_logits, logprobs_and_entropy
 from rlcore_fsdp.attention import Attention
 from rlcore_fsdp.encoder import MediaInputs, text_marks
 from rlcore_fsdp.names import ValueHead
@@ -62,7 +62,7 @@ class Scorer:
         if isinstance(head := transformer.model.get_output_embeddings(), ValueHead):
             outputs = {"values": F.linear(states.float(), head.weight.float(), head.bias.float()).sum(1)}
         else:
-            targets = self._targets(batch, ids[trained], own)
+            targets = targets_of(batch, own, transformer.device)
             logprobs, entropy = (
                 logprobs_and_entropy(states, transformer.head, targets, self.compiled)
                 if transformer.has_plain_head
@@ -71,8 +71,8 @@ class Scorer:
             outputs = {"logprobs": logprobs, "entropy": entropy}
         if not self.ulysses:
             return outputs
-        owned = to_device(np.flatnonzero(own), transformer.device)
-        return {name: self.ulysses.joined(values, owned, len(own)) for name, values in outputs.items()}
+        owned, count = to_device(own, transformer.device), len(batch["trained"])
+        return {name: self.ulysses.joined(values, owned, count) for name, values in outputs.items()}
 
     def chosen_experts(self, batch: TensorDict) -> Tensor:
         """In the call just made, for every token of its micro-batch."""
@@ -113,7 +113,7 @@ class Scorer:
             seen = MediaInputs.of(by_node[share], features)
         hidden = self.transformer.packed(ids, positions, layout, compiled, self.recomputed, seen)
         nodes = np.concatenate([path[source] for path, source in zip(self._paths, sources, strict=True)])
-        own = nodes // size == rank
+        own = np.flatnonzero(nodes // size == rank)
         return F.embedding(to_device(nodes[own] % size, device), hidden), own  # indexing adds in no fixed order
 
     def _encoded(self, inputs: list[np.ndarray], media: list[list[Media]]) -> tuple[Tensor | None, list[Ints]]:
@@ -127,13 +127,4 @@ class Scorer:
         device = self.transformer.device
         states = [self.transformer.alone(to_device(ids, device).long(), self.recomputed) for ids in inputs]
         joined = torch.cat([each[to_device(source, device)] for each, source in zip(states, sources, strict=True)])
-        return joined, np.ones(len(joined), bool)
-
-    def _targets(self, batch: TensorDict, ids: np.ndarray, own: np.ndarray) -> Targets:
-        device = self.transformer.device
-        temperature = per_token(batch, batch["sequences", "temperature"]).numpy()
-        plain = to_device(ids[own], device).long(), to_device(temperature[own], device)
-        if "kept" not in batch:
-            return Targets(*plain)
-        counts, kept = batch["trained", "kept"].numpy(), batch["kept", "ids"].numpy()
-        return Targets(*plain, torch.from_numpy(counts[own]), to_device(kept[np.repeat(own, counts)], device).long())
+        return joined, np.arange(len(joined))

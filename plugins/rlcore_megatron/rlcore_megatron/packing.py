@@ -8,12 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlcore.batches import per_token, to_device
-from rlcore.logprobs import Targets
+from rlcore.batches import to_device
 from rlcore_megatron.blueprint import Blueprint
 
 _ALIGNMENT = 16  # tokens of a rank, as FP8 needs
@@ -78,18 +76,6 @@ class Pack:
         trained, rows = self.batch["tokens", "trained"].numpy(), np.flatnonzero(self.left >= ahead)
         rows = rows[trained[self.places[rows] + ahead]]
         return rows, trained.cumsum()[self.places[rows] + ahead] - 1
-
-    def targets(self, indices: np.ndarray) -> Targets:
-        """Of some of the batch's trained tokens, in their order."""
-        batch = self.batch
-        ids = batch["tokens", "ids"].numpy()[batch["tokens", "trained"].numpy()]
-        temperature = per_token(batch, batch["sequences", "temperature"]).numpy()
-        plain = to_device(ids[indices], self.device).long(), to_device(temperature[indices], self.device)
-        if "kept" not in batch:
-            return Targets(*plain)
-        counts, own = batch["trained", "kept"].numpy(), np.isin(np.arange(len(ids)), indices)
-        kept = batch["kept", "ids"].numpy()[np.repeat(own, counts)]
-        return Targets(*plain, torch.from_numpy(counts[own]), to_device(kept, self.device).long())
 
     @cached_property
     def own_sequences(self) -> Tensor:

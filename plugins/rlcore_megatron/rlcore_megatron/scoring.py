@@ -7,7 +7,7 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, 
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlcore.batches import per_token, to_device
+from rlcore.batches import per_token, targets_of, to_device
 from rlcore.logprobs import Head, logprobs_and_entropy
 from rlcore_megatron.packed_attention import Layout
 from rlcore_megatron.packing import Pack
@@ -51,4 +51,4 @@ def _logprobs(stage: Stage, hidden: Tensor, pack: Pack, rows: np.ndarray, indice
     head = Head(weight, group=group if group.size() > 1 else None, first_id=table.vocab_start_index)
     states = gather_from_sequence_parallel_region(hidden.flatten(1), group=group)
     states = states.index_select(0, to_device(rows, pack.device))
-    return logprobs_and_entropy(states, head, pack.targets(indices), blueprint.compiled)
+    return logprobs_and_entropy(states, head, targets_of(pack.batch, indices, pack.device), blueprint.compiled)
