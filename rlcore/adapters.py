@@ -2,17 +2,33 @@
 
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from rlcore.config import ModelConfig
 from rlcore.errors import UsageError, suggest
+from rlcore.seeds import derive_seed
 from rlcore.vision import takes_media
 
 PREFIX = "base_model.model."  # of the names in an adapter's file
+ADAPTER = "default"  # peft's name for a model's only one, which is part of the names in memory
 
 
 def is_adapter(name: str) -> bool:
     return ".lora_" in name
+
+
+def file_name(name: str) -> str:
+    """Of a factor, from peft's name for it in memory."""
+    return PREFIX + name.replace(f".{ADAPTER}.", ".")
+
+
+def initial_factor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
+    """By its name in memory. As peft has it, but the same in every engine and layout, and on every device."""
+    if ".lora_B." in name:
+        return torch.zeros(shape)
+    bound = shape[1] ** -0.5
+    return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
 
 
 def lora_config(settings: ModelConfig, model: Any) -> Any:

@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, GenerationConfig
 
 from rlcore import UsageError
-from rlcore.adapters import is_adapter
+from rlcore.adapters import initial_factor, is_adapter
 from rlcore.config import ModelConfig
 from rlcore.storage import Folder
 from rlcore.tensor_files import WEIGHT_FILES, StoredTensor, are_equal, model_folder, read_model
@@ -54,7 +54,7 @@ class Loader:
         name = self._names.pop(parameter)
         whole = torch.empty(parameter.shape, dtype=dtype or parameter.dtype, device=self._device)
         if is_adapter(name):
-            parameter.data = whole.copy_(lora.initial(name, parameter.shape, self._seed))
+            parameter.data = whole.copy_(initial_factor(name, parameter.shape, self._seed))
         else:
             parameter.data = assemble(whole, self._views[lora.base_name(name)], self._files)
 

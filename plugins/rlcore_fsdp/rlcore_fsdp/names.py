@@ -9,11 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.core_model_loading import revert_weight_conversion
 
-from rlcore import RunError
-from rlcore.adapters import is_adapter
+from rlcore import RunError, adapters
 from rlcore.contracts import Bucket
 from rlcore.weights import View
-from rlcore_fsdp import lora
 
 
 class ValueHead(nn.Linear):
@@ -34,7 +32,7 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
     for name in sorted(state, key=lambda name: name in model.all_tied_weights_keys):
         first.setdefault(id(state[name]), name)
     stored = {name: tensor for name, tensor in state.items() if first[id(tensor)] == name}
-    return {name: tensor for name, tensor in stored.items() if is_adapter(name)} or stored
+    return {name: tensor for name, tensor in stored.items() if adapters.is_adapter(name)} or stored
 
 
 class FileNames:
@@ -70,8 +68,8 @@ class FileNames:
 
 
 def _in_files(model: Any, blanks: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    if all(map(is_adapter, blanks)):
-        return {name: {lora.file_name(name): blank} for name, blank in blanks.items()}
+    if all(map(adapters.is_adapter, blanks)):
+        return {name: {adapters.file_name(name): blank} for name, blank in blanks.items()}
     with _ViewsStayViews():
         converted = revert_weight_conversion(model, dict(blanks))
     found: dict[int, dict[str, Tensor]] = defaultdict(dict)

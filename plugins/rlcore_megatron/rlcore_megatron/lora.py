@@ -14,8 +14,7 @@ from megatron.core.tensor_parallel import (
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from rlcore.adapters import PREFIX, lora_config
-from rlcore.seeds import derive_seed
+from rlcore.adapters import ADAPTER, file_name, initial_factor, lora_config
 from rlcore.tensor_files import StoredTensor
 from rlcore_megatron.architectures import Source
 from rlcore_megatron.blueprint import Blueprint
@@ -55,9 +54,9 @@ class Adapters:
             ("lora_A", (rank, layer.tensor.shape[1]), (rank, part.shape[1]), "columns"),
             ("lora_B", (part.rows, rank), (part.shape[0], rank), "rows"),
         ):
-            name = f"{PREFIX}{module}.{factor}.weight"
-            seed = derive_seed(setup.seed, f"{module}.{factor}.default.weight") if factor == "lora_A" else None
-            self.initial[name] = StoredTensor(whole, torch.float32, functools.partial(_initial, whole, seed))
+            in_memory = f"{module}.{factor}.{ADAPTER}.weight"
+            name = file_name(in_memory)
+            self.initial[name] = _initial(in_memory, whole, setup.seed)
             factors[factor] = nn.Parameter(layer.tensor.new_empty(shape))
             source = Source((name,), layer.split if layer.split == split else None)
             self.placed.append(place(name, factors, factors[factor], source, self.initial, self._blueprint))
@@ -74,9 +73,5 @@ class Adapters:
         return torch.cat(pieces, -1), outputs[1]
 
 
-def _initial(shape: tuple[int, int], seed: int | None, start: int, stop: int) -> Tensor:
-    """As peft has it, but the same in every layout and engine."""
-    if seed is None:
-        return torch.zeros(stop - start, shape[1])
-    bound = shape[1] ** -0.5
-    return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed))[start:stop]
+def _initial(name: str, shape: tuple[int, int], seed: int) -> StoredTensor:
+    return StoredTensor(shape, torch.float32, lambda start, stop: initial_factor(name, shape, seed)[start:stop])
