@@ -20,14 +20,15 @@ from rlcore.launchers import torchrun
 from rlcore.learner import Learner
 from rlcore.loop import Loop
 from rlcore.preparing import prepare
-from rlcore.recorder import Recorder
+from rlcore.recording.monitor import Monitor
+from rlcore.recording.recorder import Recorder
+from rlcore.recording.run_folder import RunFolder, checkpoints_of
+from rlcore.recording.timeline import Timeline
 from rlcore.roles import EngineRole, start_workers
 from rlcore.roles.cast import Cast
-from rlcore.run_folder import RunFolder, checkpoints_of
 from rlcore.signals import StopRequest
 from rlcore.sources.scoring import AgentFailed, RewardsFailed
 from rlcore.stalls import Watchdog
-from rlcore.timeline import Timeline
 
 log = logging.getLogger("rlcore")
 
@@ -105,7 +106,7 @@ async def _train(
 ) -> bool:
     """Returns whether the last step is done."""
     async with started as loop:
-        config, learner, recorder = loop.config, loop.learner, loop.recorder
+        config, learner, recorder = loop.learner.config, loop.learner, loop.monitor.recorder
         done = await resumption.load(learner, recorder) if resumption else 0
         if not (resumption and resumption.was_last):
             folder.set_aside(folder.model)
@@ -131,7 +132,7 @@ async def _train(
 
 async def _evaluate(started: AbstractAsyncContextManager[Loop]) -> bool:
     async with started as loop:
-        loop.recorder.record(0, await loop.validate(0))
+        loop.monitor.recorder.record(0, await loop.monitor.validate(0))
     return False
 
 
@@ -142,7 +143,8 @@ async def _started(cast: Cast, recorder: Recorder, watchdog: Watchdog, training:
     try:
         names = [*reversed(cast), *needs(source) & {"rollout"}]
         workers = await start_workers(config, names, recorder.folder)
-        timeline = Timeline(config, workers, recorder.folder)
+        pools = dict({id(pool): (role, pool) for role, pool in reversed(workers.items())}.values())  # each once
+        timeline = Timeline(config, pools, recorder.folder)
         roles = {name: EngineRole(name, *cast[name], workers[name]) for name in cast}
         for name, role in roles.items():
             trains = training and name in ("policy", "critic")
@@ -150,8 +152,9 @@ async def _started(cast: Cast, recorder: Recorder, watchdog: Watchdog, training:
         if "reward_model" in roles:
             await reward.start(roles["reward_model"])  # type: ignore[attr-defined]
         await source.start(roles.get("policy"), workers)
-        async with watchdog.watching(workers):
-            yield Loop(config, source, Learner(config, roles), recorder, timeline)
+        learner = Learner(config, roles)
+        async with watchdog.watching(pools):
+            yield Loop(source, learner, Monitor(learner, recorder, timeline), timeline)
     finally:
         try:
             await source.close()

@@ -43,10 +43,10 @@ class Watchdog:
         self._over.set()
 
     @asynccontextmanager
-    async def watching(self, workers: Mapping[str, Workers]) -> AsyncIterator[None]:
+    async def watching(self, pools: Mapping[str, Workers]) -> AsyncIterator[None]:
         task, left = asyncio.current_task(), threading.Event()
         if self._timeout_s:
-            threading.Thread(target=self._watch, args=(self._timeout_s, task, workers, left), daemon=True).start()
+            threading.Thread(target=self._watch, args=(self._timeout_s, task, pools, left), daemon=True).start()
         try:
             yield
         except asyncio.CancelledError:
@@ -57,7 +57,7 @@ class Watchdog:
         finally:
             left.set()
 
-    def _watch(self, timeout_s: float, task: Any, workers: Mapping[str, Workers], left: threading.Event) -> None:
+    def _watch(self, timeout_s: float, task: Any, pools: Mapping[str, Workers], left: threading.Event) -> None:
         seen, still = _progress, 0
         while still < 20:  # counted in waits, so that a process that was suspended has not stalled
             if left.wait(timeout_s / 20):
@@ -65,13 +65,13 @@ class Watchdog:
             seen, still = _progress, still + 1 if seen == _progress else 0
         self._has_fired = True
         log.error("The controller (process %d):\n%s", os.getpid(), _stacks(task.get_loop()))
-        asyncio.run_coroutine_threadsafe(_report(workers, task), task.get_loop())
+        asyncio.run_coroutine_threadsafe(_report(pools, task), task.get_loop())
         if not self._over.wait(_SHUTDOWN_S):  # a thread that hangs cannot be ended
             print(f"error: {self._verdict}", file=sys.stderr, flush=True)
             os._exit(1)
 
 
-async def _report(workers: Mapping[str, Workers], task: asyncio.Task[Any]) -> None:
+async def _report(pools: Mapping[str, Workers], task: asyncio.Task[Any]) -> None:
     async def report(role: str, pool: Workers, rank: int) -> None:
         pid, stacks = 0, "It does not answer."
         with suppress(Exception):
@@ -79,8 +79,7 @@ async def _report(workers: Mapping[str, Workers], task: asyncio.Task[Any]) -> No
         if pid != os.getpid():
             log.error("Rank %d of the %s (process %s):\n%s", rank, role, pid or "unknown", stacks)
 
-    pools = {id(pool): (role, pool) for role, pool in reversed(list(workers.items()))}.values()
-    await asyncio.gather(*(report(role, pool, rank) for role, pool in pools for rank in range(pool.size)))
+    await asyncio.gather(*(report(role, pool, rank) for role, pool in pools.items() for rank in range(pool.size)))
     task.cancel()
 
 

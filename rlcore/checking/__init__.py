@@ -15,8 +15,8 @@ from rlcore.console import show_logs
 from rlcore.contracts import needs, supports
 from rlcore.errors import UsageError
 from rlcore.preparing import Prepared, prepare
+from rlcore.recording.run_folder import checkpoints_of, refuse_finished_run
 from rlcore.redaction import without_known
-from rlcore.run_folder import checkpoints_of, refuse_finished_run
 
 
 def check(recipe: str | Path, overrides: Overrides, device_gib: float | None = None) -> None:

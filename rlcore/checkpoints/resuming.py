@@ -18,7 +18,7 @@ from rlcore.contracts import CheckpointFormat, Engine, Extent, Namespace
 from rlcore.errors import UsageError
 from rlcore.learner import Learner
 from rlcore.model import Model
-from rlcore.recorder import Recorder
+from rlcore.recording.recorder import Recorder
 from rlcore.roles import EngineRole
 from rlcore.storage import Digest, Folder
 

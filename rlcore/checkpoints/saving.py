@@ -17,7 +17,7 @@ from rlcore.config.recipe import flat_settings
 from rlcore.contracts import CheckpointFormat, Extent, Namespace, supports
 from rlcore.errors import RunError
 from rlcore.learner import Learner
-from rlcore.recorder import Recorder
+from rlcore.recording.recorder import Recorder
 from rlcore.roles import EngineRole, call_all
 from rlcore.storage import Digest, Folder
 

@@ -11,11 +11,11 @@ from transformers import AutoTokenizer
 
 import rlcore
 from rlcore import Episode, Group, Prompt, Score, UsageError
+from rlcore.recording.validation import metrics_at_k
 from rlcore.sources.episode_files import read_episodes
 from rlcore.testing import tiny_model
 from rlcore.testing.base import trajectories_of
 from rlcore.testing.oracle import Oracle
-from rlcore.validation import metrics_at_k
 from rlcore_algos.returns import Remax
 
 DAPO = {"algorithm.mini_batch_size": 3, "sampler": "sequential", "rollout.stop_token_ids": list(range(2, 40))}

@@ -12,7 +12,7 @@ import rlcore
 from rlcore.builtin.losses import Clipped
 from rlcore.cli import main
 from rlcore.config import compose
-from rlcore.health import Health
+from rlcore.recording.health import Health
 from rlcore.redaction import HIDDEN, hidden
 from rlcore_fsdp.native.rollout import NativeRollout
 

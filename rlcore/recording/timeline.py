@@ -16,12 +16,11 @@ from rlcore.roles.replica import trace_replicas
 
 
 class Timeline:
-    def __init__(self, config: Config, workers: Mapping[str, Workers], folder: Path) -> None:
+    def __init__(self, config: Config, pools: Mapping[str, Workers], folder: Path) -> None:
         self.metrics: Metrics = {}
         self._config, self._folder, self._tracing = config, folder.resolve() / "traces", False
-        pools = {id(pool): (role, pool) for role, pool in reversed(list(workers.items()))}.values()
         ranks = config.trainer.profile_ranks
-        self._traced = [(role, pool, rank) for role, pool in pools for rank in ranks if rank < pool.size]
+        self._traced = [(role, pool, rank) for role, pool in pools.items() for rank in ranks if rank < pool.size]
         if missing := set(ranks) - {rank for *_, rank in self._traced}:
             raise UsageError(f"trainer.profile_ranks: there is no rank {min(missing)}. Ranks count from 0.")
 

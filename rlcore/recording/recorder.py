@@ -10,15 +10,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Self
 
-from rlcore import ledger
 from rlcore.config import Config
 from rlcore.config.recipe import write_recipe
 from rlcore.contracts import Metrics, gives_episodes, supports
 from rlcore.episodes import Group
-from rlcore.health import Health
 from rlcore.model import Model
+from rlcore.recording import ledger
+from rlcore.recording.health import Health
+from rlcore.recording.samples import write_samples
 from rlcore.registry import Registry
-from rlcore.samples import write_samples
 from rlcore.sources.episode_files import write_episodes
 from rlcore.stalls import note_progress
 from rlcore.verl import metrics as verl

@@ -1,0 +1,1 @@
+"""What a run measures, and what it writes to its folder beside the checkpoints."""

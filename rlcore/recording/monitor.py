@@ -1,0 +1,87 @@
+"""Measures each step, validates when that is due, and gives both to the recorder in the order of the steps."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+
+from rlcore.contracts import Extent, Metrics, gives_episodes, supports
+from rlcore.episodes import Group
+from rlcore.learner import Learner
+from rlcore.recording.metrics import episode_metrics, speed_metrics, staleness_metrics
+from rlcore.recording.recorder import Recorder
+from rlcore.recording.timeline import Timeline
+from rlcore.recording.validation import metrics_at_k
+
+
+class Monitor:
+    def __init__(self, learner: Learner, recorder: Recorder, timeline: Timeline) -> None:
+        self.recorder, self._learner, self._timeline = recorder, learner, timeline
+        self._trainer, self._source = learner.config.trainer, learner.config.components.source
+        self._runs_ahead = learner.config.algorithm.max_staleness > 0
+        self._validating: asyncio.Task[None] | None = None  # the step before, beside this one
+
+    @asynccontextmanager
+    async def following(self, done: int) -> AsyncIterator[None]:
+        """Around the steps after `done`. No validation outlasts it."""
+        if not done and self._trainer.val_before_train and (metrics := await self.validate(0)):
+            self.recorder.record(0, metrics)
+        try:
+            yield
+            if self._validating:  # after a request to stop
+                await self._validating
+        finally:
+            if self._validating:
+                self._validating.cancel()
+                await asyncio.gather(self._validating, return_exceptions=True)
+
+    def observe(self, split: str, step: int, groups: list[Group]) -> Metrics:
+        if gives_episodes(self._source):
+            return {}
+        self.recorder.keep(split, step, groups)
+        metrics = episode_metrics(groups)
+        if self._runs_ahead and split == "train":
+            metrics |= staleness_metrics(groups, step - 1)
+        is_alone = split == "train" or not self._runs_ahead  # or else the two splits would share counts
+        if is_alone and supports(self._source, "metrics"):
+            metrics |= self._source.metrics()  # type: ignore[attr-defined]
+        return metrics
+
+    async def conclude(self, step: int, metrics: Metrics, extent: Extent) -> None:
+        """Records the step, after its validation. Under staleness, both happen while the next step trains."""
+        metrics = metrics | self._timeline.metrics
+        metrics |= await speed_metrics(metrics, self._learner.roles["policy"])
+        is_due, earlier = step == extent.steps or extent.is_due(step, self._trainer.test_freq), self._validating
+        is_beside = is_due and self._runs_ahead and step not in (extent.steps, self._trainer.stop_after_step)
+
+        async def record() -> None:
+            try:
+                if earlier:
+                    await earlier
+                metrics.update(await self.validate(step, is_beside) if is_due else {})
+            finally:
+                self.recorder.record(step, metrics)
+
+        if earlier:
+            await asyncio.wait([earlier])
+        if is_beside and not (earlier and earlier.exception()):
+            self._validating = asyncio.create_task(record())
+            await asyncio.sleep(0)  # a task that is cancelled before its start would record nothing
+        else:
+            self._validating = None
+            await record()
+
+    async def validate(self, step: int, is_beside: bool = False) -> Metrics:
+        began = time.perf_counter()
+        async with nullcontext() if is_beside else self._timeline.phase("val"):
+            if not (groups := await self._source.validate(step)):
+                return {}
+            metrics = self.observe("val", step, groups) | {"count": sum(len(group.episodes) for group in groups)}
+            if supports(self._source, "demonstrations"):
+                metrics["loss"] = await self._learner.cross_entropy(groups)
+            elif supports(self._source, "preferences"):
+                metrics |= await self._learner.evaluate(groups)
+            else:
+                metrics |= metrics_at_k(groups)
+        named = {f"val/{name}": value for name, value in metrics.items() if not name.startswith("perf/")}
+        return named | {"time/val": time.perf_counter() - began}
