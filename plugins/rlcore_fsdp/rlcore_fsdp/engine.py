@@ -52,20 +52,11 @@ class FsdpEngine:
             loader.model.requires_grad_(False)
         self.transformer = transformer = Transformer(loader, device, setup.dtype)
         self.is_sharded = world > 1 or self.param_offload
-        self._weights: LocalWeights | ShardedWeights
-        if self.is_sharded:
-            probe(transformer, quiet=rank > 0)
-            routers = Routers(transformer) if setup.routing_replay else None
-            self._check_ulysses()
-            if not dist.is_initialized():  # FSDP does the offloading, and needs a group even of one
-                self._on_close.enter_context(collectives_on_loopback())
-                dist.init_process_group(device.collective_backend, store=dist.HashStore(), rank=0, world_size=1)
-                self._on_close.callback(dist.destroy_process_group)
-            self._weights = ShardedWeights(loader, transformer, self.fsdp_size or world, self.param_offload)
-        else:
-            self._weights = LocalWeights(loader)
-            probe(transformer)
-            routers = Routers(transformer) if setup.routing_replay else None
+        local = None if self.is_sharded else LocalWeights(loader)
+        probe(transformer, quiet=rank > 0)  # weights that will be sharded are still the loader's stand-ins
+        routers = Routers(transformer) if setup.routing_replay else None
+        self._check_ulysses()
+        self._weights = local or self._sharded(loader, device.collective_backend, self.fsdp_size or world)
         if setup.optim:
             self._optimizer = Optimizer(self._weights.trained, setup.optim, self.optimizer_offload)
 
@@ -127,6 +118,13 @@ class FsdpEngine:
         for name in ("transformer", "_scorer", "_routing", "_weights", "_optimizer"):
             vars(self).pop(name, None)
         vars(self).pop("_on_close", ExitStack()).close()
+
+    def _sharded(self, loader: Loader, backend: str, shards: int) -> ShardedWeights:
+        if not dist.is_initialized():  # FSDP does the offloading, and needs a group even of one
+            self._on_close.enter_context(collectives_on_loopback())
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            self._on_close.callback(dist.destroy_process_group)
+        return ShardedWeights(loader, self.transformer, shards, self.param_offload)
 
     def _score(self, batch: TensorDict) -> TensorDict:
         return TensorDict(self._weights.run(functools.partial(self._scorer, batch)), batch["trained"].shape)

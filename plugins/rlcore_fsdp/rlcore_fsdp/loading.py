@@ -31,9 +31,8 @@ class Loader:
     def __init__(
         self, settings: ModelConfig, device: torch.device, dtype: torch.dtype, seed: int = 0, value_head: bool = False
     ) -> None:
-        self.settings, (self.model, self._files) = settings, _open(settings, value_head)
-        self._device, self._seed, self._views = device, seed, FileNames(self.model).views
-        model = self.model
+        model, names, self._files = _open(settings, value_head)
+        self.settings, self.model, self._device, self._seed, self._views = settings, model, device, seed, names.views
         model.generation_config = GenerationConfig()  # its penalties and cut-offs would skew the samples
         kept = [re.compile(pattern.replace("*", ".*")) for pattern in model._keep_in_fp32_modules_strict or ()]
         self.kept_wide = {name for name, _ in model.named_parameters() if any(p.search(name) for p in kept)}
@@ -68,8 +67,8 @@ class Loader:
             torch.utils.swap_tensors(parameter, nn.Parameter(values.float() if name in self.kept_wide else values))
 
 
-def _open(settings: ModelConfig, value_head: bool) -> tuple[Any, Mapping[str, StoredTensor]]:
-    """A model with its buffers on the CPU, and its tensors by their names in files."""
+def _open(settings: ModelConfig, value_head: bool) -> tuple[Any, FileNames, Mapping[str, StoredTensor]]:
+    """A model with its buffers on the CPU, its tensors' names in files, and the tensors by those."""
     trust = {"trust_remote_code": settings.trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(settings.path, **trust)
@@ -81,8 +80,8 @@ def _open(settings: ModelConfig, value_head: bool) -> tuple[Any, Mapping[str, St
             files = read_model(Folder(model_folder(settings.path, *WEIGHT_FILES))) | head
             with register_module_parameter_registration_hook(_on_meta):
                 model = _with_head(auto_class(config).from_config(config, dtype=torch.float32, **trust), head)
-            if _are_its_own(files, model):
-                return model, files
+            if _are_its_own(files, model, names := FileNames(model)):
+                return model, names, files
         model, report = auto_class(config).from_pretrained(
             settings.path, dtype=torch.float32, output_loading_info=True, **trust
         )
@@ -101,8 +100,9 @@ def _open(settings: ModelConfig, value_head: bool) -> tuple[Any, Mapping[str, St
         )
     if torch.distributed.is_initialized():
         log.warning("%s is not stored as transformers saves it today, so each worker loads it whole.", settings.path)
-    loaded = FileNames(model).in_files(stored_tensors(model).items())
-    return model, {name: StoredTensor.of(tensor) for name, tensor in loaded} | head
+    names = FileNames(model)
+    loaded = names.in_files(stored_tensors(model).items())
+    return model, names, {name: StoredTensor.of(tensor) for name, tensor in loaded} | head
 
 
 def _with_head(model: Any, head: Mapping[str, StoredTensor]) -> Any:
@@ -116,8 +116,8 @@ def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
-def _are_its_own(files: Mapping[str, StoredTensor], model: Any) -> bool:
-    views = [pair for views in FileNames(model).views.values() for pair in views.items()]
+def _are_its_own(files: Mapping[str, StoredTensor], model: Any, names: FileNames) -> bool:
+    views = [pair for views in names.views.values() for pair in views.items()]
     # Where tied tensors are stored apart and differ, from_pretrained unties them.
     twins = [(files[copy], files[source]) for copy, source in model.all_tied_weights_keys.items() if copy in files]
     return all(name in files and files[name].shape == view.shape for name, view in views) and all(

@@ -1,6 +1,6 @@
 """All that the layers are built from, checked against the model before any of them is."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from rlcore.contracts import EngineSetup, supports
 from rlcore.fused_ops import checked_ops_of
 from rlcore_megatron.architectures import Architecture
 from rlcore_megatron.files import Files
-from rlcore_megatron.layout import DIVIDES, check_model, stages_of
+from rlcore_megatron.layout import DIVIDES, fitted, stages_of
 from rlcore_megatron.options import Options
 
 _SUPERVISED_ONLY = ("moe_aux_loss_coeff", "moe_router_bias_update_rate", "mtp_loss_scaling_factor")
@@ -30,12 +30,10 @@ class Blueprint:
     device: torch.device
 
     def __post_init__(self) -> None:
-        options, setup, model = self.options, self.setup, self.files.config
+        setup, model = self.setup, self.files.config
         self.architecture = Architecture.of(model.model_type)
         sizes = self.architecture.settings(model)
-        if not sizes.get("num_moe_experts") and (setup.value_head or not setup.optim):  # it only inherits these
-            self.options = options = replace(options, expert_model_parallel_size=1, expert_tensor_parallel_size=1)
-        check_model(options, model, sizes)
+        self.options = options = fitted(self.options, model, sizes, bool(setup.optim) and not setup.value_head)
         self._check_training(sizes)
         self.fused = checked_ops_of(setup.device, setup.dtype)
         # A device's patches may put in an imitation of Transformer Engine, which nothing here has checked.

@@ -47,14 +47,8 @@ class MegatronEngine(Options):
         if held.optimizer:
             self._on_close.callback(held.optimizer.buffers.close)
         held.load_files()
-
-        tensors = [each.tensor for each in held.base]
-        free = setup.device.memory()[0] - sum(4 * tensor.numel() for tensor in tensors if tensor.requires_grad)
-        free -= sum(tensor.nbytes for tensor in tensors) if self.param_offload else 0
-        if setup.beside_rollout:  # which may keep its weights, or an even share of a model too large for that
-            whole = sum(math.prod(tensor.shape) for tensor in files.tensors.values()) * setup.dtype.itemsize
-            free -= whole if whole < free / 2 else whole // (groups.tp_dp_cp.size() * groups.pp.size())
-        return EngineLayout(token_budget(blueprint, free), False, groups.dp.size(), groups.dp.rank())
+        budget = token_budget(blueprint, [each.tensor for each in held.base])
+        return EngineLayout(budget, False, groups.dp.size(), groups.dp.rank())
 
     def forward(self, micro_batches: Sequence[TensorDict]) -> list[TensorDict]:
         with self.held.on_device():

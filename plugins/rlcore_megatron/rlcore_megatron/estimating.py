@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from rlcore.logprobs import chunk_size
 from rlcore.memory import Estimate, Job, Widths, token_budget
 from rlcore_megatron.architectures import Architecture
-from rlcore_megatron.layout import check_model, check_workers, stages_of
+from rlcore_megatron.layout import check_workers, fitted, stages_of
 from rlcore_megatron.options import Options
 
 
@@ -17,9 +16,7 @@ def estimate(options: Options, job: Job) -> Estimate:
     config, widths, size = job.model.config, Widths.of(job.model.config), job.dtype.itemsize
     sizes = Architecture.of(config.model_type).settings(config)
     check_workers(options, job.workers)
-    if not sizes.get("num_moe_experts") and (job.model.value_head or not job.trains):  # it only inherits these
-        options = replace(options, expert_model_parallel_size=1, expert_tensor_parallel_size=1)
-    check_model(options, config, sizes)
+    options = fitted(options, config, sizes, job.trains and not job.model.value_head)
     stages, pipeline = stages_of(options, sizes["num_layers"]), options.pipeline_model_parallel_size
     tensor, context = options.tensor_model_parallel_size, options.context_parallel_size
 

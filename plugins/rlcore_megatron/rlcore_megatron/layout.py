@@ -1,6 +1,7 @@
 """Whether the parallel sizes fit the workers and the model, which can be told without megatron-core."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 from rlcore import UsageError
@@ -27,7 +28,10 @@ def check_workers(options: Options, world: int) -> None:
             raise UsageError(f"{product} must divide the number of workers, which is {world}.")
 
 
-def check_model(options: Options, model: Any, sizes: dict[str, Any]) -> None:
+def fitted(options: Options, model: Any, sizes: dict[str, Any], is_policy: bool) -> Options:
+    """Checked against the model. Another role only inherits the sizes for experts, and drops them if it has none."""
+    if not (is_policy or sizes.get("num_moe_experts")):
+        options = replace(options, expert_model_parallel_size=1, expert_tensor_parallel_size=1)
     rope = model.rope_parameters
     lacking = {
         f"the activation {model.hidden_act}": model.hidden_act != "silu",
@@ -45,6 +49,7 @@ def check_model(options: Options, model: Any, sizes: dict[str, Any]) -> None:
         for name, words in divided.items():
             if (sizes.get(name) or 0) % size:
                 raise UsageError(f"engine.{key}={size} must divide the model's {sizes[name]} {words}. Change it.")
+    return options
 
 
 def stages_of(options: Options, layers: int) -> list[range]:
