@@ -1,4 +1,4 @@
-"""The settings of a rollout that runs in servers."""
+"""The settings of a rollout that runs in servers, and which of them cannot work."""
 
 import json
 import os
@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
-from rlcore.config import Count, Fraction, Positive
+from rlcore.config import Config, Count, Fraction, Positive
 from rlcore.errors import UsageError
+from rlcore.launchers.torchrun import world_size
+from rlcore.model import Model
+from rlcore.servers.process import installed_version
 from rlcore.transports import Transport
 
 
@@ -47,6 +50,28 @@ class ServerOptions:
         if self.urls and (self.options or self.python or self.weight_transport not in ("auto", "files")):
             raise ValueError("the servers in urls are running already. Unset options, python and weight_transport.")
 
+    def prepare(self, config: Config, model: Model, training: bool) -> None:
+        """Refuses what cannot work, before any model loads."""
+        if self.urls and not training:
+            raise UsageError("The servers in rollout.urls may hold other weights than model.path. Unset that key.")
+        if training and getattr(model.config, "quantization_config", None) and not config.model.lora_rank:
+            raise UsageError("model.path is quantised, so a server could not take the weights. Give a bf16 copy.")
+        shares_devices = config.rollout.colocate
+        if self.weight_transport == "ipc" and not shares_devices:
+            raise UsageError("rollout.weight_transport=ipc needs the policy's own devices. Set it to auto.")
+        if self.weight_transport == "collective" and shares_devices and config.names["device"] != "cpu":
+            raise UsageError("A collective cannot join a device to itself. Set rollout.weight_transport=auto.")
+        if self.urls and not config.rollout.colocate:
+            raise UsageError("The servers in rollout.urls need no workers. Unset rollout.colocate and rollout.workers.")
+        policy = getattr(config.components.launcher, "workers", world_size())
+        if not self.urls and (workers := config.rollout.workers or policy) % self.ranks:
+            raise UsageError(
+                f"A replica takes {self.ranks} workers, by rollout.tensor_parallel_size and data_parallel_size, and "
+                f"the rollout has {workers}. Give it a multiple, with launcher=ray or under torchrun."
+            )
+        if not self.urls and config.names["launcher"] == "inline":  # or else this machine may lack the engine
+            self.check_installation()
+
     @property
     def interpreter(self) -> str:
         """Links are kept, since a virtual environment's Python is one."""
@@ -64,6 +89,9 @@ class ServerOptions:
         if self.weight_transport == "auto":
             return "files" if self.urls else "ipc" if colocated else "collective"
         return self.weight_transport
+
+    def check_installation(self) -> None:
+        self.check_version(installed_version(self.interpreter, self.package), self.interpreter)
 
     def check_version(self, version: str, where: str) -> None:
         if version.split(".")[:2] != self.release.split("."):

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlcore import Generation, Request, RunError, UsageError
+from rlcore import Generation, Request, RunError, Sampling, UsageError
 from rlcore.config import Config
 from rlcore.contracts import Metrics, RolloutSetup
 from rlcore.model import Model
 from rlcore.servers import MOST_KEPT_IDS, ServerRollout
-from rlcore.vision import ServedImages, takes_media
+from rlcore.vision import takes_media
 
 _LOADER = "sglang_receiver.load"
 _CONTEXT_MARGIN = 8  # tokens at the end of its context that it will not use
@@ -45,7 +45,6 @@ class SglangRollout(ServerRollout):
 
     async def start(self, setup: RolloutSetup) -> None:
         self._counters = Counter[str](prompt_tokens=0, cached_tokens=0, preemptions=0)
-        self._images = ServedImages(setup.model.vision)
         await super().start(setup)
 
     def command(self, port: int, key: str, scratch: Path) -> tuple[list[str], dict[str, str]]:
@@ -104,9 +103,9 @@ class SglangRollout(ServerRollout):
             raise UsageError(
                 "rollout=sglang would sample a video's frames and tokens anew. Set rollout=native or vllm."
             )
-        if request.media and not self._images.can_place(request):
+        if request.media and not self.images.can_place(request):
             return Generation([], [], [], "length")
-        prompt, images = await self._images.prompt(request)
+        prompt, images = await self.images.prompt(request)
         answer = await self.client.wait_for(
             "/generate",
             input_ids=prompt,
@@ -132,22 +131,8 @@ class SglangRollout(ServerRollout):
         )
         ids, info = answer.get("output_ids") or [], answer["meta_info"]
         if images and ids:
-            self._images.check(request, answer.get("prompt_token_ids"))
-        reason, matched = info["finish_reason"]["type"], info["finish_reason"].get("matched")
-        if reason == "abort" and info["finish_reason"].get("status_code"):
-            raise RunError(f"{self.client.url} refused a request: {info['finish_reason'].get('message')}")
-        if isinstance(matched, int) and matched not in sampling.stop_token_ids:  # the model's own end token
-            reason = "abort"  # so that the caller goes on
-        generation = Generation(ids, [entry[0] for entry in info.get("output_token_logprobs") or ()], [], reason)
-        if keeps:
-            generation.logprobs = info.get("output_token_sampling_logprobs") or []
-            generation.kept_ids = [np.array(kept, np.int32) for kept in info.get("output_token_sampling_mask") or ()]
-        if sampling.return_experts and info.get("routed_experts"):
-            config = self.setup.model.config.get_text_config()
-            experts = np.frombuffer(base64.b64decode(info["routed_experts"]), np.int32)
-            generation.experts = experts.reshape(-1, config.num_hidden_layers, config.num_experts_per_tok).astype(
-                np.int16
-            )
+            self.images.check(request, answer.get("prompt_token_ids"))
+        generation = self._generation(ids, info, sampling)
         self._counters.update(
             prompt_tokens=len(request.token_ids),
             cached_tokens=info.get("cached_tokens", 0),
@@ -205,3 +190,19 @@ class SglangRollout(ServerRollout):
     async def profile(self, name: str | None) -> None:
         start = {"output_dir": str(self.setup.traces), "profile_prefix": name, "with_stack": False}
         await (self.client.post("/start_profile", **start) if name else self.client.post("/stop_profile"))
+
+    def _generation(self, ids: list[int], info: dict[str, Any], sampling: Sampling) -> Generation:
+        reason, matched = info["finish_reason"]["type"], info["finish_reason"].get("matched")
+        if reason == "abort" and info["finish_reason"].get("status_code"):
+            raise RunError(f"{self.client.url} refused a request: {info['finish_reason'].get('message')}")
+        if isinstance(matched, int) and matched not in sampling.stop_token_ids:  # the model's own end token
+            reason = "abort"  # so that the caller goes on
+        generation = Generation(ids, [entry[0] for entry in info.get("output_token_logprobs") or ()], [], reason)
+        if sampling.return_kept_ids:
+            generation.logprobs = info.get("output_token_sampling_logprobs") or []
+            generation.kept_ids = [np.array(kept, np.int32) for kept in info.get("output_token_sampling_mask") or ()]
+        if sampling.return_experts and info.get("routed_experts"):
+            config = self.setup.model.config.get_text_config()
+            experts = np.frombuffer(base64.b64decode(info["routed_experts"]), np.int32).astype(np.int16)
+            generation.experts = experts.reshape(-1, config.num_hidden_layers, config.num_experts_per_tok)
+        return generation

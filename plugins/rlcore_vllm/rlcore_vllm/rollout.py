@@ -12,10 +12,10 @@ import numpy as np
 
 from rlcore import Generation, Request, RunError, UsageError
 from rlcore.config import Config
-from rlcore.contracts import Metrics, RolloutSetup
+from rlcore.contracts import Metrics
 from rlcore.model import Model
 from rlcore.servers import MOST_KEPT_IDS, ServerRollout
-from rlcore.vision import ServedImages, takes_media
+from rlcore.vision import takes_media
 from rlcore_vllm.features import features_of
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -50,10 +50,6 @@ class VllmRollout(ServerRollout):
             raise UsageError("A vLLM that returns kept ids truncates every sample. Set val.top_k or val.top_p too.")
         super().prepare(config, model, training)
 
-    async def start(self, setup: RolloutSetup) -> None:
-        self._images = ServedImages(setup.model.vision)
-        await super().start(setup)
-
     def command(self, port: int, key: str, scratch: Path) -> tuple[list[str], dict[str, str]]:
         setup, settings, first = self.setup, self.setup.model.settings, self.setup.places[0]
         host, (free, total) = setup.places[setup.rank].host, setup.device.memory()
@@ -70,9 +66,7 @@ class VllmRollout(ServerRollout):
             "load_format": "dummy" if self.starts_empty else None,
             "tensor_parallel_size": self.tensor_parallel_size,
             "data_parallel_size": self.data_parallel_size,
-            "api_server_count": None
-            if setup.rank
-            else 1,  # or one for each data-parallel rank, each with its own adapters
+            "api_server_count": None if setup.rank else 1,  # or one a data-parallel rank, each with its own adapters
             "enable_expert_parallel": self.expert_parallel,
             "enable_scale_out": True,  # the route for tokens
             "middleware": "vllm_guard.Guard",
@@ -134,7 +128,7 @@ class VllmRollout(ServerRollout):
         )
         (choice,) = answer["choices"]
         if request.media and choice["token_ids"]:
-            self._images.check(request, answer["prompt_token_ids"])
+            self.images.check(request, answer["prompt_token_ids"])
         logprobs = [token["logprob"] for token in (choice["logprobs"] or {}).get("content") or ()]
         generation = Generation(choice["token_ids"] or [], logprobs, [], choice["finish_reason"])
         if sampling.return_kept_ids:
@@ -176,9 +170,8 @@ class VllmRollout(ServerRollout):
         await self.client.post("/update_weight_version", new_version=str(version))
         if takes_media(self.setup.model.config):  # the processor's cache does not depend on the weights
             await self.client.post("/reset_encoder_cache")
-        if not (await self.client.post("/reset_prefix_cache?reset_running_requests=true&reset_external=true"))[
-            "success"
-        ]:
+        answer = await self.client.post("/reset_prefix_cache?reset_running_requests=true&reset_external=true")
+        if not answer["success"]:
             raise RunError(f"{self.client.url} kept its prefix cache. Let no other client use it during a run.")
 
     async def release_memory(self, keep_weights: bool) -> None:
@@ -201,9 +194,9 @@ class VllmRollout(ServerRollout):
                 raise UsageError("rollout=vllm takes videos only for the Qwen-VL family. Set rollout=native.")
             features = await asyncio.to_thread(features_of, request, model.vision, self.setup.dtype)
             return prompt | {"features": features, "return_token_ids": True}
-        if not self._images.can_place(request):
+        if not self.images.can_place(request):
             return None
-        ids, urls = await self._images.prompt(request)
+        ids, urls = await self.images.prompt(request)
         parts = [{"type": "image_url", "url": url} for url in urls]
         return {"token_ids": ids, "content_parts": parts, "return_token_ids": True}
 
