@@ -17,7 +17,7 @@ from rlcore.roles.placement import call_all
 from rlcore.roles.replica import Replica
 
 _TEXT = "The quick brown fox jumps over the lazy dog, and then"
-_TOKENS = 24
+_TOKENS, _FEW_TOKENS, _MANY_TOKENS = 24, 4, 128
 _TEMPERATURE = 0.8  # not 1, at which a server that ignores it would pass
 
 
@@ -27,6 +27,14 @@ async def probe(policy: EngineRole, replicas: Sequence[Replica], tokens: int = _
     for replica, gap in zip(replicas, await _gaps(policy, rows), strict=True):
         if not gap <= limit:
             raise _mismatch(replica, f"by {gap:.3g} a token, above algorithm.max_logprob_gap={limit}")
+
+
+async def probe_quickly(policy: EngineRole, replicas: Sequence[Replica]) -> None:
+    """With few tokens, since training waits. One of those can be far off by chance, so many must confirm it."""
+    try:
+        await probe(policy, replicas, _FEW_TOKENS)
+    except RunError:
+        await probe(policy, replicas, _MANY_TOKENS)
 
 
 async def probe_by_disturbing(

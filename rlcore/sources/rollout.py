@@ -95,12 +95,9 @@ class RolloutSource:
     async def publish(self, version: int) -> None:
         if self._validation and not self._validation.done():  # which is to be of one version
             # A failed replica cannot go on before it has weights, and only the new ones are left.
-            either: list[asyncio.Future[Any]] = [
-                self._validation,
-                asyncio.create_task(self._rollout.awaits_policy.wait()),
-            ]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            either[1].cancel()
+            failure: asyncio.Future[Any] = asyncio.create_task(self._rollout.supervisor.awaits_policy.wait())
+            await asyncio.wait([self._validation, failure], return_when=asyncio.FIRST_COMPLETED)
+            failure.cancel()
         await self._rollout.wake_with(version)
 
     async def validate(self, step: int) -> list[Group]:

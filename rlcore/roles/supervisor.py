@@ -1,0 +1,72 @@
+"""Keeps a rollout's replicas running, with the policy's present weights."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+
+from rlcore.concurrency import gather
+from rlcore.config import Config
+from rlcore.contracts import RolloutSetup
+from rlcore.errors import ReplicaFailed, RunError
+from rlcore.roles.engine import EngineRole
+from rlcore.roles.replica import Replica
+from rlcore.roles.server_sync import ServerSync
+from rlcore.roles.weight_sync import WeightSync
+from rlcore.servers import ServerRollout
+
+log = logging.getLogger("rlcore")
+
+
+class Supervisor:
+    def __init__(
+        self, config: Config, policy: EngineRole | None, replicas: Sequence[Replica], setup: RolloutSetup
+    ) -> None:
+        self.lock = policy.lock if policy else asyncio.Lock()
+        self.awaits_policy = asyncio.Event()  # a replica has failed, and needs its weights
+        self.restarts = 0  # since they were last reported
+        self._replicas, self._limit, self._version = replicas, config.rollout.max_restarts, 0
+        self._is_served = isinstance(config.components.rollout, ServerRollout)
+        self._sync = policy and (ServerSync if self._is_served else WeightSync)(policy, replicas, setup)
+        self._failures = Counter[int]()  # of each replica, in this step
+
+    async def update(self, version: int) -> None:
+        self._version = version
+        await self._revive(self._replicas)
+        self._failures.clear()
+
+    async def restart(self, replica: Replica) -> None:
+        self.awaits_policy.set()
+        async with self.lock:
+            self.awaits_policy.clear()
+            if replica.failure:  # or else a weight update has restarted it meanwhile
+                await self._revive([replica])
+
+    async def bring_up(self, replicas: Sequence[Replica]) -> None:
+        if down := [replica for replica in replicas if not replica.is_up]:
+            if self._sync:
+                await self._sync.make_room()
+            await gather(replica.start() for replica in down)
+
+    async def retire(self, replicas: Sequence[Replica]) -> None:
+        """Stops those that have failed."""
+        for replica in (each for each in replicas if each.is_up and each.failure):
+            self._failures[replica.index] += 1
+            if self._failures[replica.index] > self._limit:
+                excerpt = await replica.call("log_excerpt") if self._is_served else ""
+                raise RunError(
+                    f"Replica {replica.index} has failed more than rollout.max_restarts={self._limit} times in a step. "
+                    f"If it ran out of memory, lower rollout.memory_fraction.\n{replica.failure}\n{excerpt}"
+                )
+            log.warning("Replica %d is restarted, and its requests are retried. %s", replica.index, replica.failure)
+            self.restarts += 1
+            await replica.stop()
+
+    async def _revive(self, replicas: Sequence[Replica]) -> None:
+        """Leaves them running, with the present weights."""
+        while True:
+            await self.retire(replicas)
+            await self.bring_up(replicas)
+            with suppress(ReplicaFailed):  # which the replica has noted
+                return await self._sync.send(replicas, self._version) if self._sync else None
