@@ -122,7 +122,7 @@ def test_a_key_is_sent_and_never_written_and_a_busy_service_is_asked_again(servi
     ("tool", "message"),
     [
         ({"name": "search", "url": "http://127.0.0.1:1/?key=plum"}, "with no key in it"),
-        ({"name": "sandbox", "url": "http://127.0.0.1:1", "api_key_env": "sk-plum"}, "names of environment variables"),
+        ({"name": "sandbox", "url": "http://127.0.0.1:1", "api_key_env": "sk-plum"}, "name of an environment variable"),
         ({"name": "mcp", "command": MCP, "env": ["NEVER_SET"]}, "is empty"),
         ({"name": "mcp", "command": ["/no/such/program"]}, "lists no tools"),
         ({"name": "mcp"}, "either command or url"),

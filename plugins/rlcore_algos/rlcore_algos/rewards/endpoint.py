@@ -2,17 +2,14 @@
 
 import asyncio
 import json
-import os
-import re
 import time
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 
-from rlcore import UsageError
 from rlcore.config import Count, NonNegative, Positive, Whole
+from rlcore_algos.remote import check_url, check_variable, open_session, secret
 
 _PASSING = {408, 409, 429, *range(500, 600)}
 _LONGEST_WAIT_S = 60
@@ -35,20 +32,14 @@ class Endpoint:
     backoff_s: NonNegative = 1.0  # before the first retry; it doubles, unless the server asks for longer
 
     def __post_init__(self) -> None:
-        url = urlsplit(self.url)
-        if url.scheme not in ("http", "https") or not url.hostname or "@" in url.netloc or url.query:
-            raise ValueError("url must be like http://127.0.0.1:8000/v1, with no key in it. Set api_key_env for one.")
-        if self.api_key_env and not re.fullmatch(r"[A-Z_][A-Z\d_]*", self.api_key_env):
-            raise ValueError("api_key_env takes the name of an environment variable, in capitals, and not the key.")
+        check_url(self.url)
+        if self.api_key_env:
+            check_variable(self.api_key_env)
         self._session: aiohttp.ClientSession | None = None
         self._room, self._next_start = asyncio.Semaphore(self.max_concurrency), 0.0
 
     def key(self) -> str:
-        if self.api_key_env and not os.environ.get(self.api_key_env, "").strip():
-            raise UsageError(
-                "The environment variable that api_key_env names is empty. Export the key under that name."
-            )
-        return os.environ[self.api_key_env].strip() if self.api_key_env else ""
+        return secret(self.api_key_env) if self.api_key_env else ""
 
     async def ask(self, question: str) -> str:
         """The answer's text, or NoAnswer."""
@@ -79,11 +70,7 @@ class Endpoint:
             start = max(self._next_start, now := time.monotonic())
             self._next_start = start + 60 / self.requests_per_minute
             await asyncio.sleep(start - now)
-        self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            headers={"Authorization": f"Bearer {self.key()}"} if self.api_key_env else {},
-            timeout=aiohttp.ClientTimeout(self.timeout_s),
-        )
+        self._session = self._session or open_session(self.key(), self.timeout_s)
         url = f"{self.url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
         try:
             async with self._session.post(url, json=body, allow_redirects=False) as reply:

@@ -14,8 +14,8 @@ from rlcore import ToolResult, UsageError
 from rlcore.config import Count
 from rlcore.errors import suggest
 from rlcore_algos.calling import detach
+from rlcore_algos.remote import check_url, secret
 from rlcore_algos.tools.functions import BaseTool
-from rlcore_algos.tools.services import check_url, secret
 
 _START_S = 120
 
@@ -40,7 +40,7 @@ class Mcp(BaseTool):
             raise ValueError("set either command or url.")
         if self.url:
             check_url(self.url)
-        self.variables = {name: secret(name) for name in self.env}
+        self.variables = {name: secret(name, "env") for name in self.env}
         self.headers = {"Authorization": f"Bearer {secret(self.api_key_env)}"} if self.api_key_env else {}
         self._holder: asyncio.Task[None] | None = None
         self._leave = asyncio.Event()

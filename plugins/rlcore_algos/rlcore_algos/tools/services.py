@@ -2,16 +2,13 @@
 
 import asyncio
 import json
-import os
-import re
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 
-from rlcore import UsageError
 from rlcore.config import Count, Positive, Whole
+from rlcore_algos.remote import check_url, open_session, secret
 from rlcore_algos.tools.functions import FunctionTool
 
 
@@ -32,11 +29,7 @@ class Service(FunctionTool):
             await self._session.close()
 
     async def _post(self, body: dict[str, Any]) -> Any:
-        self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=aiohttp.ClientTimeout(),
-        )
+        self._session = self._session or open_session(self._key)
         for attempt in range(self.retries + 1):
             await asyncio.sleep(0.25 * (2**attempt - 1))
             try:
@@ -99,18 +92,3 @@ class Sandbox(Service):
         output = "".join(stage.get(stream) or "" for stage in stages for stream in ("stdout", "stderr"))
         is_late = any(stage.get("status") == "TimeLimitExceeded" for stage in stages)
         return output + (f"\nStopped: the code ran for more than {self.timeout_s:g} seconds." if is_late else "")
-
-
-def check_url(url: str) -> None:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
-        raise ValueError("url must be like http://127.0.0.1:8000/path, with no key in it. Set api_key_env for one.")
-
-
-def secret(variable: str) -> str:
-    """Settings name a variable, so that no file of the run holds its value."""
-    if not re.fullmatch(r"[A-Z_][A-Z\d_]*", variable):
-        raise ValueError("api_key_env and env take the names of environment variables, in capitals, and no values.")
-    if not (value := os.environ.get(variable, "").strip()):
-        raise UsageError("An environment variable that a tool's api_key_env or env names is empty. Export it.")
-    return value
