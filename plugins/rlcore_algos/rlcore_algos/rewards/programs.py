@@ -8,7 +8,7 @@ from typing import Any
 from rlcore.concurrency import block_on
 from rlcore_algos.tools.python import Python
 
-_COUNTED = 10  # tests that give partial credit
+_COUNTED = 10  # tests of a row
 # The expected output stays outside, where the program cannot read it.
 _READS = """
 import io, sys
@@ -27,7 +27,7 @@ print(json.dumps(result))
 
 
 def passed_tests(response: str, answer: Any) -> float:
-    """1 if the last block of Python passes all of them, and otherwise its share of the first ten."""
+    """The share of the first ten that the last block of Python passes."""
     return asyncio.run(_share(response.rpartition("```python")[2].partition("```")[0], tests_in(answer)))
 
 
@@ -44,7 +44,7 @@ def require_sandbox() -> None:
 
 async def _share(program: str, tests: dict[str, Any]) -> float:
     sandbox, name, passed = Python(max_output_bytes=2**24), tests.get("fn_name"), list[bool]()
-    for given, expected in zip(tests["inputs"], tests["outputs"], strict=True):
+    for given, expected in zip(tests["inputs"][:_COUNTED], tests["outputs"][:_COUNTED], strict=True):
         if name:  # arguments and results may be stored as lines of JSON
             arguments = f"[{','.join(given.strip().splitlines())}]" if isinstance(given, str) else json.dumps(given)
             output = await sandbox.code_interpreter(_IS_CALLED.format(program=program, name=name, given=arguments))
@@ -53,9 +53,7 @@ async def _share(program: str, tests: dict[str, Any]) -> float:
             output = await sandbox.code_interpreter(_READS.format(program=program, given=_text(given)))
             found, wanted = output.split(), _text(expected).split()
             passed.append(len(found) == len(wanted) and all(map(_are_alike, found, wanted)))
-        if len(passed) >= _COUNTED and not all(passed):
-            break
-    return sum(passed[:_COUNTED]) / len(passed[:_COUNTED])
+    return sum(passed) / len(passed)
 
 
 def _text(lines: Any) -> str:
