@@ -12,7 +12,7 @@ from rlcore.data.chat import Chat
 from rlcore.data.columns import Columns, as_messages, template_options
 from rlcore.data.datasets import Dataset, read_datasets
 from rlcore.data.media import row_media, whole_media, with_media
-from rlcore.data.prompts import Kept, in_parts, keeps_overlong, row_errors, text_is_chat
+from rlcore.data.rows import Kept, in_parts, keeps_overlong, row_errors, text_is_chat
 from rlcore.data.turns import Text, assistant_turns
 from rlcore.episodes import Episode, Group, Message, Prompt, Score, Trajectory
 from rlcore.errors import UsageError

@@ -10,7 +10,7 @@ from rlcore.data.chat import Chat
 from rlcore.data.columns import Columns, as_messages, lookup
 from rlcore.data.datasets import Dataset
 from rlcore.data.demonstrations import Example, Reader, load_examples
-from rlcore.data.prompts import Kept, text_is_chat
+from rlcore.data.rows import Kept, text_is_chat
 from rlcore.episodes import Group, Trajectory
 from rlcore.model import Model
 
@@ -20,10 +20,8 @@ log = logging.getLogger("rlcore")
 def load_preferences(split: str, data: DataConfig, model: Model) -> Kept[Group]:
     def open_dataset(dataset: Dataset, chat: Chat) -> tuple[Reader, bool]:
         sides = Columns.for_pairs(dataset, data)
-        is_implicit, as_chat = (
-            all(lookup(row, sides[0].prompt) is None for row in dataset.rows),
-            text_is_chat(sides[0], chat),
-        )
+        is_implicit = all(lookup(row, sides[0].prompt) is None for row in dataset.rows)
+        as_chat = text_is_chat(sides[0], chat)
         return lambda row: _pair(row, sides, data.prompt_template, is_implicit, as_chat), as_chat
 
     groups = load_examples(split, data, model, open_dataset)

@@ -2,10 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any, TypeVar
 
 from rlcore.agents import Agents
 from rlcore.config import DataConfig
@@ -14,20 +11,14 @@ from rlcore.data.chat import Chat
 from rlcore.data.columns import Columns, template_options
 from rlcore.data.datasets import Dataset, read_datasets
 from rlcore.data.media import media_in, row_media, whole_media, with_media
+from rlcore.data.rows import Kept, in_parts, keeps_overlong, row_errors, text_is_chat
 from rlcore.episodes import Prompt
 from rlcore.errors import UsageError
 from rlcore.model import Model
 
 log = logging.getLogger("rlcore")
 
-_ROWS_AT_A_TIME = 4096  # tokenised together, in parallel
 _CHARACTERS_A_TOKEN = 100  # more than any text has on average
-
-Row = TypeVar("Row")
-
-
-class Kept(list[Row]):
-    dropped = 0  # for their length
 
 
 def load_prompts(split: str, data: DataConfig, model: Model, agents: Agents | None = None) -> Kept[Prompt]:
@@ -48,43 +39,6 @@ def load_prompts(split: str, data: DataConfig, model: Model, agents: Agents | No
         prompts += found
         prompts.dropped += len(lengths) - len(found)
     return prompts
-
-
-def in_parts(dataset: Dataset) -> Iterator[list[tuple[str, dict[str, Any]]]]:
-    located = list(zip(dataset.origins, dataset.rows, strict=True))
-    return (located[start : start + _ROWS_AT_A_TIME] for start in range(0, len(located), _ROWS_AT_A_TIME))
-
-
-@contextmanager
-def row_errors(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise UsageError(f"{origin}: {error}. Correct or remove the row.") from None
-
-
-def text_is_chat(columns: Columns, chat: Chat) -> bool:
-    data = chat.data
-    asks_for_chat = data.system_prompt is not None or bool(data.chat_template or data.chat_template_kwargs)
-    if data.prompt_format == "plain" and asks_for_chat:
-        raise UsageError("data.prompt_format=plain leaves no place for a system prompt or a chat template. Unset one.")
-    if data.prompt_format != "auto":
-        return data.prompt_format == "chat"
-    # In TRL's formats, text under "prompt" is there to be continued. A question is there to be asked.
-    return asks_for_chat or (bool(chat.tokenizer.chat_template) and columns.prompt.lower() != "prompt")
-
-
-def keeps_overlong(
-    prompts: list[Prompt], lengths: list[int], limit: int, data: DataConfig, what: str, key: str
-) -> bool:
-    """Reports the rows above `limit`, or refuses them. Returns whether they are truncated, not dropped."""
-    if overlong := [index for index, length in enumerate(lengths) if length > limit]:
-        first = f"first {prompts[overlong[0]].origin}, with {lengths[overlong[0]]}"
-        found = f"{len(overlong)} of {len(prompts)} {what} exceed {limit} tokens ({first})"
-        if data.truncation == "error" or (data.truncation == "drop" and len(overlong) == len(prompts)):
-            raise UsageError(f"{found}. Raise {key}, or change data.truncation (drop, left, right).")
-        log.warning("%s, and are %s.", found, "dropped" if data.truncation == "drop" else "truncated")
-    return data.truncation != "drop"
 
 
 def _prompts(dataset: Dataset, chat: Chat, agents: Agents | None, limit: int) -> list[Prompt]:

@@ -16,7 +16,8 @@ from rlcore.concurrency import gather
 from rlcore.config import Config
 from rlcore.config.recipe import flat_settings
 from rlcore.contracts import Extent, Metrics, Workers, needs, supports
-from rlcore.data.prompts import Kept, load_prompts
+from rlcore.data.prompts import load_prompts
+from rlcore.data.rows import Kept
 from rlcore.episodes import Group, Prompt, oldest_version
 from rlcore.errors import RunError, UsageError
 from rlcore.model import Model

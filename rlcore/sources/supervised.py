@@ -8,7 +8,7 @@ from rlcore.config import Config
 from rlcore.contracts import Extent, Workers
 from rlcore.data.demonstrations import load_demonstrations
 from rlcore.data.preferences import load_preferences
-from rlcore.data.prompts import Kept
+from rlcore.data.rows import Kept
 from rlcore.episodes import Group
 from rlcore.model import Model
 from rlcore.roles import EngineRole

@@ -1,0 +1,60 @@
+"""What prompts, demonstrations and pairs have in common on their way from rows to tokens."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from rlcore.config import DataConfig
+from rlcore.data.chat import Chat
+from rlcore.data.columns import Columns
+from rlcore.data.datasets import Dataset
+from rlcore.episodes import Prompt
+from rlcore.errors import UsageError
+
+log = logging.getLogger("rlcore")
+
+_ROWS_AT_A_TIME = 4096  # tokenised together, in parallel
+
+Row = TypeVar("Row")
+
+
+class Kept(list[Row]):
+    dropped = 0  # for their length
+
+
+def in_parts(dataset: Dataset) -> Iterator[list[tuple[str, dict[str, Any]]]]:
+    located = list(zip(dataset.origins, dataset.rows, strict=True))
+    return (located[start : start + _ROWS_AT_A_TIME] for start in range(0, len(located), _ROWS_AT_A_TIME))
+
+
+@contextmanager
+def row_errors(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(f"{origin}: {error}. Correct or remove the row.") from None
+
+
+def text_is_chat(columns: Columns, chat: Chat) -> bool:
+    data = chat.data
+    asks_for_chat = data.system_prompt is not None or bool(data.chat_template or data.chat_template_kwargs)
+    if data.prompt_format == "plain" and asks_for_chat:
+        raise UsageError("data.prompt_format=plain leaves no place for a system prompt or a chat template. Unset one.")
+    if data.prompt_format != "auto":
+        return data.prompt_format == "chat"
+    # In TRL's formats, text under "prompt" is there to be continued. A question is there to be asked.
+    return asks_for_chat or (bool(chat.tokenizer.chat_template) and columns.prompt.lower() != "prompt")
+
+
+def keeps_overlong(
+    prompts: list[Prompt], lengths: list[int], limit: int, data: DataConfig, what: str, key: str
+) -> bool:
+    """Reports the rows above `limit`, or refuses them. Returns whether they are truncated, not dropped."""
+    if overlong := [index for index, length in enumerate(lengths) if length > limit]:
+        first = f"first {prompts[overlong[0]].origin}, with {lengths[overlong[0]]}"
+        found = f"{len(overlong)} of {len(prompts)} {what} exceed {limit} tokens ({first})"
+        if data.truncation == "error" or (data.truncation == "drop" and len(overlong) == len(prompts)):
+            raise UsageError(f"{found}. Raise {key}, or change data.truncation (drop, left, right).")
+        log.warning("%s, and are %s.", found, "dropped" if data.truncation == "drop" else "truncated")
+    return data.truncation != "drop"
