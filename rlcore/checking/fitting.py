@@ -28,17 +28,8 @@ def describe_memory(run: Prepared, shapes: Shapes, device_gib: float | None) -> 
     is_cpu, workers = not device_gib and config.names["device"] == "cpu", workers_of(run)
     total = device_gib * 2**30 if device_gib else device.memory()[1] / (workers if is_cpu else 1)
     own = torch.bfloat16 if device_gib else device.dtype
-    job = Job(
-        None,
-        workers,
-        own if config.model.dtype == "auto" else getattr(torch, config.model.dtype),
-        is_cpu,
-        False,
-        total,
-        shapes.longest,
-        0,
-        None,
-    )
+    dtype = own if config.model.dtype == "auto" else getattr(torch, config.model.dtype)
+    job = Job(None, workers, dtype, is_cpu, trains=False, free=total, longest=shapes.longest, tokens=0, budget=None)
     phase, parts = peak_of(run, shapes, job, {})
     figures = ", ".join(f"{name} {size / 2**30:,.1f}" for name, size in parts.items() if size >= 2**30 / 20)
     peak = sum(parts.values())

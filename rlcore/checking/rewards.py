@@ -9,9 +9,10 @@ from rlcore.batches import rows_of
 from rlcore.concurrency import block_on, gather
 from rlcore.contracts import needs, supports
 from rlcore.episodes import Episode, Generation, Group, Prompt, Score, Trajectory
-from rlcore.errors import UsageError, suggest
+from rlcore.errors import UsageError
 from rlcore.objective import Scored
 from rlcore.preparing import Prepared
+from rlcore.sources.refilling import require_part
 from rlcore.sources.scoring import finish_scoring, scored
 
 log = logging.getLogger("rlcore")
@@ -53,10 +54,9 @@ def try_reward(prompts: Sequence[Any], run: Prepared) -> Iterator[str]:
 
 def _check_parts(groups: list[Group], run: Prepared) -> None:
     """Keys that name a part of the reward."""
-    known = {"reward", *(name for group in groups for episode in group.episodes for name in episode.score.parts)}
-    advantage, by = run.config.components.advantage, run.config.algorithm.filter_groups
-    if by and by not in known:
-        raise UsageError(f"algorithm.filter_groups: the reward has no part {by}. {suggest(by, known)}")
+    if by := run.config.algorithm.filter_groups:
+        require_part(by, groups)
+    advantage = run.config.components.advantage
     if needs(advantage) <= {"groups"} and all(e.score.reward is not None for group in groups for e in group.episodes):
         advantage(Scored.of(groups, rows_of(groups)))
 

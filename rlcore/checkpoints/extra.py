@@ -47,11 +47,8 @@ async def restore(
         )
     for group, saved in controller["components"].items():
         if saved["name"] == config.names[group]:
-            await resolved(
-                getattr(config.components, group).restore(
-                    saved["state"], *[files] * (group == "source" and bool(files))
-                )
-            )
+            extra = [files] if group == "source" and files else []
+            await resolved(getattr(config.components, group).restore(saved["state"], *extra))
     _restore_generators(controller["random"])
 
 

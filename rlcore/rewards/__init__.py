@@ -4,12 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rlcore.rewards.building import build_manager
     from rlcore.rewards.manager import FunctionRewards
-    from rlcore.rewards.parts import with_part
+    from rlcore.rewards.parts import build_manager, with_part
 
 __all__ = ["FunctionRewards", "build_manager", "with_part"]
-_MODULES = {"FunctionRewards": "manager", "build_manager": "building", "with_part": "parts"}
+_MODULES = {"FunctionRewards": "manager", "build_manager": "parts", "with_part": "parts"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,17 @@
-"""A reward as a sum of parts."""
+"""A reward as a sum of parts, which may come from other managers."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
+from rlcore.config import build_component
+from rlcore.contracts import RewardManager
 from rlcore.episodes import Score
+
+
+def build_manager(name: str, options: Mapping[str, Any], section: str) -> RewardManager:
+    """`name` is as for `reward=`. Errors name the options as keys of `section`."""
+    return build_component("reward", name, options, section)
 
 
 def with_part(total: Score, name: str, weight: float, part: Score) -> Score:

@@ -60,10 +60,8 @@ class EngineRole:
                 raise
             keys = f"{self.name}.path and {self.name}.engine.*"
             raise UsageError(f"{error} This is about the {self.name}, whose own keys are {keys}.") from error
-        budget, estimate = (
-            config.engine.max_tokens_per_micro_batch,
-            min(e.max_tokens_per_micro_batch for e in self.layouts),
-        )
+        budget = config.engine.max_tokens_per_micro_batch
+        estimate = min(layout.max_tokens_per_micro_batch for layout in self.layouts)
         shares = 2 if beside_rollout and optim and config.algorithm.max_staleness else 1  # the rollout then stays awake
         self.budget = estimate // shares if budget == "auto" else budget
 

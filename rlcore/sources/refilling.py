@@ -19,11 +19,8 @@ async def refilled(
 ) -> list[Group]:
     """All that were sampled, with those marked as dropped that are uniform or too many."""
     size, by = len(groups), algorithm.filter_groups
-    known = {name for group in groups for episode in group.episodes for name in episode.score.parts}
-    if by != "reward" and by not in known and groups[0].step <= 1:  # a later batch may lack it by chance
-        raise UsageError(
-            f"algorithm.filter_groups: the reward has no part {by}. {suggest(str(by), {*known, 'reward'})}"
-        )
+    if by and groups[0].step <= 1:  # a later batch may lack it by chance
+        require_part(by, groups)
     for refills in range(algorithm.max_refills + 1):
         useful = [group for group in groups if _varies(group, str(by))]
         if len(useful) >= size or refills == algorithm.max_refills:
@@ -37,6 +34,12 @@ async def refilled(
     for group in groups:
         group.dropped = id(group) not in kept
     return groups
+
+
+def require_part(by: str, groups: list[Group]) -> None:
+    known = {"reward", *(name for group in groups for episode in group.episodes for name in episode.score.parts)}
+    if by not in known:
+        raise UsageError(f"algorithm.filter_groups: the reward has no part {by}. {suggest(by, known)}")
 
 
 def _varies(group: Group, by: str) -> bool:

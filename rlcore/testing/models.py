@@ -59,15 +59,19 @@ def tiny_model(folder: Path, architecture: str = "llama", seed: int = 0, **setti
         "pad_token_id": None,
     }
     config = AutoConfig.for_model(architecture, **common | ARCHITECTURES.get(architecture, {}) | settings)
+    _save_random(AutoModelForCausalLM, config, seed, folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def _save_random(auto_class: Any, config: Any, seed: int, folder: Path) -> None:
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(config)
+        model = auto_class.from_config(config)
         for tensor in model.state_dict().values():
             if tensor.ndim == 1:  # norms and biases start out all alike
                 tensor += 0.05 * torch.randn_like(tensor)
     model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 def _tokenizer() -> Any:

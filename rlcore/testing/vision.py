@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from rlcore.testing.models import _tokenizer
+from rlcore.testing.models import _save_random, _tokenizer
 
 _BLOCKS = {"depth": 2, "num_heads": 2, "initializer_range": 0.08}
 _QWEN = {**_BLOCKS, "hidden_size": 64, "intermediate_size": 64, "out_hidden_size": 128}
@@ -65,11 +64,5 @@ def tiny_vision_model(folder: Path, architecture: str = "qwen2_5_vl", seed: int 
     processor(tokenizer=tokenizer, chat_template=template, **parts, **options).save_pretrained(folder)
     text["vocab_size"] = len(tokenizer)
     config = AutoConfig.for_model(architecture, text_config=text, vision_config=encoder | {"patch_size": patch}, **top)
-    with torch.random.fork_rng([]), torch.no_grad():
-        torch.manual_seed(seed)
-        model = AutoModelForImageTextToText.from_config(config)
-        for tensor in model.state_dict().values():
-            if tensor.ndim == 1:  # norms and biases start out all alike
-                tensor += 0.05 * torch.randn_like(tensor)
-    model.save_pretrained(folder)
+    _save_random(AutoModelForImageTextToText, config, seed, folder)
     return folder
