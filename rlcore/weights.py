@@ -13,6 +13,7 @@ from rlcore.storage import Folder
 from rlcore.tensor_files import WEIGHT_FILES, StoredTensor, model_folder, read_model
 
 BUCKET_BYTES = 2**29
+_PICKLED = "pytorch_model*.bin"
 Sized = TypeVar("Sized", Tensor, StoredTensor)
 
 
@@ -64,9 +65,10 @@ def require_tensors(
 
 def read_value_head(path: str, config: Any) -> dict[str, StoredTensor]:
     """A model's own, or else zeros. `config` is transformers'."""
-    files: Mapping[str, StoredTensor] = {}
-    with suppress(OSError, UsageError):  # the engine reports a model without weights
+    try:
         files = read_model(Folder(model_folder(path, *WEIGHT_FILES)))
+    except (OSError, UsageError):
+        files = _pickled_head(path)
     head = {}
     for name, shape in {"score.weight": (1, config.get_text_config().hidden_size), "score.bias": (1,)}.items():
         head[name] = files.get(name) or StoredTensor.of(torch.zeros(shape))
@@ -87,3 +89,15 @@ def in_buckets(tensors: Iterable[tuple[str, Sized]], bucket_bytes: float) -> Ite
         size += tensor.nbytes
     if bucket:
         yield bucket
+
+
+def _pickled_head(path: str) -> dict[str, StoredTensor]:
+    """From torch's own files, which transformers loads too. It runs no code that they hold."""
+    from transformers.modeling_utils import load_state_dict
+
+    head = {}
+    with suppress(Exception):  # the engine reports a model without weights, or with damaged ones
+        for file in model_folder(path, _PICKLED).glob(_PICKLED):
+            tensors = load_state_dict(file, weights_only=True).items()
+            head |= {name: StoredTensor.of(tensor.clone()) for name, tensor in tensors if name.startswith("score.")}
+    return head

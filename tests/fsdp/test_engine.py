@@ -95,3 +95,22 @@ def test_files_in_an_older_layout_load_too(tmp_path):
     start(tmp_path, engine := FsdpEngine())
     found = {f"transformer.{name.removeprefix('transformer.')}": t for name, t in next(engine.weights(2**30)).items()}
     torch.testing.assert_close(found, weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_value_head_is_read_from_torchs_own_files_too(tmp_path, shards):
+    """As many reward models are stored, from which a critic may start."""
+    file = testing.tiny_model(tmp_path) / "model.safetensors"
+    head = {"score.weight": torch.arange(64.0)[None], "score.bias": torch.ones(1)}
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()} | head
+    file.unlink()
+    names = ["pytorch_model.bin"] if shards == 1 else [f"pytorch_model-0000{n}-of-00002.bin" for n in "12"]
+    places = {name: names[index % shards] for index, name in enumerate(weights)}
+    for each in names:
+        torch.save({name: tensor for name, tensor in weights.items() if places[name] == each}, tmp_path / each)
+    if shards > 1:
+        (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    with closing(FsdpEngine()) as engine:
+        engine.start(EngineSetup(ModelConfig(str(tmp_path)), Cpu(), torch.float32, OptimConfig(), value_head=True))
+        found = next(engine.weights(2**30))
+    torch.testing.assert_close({name: found[name] for name in head}, head, atol=0, rtol=0)
