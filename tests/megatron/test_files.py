@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -15,10 +16,14 @@ from runs import lines
 import rlcore
 from rlcore import UsageError
 from rlcore.batches import collate, rows_of
+from rlcore.builtin.devices import Cpu
+from rlcore.config import ModelConfig, OptimConfig
+from rlcore.contracts import EngineSetup
 from rlcore.storage import Folder
 from rlcore.testing import tiny_model
 from rlcore.testing.base import ragged_groups, trajectories_of
 from rlcore.testing.oracle import Oracle, assert_tensors_agree
+from rlcore_megatron.engine import MegatronEngine
 
 pytestmark = pytest.mark.backend
 
@@ -138,13 +143,17 @@ def test_roles_share_the_groups_and_the_last_frees_everything(tmp_path):
     assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction == reduces_in_bf16
 
 
+def offer_table(entry_point, folder, monkeypatch):
+    (package := folder / "my_table-1.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: my-table\nVersion: 1")
+    (package / "entry_points.txt").write_text(f"[rlcore_megatron.architectures]\n{entry_point}")
+    monkeypatch.syspath_prepend(folder)
+
+
 def test_a_third_party_adds_an_architecture_as_the_docs_show(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/megatron.md").read_text()
     (tmp_path / "my_table.py").write_text(page.partition("```python")[2].partition("```")[0])
-    (package := tmp_path / "my_table-1.dist-info").mkdir()
-    (package / "METADATA").write_text("Name: my-table\nVersion: 1")
-    (package / "entry_points.txt").write_text("[rlcore_megatron.architectures]\nmistral = my_table:MINE")
-    monkeypatch.syspath_prepend(tmp_path)
+    offer_table("mistral = my_table:MINE", tmp_path, monkeypatch)
     model = tiny_model(tmp_path / "model", "mistral", intermediate_size=96, num_key_value_heads=2, sliding_window=None)
     expected, tensors = Oracle(model).score(trajectories_of(groups := ragged_groups()))[0], stored(model)
     for old, new in {"gate": "w1", "down": "w2", "up": "w3"}.items():
@@ -152,6 +161,23 @@ def test_a_third_party_adds_an_architecture_as_the_docs_show(tmp_path, monkeypat
     with started(rewrite(model, tensors), optim=None) as engine:
         assert (engine.forward([collate(rows_of(groups))])[0]["logprobs"] - expected).abs().max() < 1e-4
         assert_tensors_agree(joined(engine.weights(2**20)), tensors, 0)
+
+
+def test_model_with_its_own_code_gets_adapters(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    offer_table("mine = rlcore_megatron.architectures:LLAMA", tmp_path, monkeypatch)
+    with started(model := tiny_model(tmp_path / "model"), lora_rank=2) as engine:
+        expected = joined(engine.weights(2**20))
+    (model / "mine.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class Config(LlamaConfig): model_type = 'mine'\n"
+        "class Model(LlamaForCausalLM): config_class = Config\n"
+    )
+    rewrite(model, model_type="mine", auto_map={"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"})
+    with closing(MegatronEngine()) as engine:
+        settings = ModelConfig(str(model), trust_remote_code=True, lora_rank=2)
+        engine.start(EngineSetup(settings, Cpu(), torch.float32, OptimConfig()))
+        assert_tensors_agree(joined(engine.weights(2**20)), expected, 0)
 
 
 def test_tied_tensors_that_differ_are_untied_as_in_transformers(tmp_path):

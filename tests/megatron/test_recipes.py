@@ -68,7 +68,8 @@ def build(engine, setup, config, shapes, workers):
     from rlcore_megatron.pipeline import Pipeline
     from rlcore_megatron.weights import Weights
 
-    files = Files("", config, {name: StoredTensor(shape, torch.bfloat16, None) for name, shape in shapes.items()})
+    tensors = {name: StoredTensor(shape, torch.bfloat16, None) for name, shape in shapes.items()}
+    files = Files(setup.model, config, tensors)
     engine, stage, found = replace(engine, optimizer_offload=False), workers // engine.pipeline_model_parallel_size, []
     for rank in range(stage - 1, workers, stage):
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=workers)

@@ -19,7 +19,7 @@ _FP8, _SCALE = torch.float8_e4m3fn, "_scale_inv"
 
 @dataclass
 class Files:
-    path: str
+    settings: ModelConfig
     config: Any  # transformers'
     tensors: dict[str, StoredTensor]
     predictors: dict[str, StoredTensor] = field(default_factory=dict)  # of the multi-token layers
@@ -27,9 +27,10 @@ class Files:
     @classmethod
     def open(cls, settings: ModelConfig, value_head: bool) -> "Files":
         path = settings.path
-        # Megatron runs no model's own code, so only a type that transformers lacks needs its own config class.
-        is_known = PreTrainedConfig.get_config_dict(path)[0].get("model_type") in CONFIG_MAPPING
-        config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code and not is_known)
+        # Only a type that transformers lacks needs its own code, and only to describe the model.
+        if PreTrainedConfig.get_config_dict(path)[0].get("model_type") in CONFIG_MAPPING:
+            settings = replace(settings, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
         tensors = read_model(Folder(model_folder(path, *WEIGHT_FILES)), DTYPES | {"F8_E4M3": _FP8})
         tensors = _dequantised(tensors, getattr(config, "quantization_config", None) or {}, path)
         tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
@@ -38,7 +39,7 @@ class Files:
             config.tie_word_embeddings = are_equal(twins[0], twins[1])  # transformers unties those that differ
         if value_head or config.tie_word_embeddings:
             tensors.pop("lm_head.weight", None)
-        files = cls(path, config, read_value_head(path, config) | tensors if value_head else tensors)
+        files = cls(settings, config, read_value_head(path, config) | tensors if value_head else tensors)
         for name in list(tensors):
             if (match := re.match(r"model\.layers\.(\d+)\.", name)) and int(match[1]) in files.predictor_layers:
                 tensor = files.tensors.pop(name)

@@ -12,9 +12,9 @@ from megatron.core.tensor_parallel import (
     reduce_scatter_to_sequence_parallel_region,
 )
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
-from rlcore.adapters import ADAPTER, file_name, initial_factor, lora_config
+from rlcore.adapters import ADAPTER, file_name, initial_factor
+from rlcore.model import Model
 from rlcore.tensor_files import StoredTensor
 from rlcore_megatron.architectures import Source
 from rlcore_megatron.blueprint import Blueprint
@@ -27,9 +27,8 @@ _EXCHANGES = {"rows": gather_from_sequence_parallel_region, "columns": reduce_sc
 class Adapters:
     def __init__(self, base: Sequence[Placed], blueprint: Blueprint) -> None:
         settings, self._blueprint = blueprint.setup.model, blueprint
-        with torch.device("meta"):
-            shell = AutoModelForCausalLM.from_config(blueprint.files.config)
-        targets = tuple(f".{target}.weight" for target in lora_config(settings, shell).target_modules)
+        model = Model(blueprint.files.settings, blueprint.files.config, tokenizer=None)
+        targets = tuple(f".{target}.weight" for target in model.adapter_config.target_modules)
         self._scale = settings.lora_alpha / settings.lora_rank
         self.placed: list[Placed] = []
         self.initial: dict[str, StoredTensor] = {}

@@ -97,7 +97,7 @@ def place(
     blueprint: Blueprint,
     is_expert: bool = False,
 ) -> Placed:
-    group, path = blueprint.groups.expt_tp if is_expert else blueprint.groups.tp, blueprint.files.path
+    group, path = blueprint.groups.expt_tp if is_expert else blueprint.groups.tp, blueprint.files.settings.path
     rank, ranks, parts = group.rank(), group.size(), []
     rows, width = (math.prod(tensor.shape[:-1]), tensor.shape[-1:]) if tensor.ndim > 1 else (len(tensor), ())
     left = rank * tensor.shape[-1] if source.split == "columns" else 0

@@ -56,8 +56,8 @@ class Weights:
         tensors = files.tensors | (files.predictors if blueprint.predictors else {})
         if unmapped := sorted(tensors.keys() - self._described(self.base).keys() - self.copies.keys()):
             raise UsageError(
-                f"model.path: {files.path} has {len(unmapped)} tensors for which engine=megatron has no place, "
-                f"first {unmapped[0]}. Set engine=fsdp, or add them to its table as docs/megatron.md shows."
+                f"model.path: {files.settings.path} has {len(unmapped)} tensors for which engine=megatron has no "
+                f"place, first {unmapped[0]}. Set engine=fsdp, or add them to its table as docs/megatron.md shows."
             )
         self.blanks = self._described(self._stored)  # on the meta device, in the dtypes that they are gathered in
         tensors |= self.adapters.initial if self.adapters else {}
