@@ -95,7 +95,7 @@ def _pickled_head(path: str) -> dict[str, StoredTensor]:
     """From torch's own files, which transformers loads too. It runs no code that they hold."""
     from transformers.modeling_utils import load_state_dict
 
-    head = {}
+    head: dict[str, StoredTensor] = {}
     with suppress(Exception):  # the engine reports a model without weights, or with damaged ones
         for file in model_folder(path, _PICKLED).glob(_PICKLED):
             tensors = load_state_dict(file, weights_only=True).items()
