@@ -125,7 +125,8 @@ def per_token(batch: TensorDict, values: Tensor) -> Tensor:
 
 
 def targets_of(batch: TensorDict, indices: np.ndarray, device: torch.device) -> Targets:
-    """Of some of the batch's trained tokens. `indices` ascend."""
+    """Of some of the batch's trained tokens."""
+    assert (np.diff(indices) > 0).all(), "the mask below keeps the batch's order"
     own = np.zeros(len(batch["trained"]), bool)
     own[indices] = True
     ids = batch["tokens", "ids"].numpy()[batch["tokens", "trained"].numpy()]

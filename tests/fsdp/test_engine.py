@@ -1,5 +1,7 @@
+import gc
 import json
 import logging
+import weakref
 from contextlib import closing
 
 import pytest
@@ -40,6 +42,15 @@ class TestBfloat16(testing.EngineSuite):
                 engine.step(5e-4)  # bf16 has steps of 4e-3 or 8e-3 near 1
             torch.testing.assert_close(norm.detach(), before - 0.02, atol=8e-3, rtol=0)
 
+    def test_weights_are_freed_with_the_engine(self, model):
+        with self.started(model, OptimConfig()) as engine:
+            held = [
+                weakref.ref(each) for each in (*engine.transformer.model.parameters(), *engine.state().model.values())
+            ]
+        gc.collect()
+        gc.collect()  # a parameter's hook, with its master, goes only with the parameter
+        assert not [each for each in held if each() is not None]
+
 
 def start(folder, engine=None):
     return (engine or FsdpEngine()).start(EngineSetup(ModelConfig(str(folder)), Cpu(), torch.float32, OptimConfig()))
@@ -51,6 +62,14 @@ def test_missing_weight_is_named(tmp_path):
     save_file(weights, file, {"format": "pt"})
     with pytest.raises(rlcore.UsageError, match=r"model\.norm\.weight"):
         start(tmp_path)
+
+
+def test_model_is_packed_though_its_trial_starts_with_a_token_of_zeros(tmp_path):
+    file = testing.tiny_model(tmp_path, vocab_size=16) / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    weights["model.embed_tokens.weight"][14] = 0
+    save_file(weights, file, {"format": "pt"})
+    assert start(tmp_path).shares_prefixes
 
 
 def test_probe_finds_a_recurrence_that_the_config_does_not_declare(tmp_path, caplog, monkeypatch):

@@ -1,5 +1,6 @@
 """A model's weights on one device."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -22,7 +23,8 @@ class LocalWeights:
             if parameter.dtype != dtype:
                 self._masters[parameter] = parameter.detach()
                 parameter.data = parameter.data.to(dtype)
-                parameter.register_post_accumulate_grad_hook(self._accumulate)
+                # Not a method: the collector cannot see a cycle through such a hook, and would never free the weights.
+                parameter.register_post_accumulate_grad_hook(functools.partial(_accumulate, self._masters[parameter]))
         stored = stored_tensors(loader.model)
         self._stored = stored
         self.state = {name: self._masters.get(tensor, tensor) for name, tensor in stored.items()}
@@ -48,8 +50,8 @@ class LocalWeights:
         if self._masters:
             torch._foreach_copy_(list(self._masters), list(self._masters.values()))
 
-    def _accumulate(self, parameter: Tensor) -> None:
-        master, gradient = self._masters[parameter], parameter.grad
-        if gradient is not None:
-            master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
-            parameter.grad = None
+
+def _accumulate(master: Tensor, parameter: Tensor) -> None:
+    if (gradient := parameter.grad) is not None:
+        master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
+        parameter.grad = None

@@ -99,7 +99,7 @@ def _try_packing(transformer: Transformer) -> list[AttentionShape]:
         if torch.equal(hidden(Tree(tree.ids, tree.positions // 2, tree.ends)), hidden(tree)):
             raise Unpackable("it takes no position ids")
         alone = transformer.alone(to_device(tree.ids[path], device)).float()
-    error = (packed.detach() - alone).norm(dim=1) / alone.norm(dim=1)
+    error = (packed.detach() - alone).norm(dim=1) / alone.norm(dim=1).clamp(min=1e-30)  # a padding token's can be 0
     # In bf16, rounding alone can send a token to other experts.
     if not (error.max() < 1e-3 if transformer.dtype == torch.float32 else error.median() < 0.25):
         raise Unpackable("its results change when it is packed")
