@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlcore.compiling import many_variants
+from rlcore_fsdp.joined import join_linears
 
 
 class Layers:
@@ -47,4 +48,10 @@ def _call_compiled(forward: Callable[..., Any], layer: nn.Module, *args: Any, **
 
 @functools.cache
 def _compiled() -> Callable[..., Any]:
-    return torch.compile(_call, dynamic=False)
+    return torch.compile(_call, dynamic=False, backend=_inductor)
+
+
+def _inductor(graph: fx.GraphModule, inputs: list[Any]) -> Any:
+    if not torch.is_grad_enabled():
+        join_linears(graph, inputs)
+    return torch._inductor.compile(graph, inputs)

@@ -33,11 +33,12 @@ def _pools(anchor, distances):
 def _scan(
     q, top, total, sums, keys, values, pages, begin, end, earliest, scale, HEADS: tl.constexpr,
     KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr,
+    STEP: tl.constexpr,
 ):  # fmt: skip
-    """Adds tokens `begin` to `end` of a span. Each row of `q` sees none before its `earliest`."""
-    for page in range(begin // PAGE, tl.cdiv(end, PAGE)):
-        index = page * PAGE + tl.arange(0, PAGE)
-        slots = (tl.load(pages + page).to(tl.int64) * PAGE + tl.arange(0, PAGE)) * HEADS
+    """Adds tokens `begin` to `end` of a span, STEP at a time. Each row of `q` sees none before its `earliest`."""
+    for start in range(begin // STEP * STEP, end, STEP):
+        index = start + tl.arange(0, STEP)
+        slots = (tl.load(pages + start // PAGE).to(tl.int64) * PAGE + start % PAGE + tl.arange(0, STEP)) * HEADS
         k = _load(keys + slots * KEY, index < end, KEY, KEY_WIDTH)
         v = _load(values + slots * VALUE, index < end, VALUE, VALUE_WIDTH)
         visible = (index[None, :] < end) & (index[None, :] >= earliest[:, None])
@@ -54,7 +55,7 @@ def _scan(
 def attend_to_prompts(
     queries, part_sums, part_stats, anchor, distances, rows, tiles, tile_count, pages, scale, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Each key head's programs share the tiles. A tile is some rows with one prompt, and a part of that prompt."""
     head = tl.program_id(0)
@@ -70,7 +71,7 @@ def attend_to_prompts(
             tl.zeros([LINES], tl.float32), tl.zeros([LINES, VALUE_WIDTH], tl.float32),
             keys + head * KEY, values + head * VALUE, pages + tl.load(tile + 2),
             tl.maximum(tl.load(tile + 3), tl.min(earliest)), tl.load(tile + 4), earliest, scale,
-            HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE,
+            HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE, STEP,
         )  # fmt: skip
         at = at * PARTS + tl.load(tile + 5)
         _store(part_sums + at * VALUE, valid, sums, VALUE, VALUE_WIDTH)
@@ -82,7 +83,7 @@ def attend_to_prompts(
 def attend_to_own(
     queries, new_keys, new_values, out, part_sums, part_stats, anchor, distances, rows, pages, scale, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """A program for each key head and row. It stores the new token, and joins the prompt's parts in."""
     head, row = tl.program_id(0), tl.program_id(1)
@@ -112,6 +113,6 @@ def attend_to_own(
     earliest = tl.maximum(earlier - window + 1, 0)
     top, total, sums = _scan(
         q, top, total, sums, keys, values, pages + table, earliest, earlier, tl.full([LINES], 0, tl.int32) + earliest,
-        scale, HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE,
+        scale, HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE, STEP,
     )  # fmt: skip
     _store(out + at * VALUE, valid, (sums / total[:, None]).to(out.dtype.element_ty), VALUE, VALUE_WIDTH)

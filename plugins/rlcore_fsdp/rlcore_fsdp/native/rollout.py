@@ -16,6 +16,7 @@ from rlcore.compiling import may_compile, taking_turns
 from rlcore.config import Count, Fraction
 from rlcore.contracts import Bucket, RolloutSetup, supports
 from rlcore_fsdp.engine import FsdpEngine
+from rlcore_fsdp.joined import place_side_by_side
 from rlcore_fsdp.loading import Loader
 from rlcore_fsdp.native.cache import Cache, pages_for
 from rlcore_fsdp.native.runner import Decoder, TorchRunner
@@ -116,6 +117,8 @@ class NativeRollout:
             return UnpackedScheduler(transformer, self.max_sequences, self._interrupted)
         device, cache = self._setup.device, Cache(transformer)
         compiled = self.compile and may_compile(device)
+        if compiled:
+            place_side_by_side(transformer.layers.modules)
         prefill = TorchRunner(transformer, cache, compiled)
         decode: Decoder = prefill
         if supports(device, "triton"):

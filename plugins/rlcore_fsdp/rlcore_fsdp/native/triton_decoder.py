@@ -13,7 +13,7 @@ from rlcore_fsdp.transformer import Transformer
 
 _FIELDS = 6  # of a row or a tile in the tables below, as the kernels read them
 _PARTS = 8  # into which a prompt is cut at most, so that a few long ones still fill the device
-_BUSY_TILES = 32  # enough for that
+_BUSY_TILES = 16  # enough for that
 _NO_WINDOW = 2**30
 
 
@@ -89,34 +89,24 @@ class TritonDecoder:
         common = (*parts, self._cache.anchor, self._cache.distances[layer], rows)
         group, window = heads // key_heads, window or _NO_WINDOW
         shape = (key_heads, group, key, _width(key), value, _width(value), PAGE, _PARTS)
-        page_bytes = PAGE * (_width(key) + _width(value)) * queries.itemsize
-        stages = 2 if page_bytes <= 2**15 else 1  # what fits into the smallest shared memory
+        for_prompts, for_own = _launch_options(key_heads * size, group, key, value, queries.itemsize)
         kernels.attend_to_prompts[key_heads, 2 * _BUSY_TILES](
-            queries,
-            *common,
-            *tiles,
-            pages,
-            scale,
-            window,
-            *shape,
-            _width(self.rows_per_block * group),
-            num_stages=stages,
+            queries, *common, *tiles, pages, scale, window, *shape, _width(self.rows_per_block * group), **for_prompts
         )
         kernels.attend_to_own[key_heads, size](
-            queries,
-            keys,
-            values,
-            out,
-            *common,
-            pages,
-            scale,
-            window,
-            *shape,
-            _width(group),
-            num_warps=2,
-            num_stages=stages,
+            queries, keys, values, out, *common, pages, scale, window, *shape, _width(group), **for_own
         )
         return out
+
+
+def _launch_options(programs: int, group: int, key: int, value: int, itemsize: int) -> list[dict[str, int]]:
+    """For the kernel over prompts, and for the one that has that many programs over their own tokens."""
+    if (key, value, itemsize) == (128, 128, 2) and group <= 16:  # the usual heads, tuned on an H100
+        chosen = (64, 4, 5), (32, 1, 3) if programs >= 512 else (64, 4, 5)  # few programs must each read faster
+    else:
+        stages = 2 if PAGE * (_width(key) + _width(value)) * itemsize <= 2**15 else 1  # for the smallest shared memory
+        chosen = (64, 4, stages), (64, 2, stages)
+    return [dict(zip(("STEP", "num_warps", "num_stages"), each, strict=True)) for each in chosen]
 
 
 def _padded(rows: int) -> int:

@@ -1,0 +1,75 @@
+"""Linear layers with one input, such as q, k and v, as one matrix product. A decoding step's time goes by their count.
+
+Their weights are moved side by side, and a compiled layer's graph is rewritten, so the model's code stays as it is.
+"""
+
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+def place_side_by_side(layers: Iterable[nn.Module]) -> None:
+    for module, names in itertools.product((module for layer in layers for module in layer.modules()), _SIBLINGS):
+        children = [getattr(module, name, None) for name in names]
+        linears = [getattr(child, "base_layer", child) for child in children]  # under LoRA
+        weights = [linear.weight for linear in linears if type(linear) is nn.Linear]
+        if len(weights) == len(names) and len({(weight.shape[1], weight.dtype) for weight in weights}) == 1:
+            parts = torch.cat([weight.detach() for weight in weights]).split([len(weight) for weight in weights])
+            for weight, part in zip(weights, parts, strict=True):
+                weight.data = part
+
+
+def join_linears(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """In a graph from dynamo, through which no gradient passes."""
+    graph, siblings = module.graph, defaultdict(list)
+    given = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in graph.find_nodes(op="call_function", target=F.linear):
+        if len(node.args) == 3 and node.args[1] in given:
+            siblings[node.args[0], given[node.args[1]].untyped_storage().data_ptr()].append(node)
+    for (source, _), nodes in siblings.items():
+        weights = [given[node.args[1]] for node in nodes]
+        if len(nodes) == 1 or not _are_side_by_side(weights):
+            continue
+        with graph.inserting_before(nodes[0]):
+            joined = graph.call_function(_OPERATOR, (source, [node.args[1] for node in nodes]))
+            parts = graph.call_function(torch.split, (joined, [len(weight) for weight in weights], -1))
+        for index, node in enumerate(nodes):
+            with graph.inserting_before(node):
+                part = graph.call_function(operator.getitem, (parts, index))
+                part = part if node.args[2] is None else graph.call_function(operator.add, (part, node.args[2]))
+                part = graph.call_function(torch.clone, (part,), {"memory_format": torch.contiguous_format})
+            node.replace_all_uses_with(part, propagate_meta=True)  # the compiler folds the copy into what reads it
+            graph.erase_node(node)
+    module.recompile()
+
+
+def _are_side_by_side(weights: Sequence[Tensor]) -> bool:
+    return (
+        len({weight.untyped_storage().data_ptr() for weight in weights}) == 1
+        and all(weight.is_contiguous() for weight in weights)
+        and all(left.data_ptr() + left.nbytes == right.data_ptr() for left, right in itertools.pairwise(weights))
+    )
+
+
+@torch.library.custom_op("rlcore_fsdp::joined_linear", mutates_args=())
+def _joined_linear(source: Tensor, weights: list[Tensor]) -> Tensor:
+    if not _are_side_by_side(weights):  # compiled code serves every model of this shape
+        return torch.cat([F.linear(source, weight) for weight in weights], -1)
+    first = weights[0]
+    return F.linear(source, first.as_strided((sum(map(len, weights)), first.shape[1]), first.stride()))
+
+
+@_joined_linear.register_fake
+def _(source: Tensor, weights: list[Tensor]) -> Tensor:
+    return source.new_empty(*source.shape[:-1], sum(weight.shape[0] for weight in weights))
+
+
+_OPERATOR = torch.ops.rlcore_fsdp.joined_linear.default
