@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ class Chat:
         self._patterns: dict[tuple[int, ...], re.Pattern[str]] = {}
         if data.chat_template:
             tokenizer.chat_template = _template(data.chat_template)  # so the trained model is saved with it
+        _flatten_globals(tokenizer.chat_template)
         bos = tokenizer.bos_token_id
         probe = tokenizer("a")["input_ids"], tokenizer("a", add_special_tokens=False)["input_ids"]
         self._bos = [bos] if probe[0][:1] == [bos] != probe[1][:1] else []
@@ -36,6 +38,9 @@ class Chat:
 
     def render(self, messages: list[Message], tools: Any = None, **options: Any) -> str:
         """ValueError if the template refuses the messages."""
+        return self.render_all([messages], tools, **options)[0]
+
+    def render_all(self, chats: list[list[Message]], tools: Any = None, **options: Any) -> list[str]:
         if not self.tokenizer.chat_template:
             raise UsageError(
                 "These prompts are chats (messages, tools or a system prompt), but the model has no chat "
@@ -44,8 +49,10 @@ class Chat:
         try:
             options = self.data.chat_template_kwargs | options
             if self.takes_media:  # many of their templates drop a content that is no list of parts
-                messages = [m | {"content": _as_parts(m.get("content"))} for m in messages]
-            return self.tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **options)
+                chats = [[m | {"content": _as_parts(m.get("content"))} for m in messages] for messages in chats]
+            apply = partial(self.tokenizer.apply_chat_template, tools=tools or None, tokenize=False, **options)
+            takes_many = apply.func.__qualname__.startswith("PreTrainedTokenizerBase.")  # a model's own code may not
+            return apply(chats) if takes_many and len(chats) > 1 else [apply(messages) for messages in chats]
         except Exception as error:
             raise ValueError(f"the chat template fails on it with {type(error).__name__}: {error}") from error
 
@@ -137,6 +144,15 @@ class Chat:
     def _missing_bos(self, ids: list[int], rendered: bool) -> list[int]:
         """A template writes its own special tokens. Plain text gets the tokenizer's BOS, unless it has it."""
         return [] if rendered or ids[:1] == self._bos else self._bos
+
+
+def _flatten_globals(template: Any) -> None:
+    """Jinja copies them for every chat, and from a ChainMap that takes as long as the rendering."""
+    with suppress(Exception):  # only speed depends on it
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        compiled = _compile_jinja_template(template)
+        compiled.globals = dict(compiled.globals)
 
 
 def _as_parts(content: Any) -> Any:

@@ -3,6 +3,8 @@
 import functools
 import logging
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
 
 from rlcore.agents import Agents
 from rlcore.config import DataConfig
@@ -19,6 +21,7 @@ from rlcore.model import Model
 log = logging.getLogger("rlcore")
 
 _CHARACTERS_A_TOKEN = 100  # more than any text has on average
+_Options = dict[str, Any]
 
 
 def load_prompts(split: str, data: DataConfig, model: Model, agents: Agents | None = None) -> Kept[Prompt]:
@@ -44,7 +47,7 @@ def load_prompts(split: str, data: DataConfig, model: Model, agents: Agents | No
 def _prompts(dataset: Dataset, chat: Chat, agents: Agents | None, limit: int) -> list[Prompt]:
     columns, prompts = Columns.for_prompts(dataset, chat.data), []
     as_chat = text_is_chat(columns, chat)
-    render = functools.partial(_render, columns=columns, chat=chat, as_chat=as_chat, agents=agents)
+    read = functools.partial(_read, columns=columns, chat=chat, as_chat=as_chat, agents=agents)
     most = max(_CHARACTERS_A_TOKEN * limit, 2**20)  # a text far above the limit would take minutes to tokenise whole
     with ThreadPoolExecutor() as decoders, ThreadPoolExecutor(1) as tokenising:  # beside the next part's rendering
         pending: list[Future[None]] = []
@@ -52,7 +55,7 @@ def _prompts(dataset: Dataset, chat: Chat, agents: Agents | None, limit: int) ->
             prompts += (made := [dataset.prompt(origin, row) for origin, row in part])
             for prompt in made:
                 prompt.agent = agents.named_by(prompt) if agents else None
-            whole = (decoders.map if chat.takes_media else map)(render, made)
+            whole = _texts(made, list((decoders.map if chat.takes_media else map)(read, made)), chat)
             texts = [text[-most:] if chat.data.truncation == "left" else text[:most] for text in whole]
             for earlier in pending:
                 earlier.result()
@@ -75,22 +78,33 @@ def _tokenise(prompts: list[Prompt], texts: list[str], chat: Chat) -> None:
             prompt.token_ids, prompt.media, _ = chat.expand(ids, media_in(prompt.messages or ()))
 
 
-def _render(prompt: Prompt, columns: Columns, chat: Chat, as_chat: bool, agents: Agents | None) -> str:
-    """Fills in all of the prompt but its tokens, and returns its text."""
+def _read(prompt: Prompt, columns: Columns, chat: Chat, as_chat: bool, agents: Agents | None) -> _Options | None:
+    """Fills in all of the prompt but its tokens. Returns its chat template's options, or None for plain text."""
     row = prompt.row
     with row_errors(prompt.origin):
         prompt.content, prompt.answer = content, _ = columns.read(row, chat.data.prompt_template)
         options, given, agent = template_options(row), row_media(row, chat.vision), agents and agents.of(prompt)
         frames = supports(agent, "framing")
         if isinstance(content, str) and not (as_chat or options["tools"] or frames or any(given.values())):
-            text = content
-        else:
-            turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
-            turns = with_media(chat.with_system_prompt(turns), chat.vision, given, prompt.origin)
-            if frames:
-                turns, options["tools"] = agent.frame(row, turns, options["tools"])  # type: ignore[union-attr]
-            prompt.messages, prompt.tools = turns, options["tools"]
-            ending = "continue_final_message" if turns[-1]["role"] == "assistant" else "add_generation_prompt"
-            text = chat.render(turns, **options | {ending: True})
-        text.encode()  # JSON can hold half a surrogate pair, on which tokenizers fail obscurely
-        return text
+            return None
+        turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        turns = with_media(chat.with_system_prompt(turns), chat.vision, given, prompt.origin)
+        if frames:
+            turns, options["tools"] = agent.frame(row, turns, options["tools"])  # type: ignore[union-attr]
+        prompt.messages, prompt.tools = turns, options["tools"]
+        ending = "continue_final_message" if turns[-1]["role"] == "assistant" else "add_generation_prompt"
+        return options | {ending: True}
+
+
+def _texts(prompts: list[Prompt], options: list[_Options | None], chat: Chat) -> list[str]:
+    if options[0] and not options[0]["tools"] and options.count(options[0]) == len(options):
+        with suppress(ValueError):  # a row at a time is slower, but names the bad one
+            texts = chat.render_all([prompt.messages or [] for prompt in prompts], **options[0])
+            "".join(texts).encode()
+            return texts
+    texts = []
+    for prompt, own in zip(prompts, options, strict=True):
+        with row_errors(prompt.origin):
+            texts.append(chat.render(prompt.messages or [], **own) if own else str(prompt.content))
+            texts[-1].encode()  # JSON can hold half a surrogate pair, on which tokenizers fail obscurely
+    return texts

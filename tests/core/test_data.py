@@ -165,3 +165,13 @@ def test_many_rows_get_the_tokens_that_transformers_gives_each(tmp_path, path):
     for prompt in load_prompts("train", DataConfig(rows, system_prompt="Be brief. "), model)[::7]:
         expected = model.tokenizer.apply_chat_template(prompt.messages, add_generation_prompt=True)["input_ids"]
         assert prompt.token_ids.tolist() == expected
+
+
+def test_rows_keep_their_own_options_and_the_one_that_a_template_refuses_is_named(load):
+    template = (
+        "{% if messages[0].content == 'b' %}{{ raise_exception('no b') }}{% endif %}{{ messages[0].content ~ end }}"
+    )
+    rows = [{"question": "a", "chat_template_kwargs": {"end": end}} for end in "?!"]
+    assert load(rows, chat_template=template)[1] == ["a?", "a!"]
+    with pytest.raises(UsageError, match=r"row 2.*no b"):
+        load([{"question": text} for text in "abc"], chat_template=template)
