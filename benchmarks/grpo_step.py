@@ -2,21 +2,26 @@
 
     python benchmarks/grpo_step.py math long-prompt [--steps 4] [--without-trl] [--set key=value ...]
 
-A figure is the median of the steps after the first, which pays for compiling.
+A figure is the median of the steps after the first. `launch` runs from the command to the end of that first step,
+and for the first workload the compiler's caches are empty.
 """
 
 import argparse
 import json
+import math
+import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from workloads import WORKLOADS, write_model, write_rows
 
 HERE = Path(__file__).parent
-PHASES = ("time/step", "time/generate", "time/train")
+COLUMNS = ("time/step", "time/generate", "time/train", "tokens/generated", "perf/mfu", "memory/peak_gib")
 
 
 def main() -> None:
@@ -26,41 +31,53 @@ def main() -> None:
     parser.add_argument("--without-trl", action="store_true")
     parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="for rlcore")
     args = parser.parse_args()
-    lines = ["workload     framework  step s  generate s  train s  first step s  tokens  peak GiB  speed-up"]
+    lines = [" " * 20 + "".join(f"{name:>17}" for name in (*COLUMNS, "launch", "speed-up"))]
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{scratch}/inductor", TRITON_CACHE_DIR=f"{scratch}/triton")
         for name in args.workloads:
-            workload, folder = WORKLOADS[name], Path(scratch, name)
-            model = write_model(workload.shape, Path(scratch, workload.shape["model_type"]))
-            rows = [{"prompt": workload.prompt_length}] * workload.prompts * args.steps
-            data = write_rows(workload.shape, rows, folder.with_suffix(".jsonl"))
-            settings = {
-                "model.path": model,
-                "data.train_files": data,
-                "data.train_batch_size": workload.prompts,
-                "rollout.n": workload.samples,
-                "rollout.max_new_tokens": workload.response_length,
-                "reward.function": f"{HERE / 'workloads.py'}:odd_share",
-                "trainer.save_freq": 0,
-                "trainer.output_dir": folder / "rlcore",
-            }
+            folder = Path(scratch, name)
+            settings = prepare(name, args.steps, folder)
             commands = {
                 "rlcore": ["-m", "rlcore", "run", "grpo", *(f"{k}={v}" for k, v in settings.items()), *args.set]
             }
             if not args.without_trl:
-                commands["trl"] = [str(HERE / "trl_grpo.py"), name, str(model), str(data), str(folder / "trl")]
+                inputs = settings["model.path"], settings["data.train_files"]
+                commands["trl"] = [HERE / "trl_grpo.py", name, *inputs, folder / "trl"]
             runs = {framework: measure(command, folder / framework) for framework, command in commands.items()}
-            baseline = runs.get("trl", runs["rlcore"])[0]
-            for framework, (step, generate, train, first, tokens, peak) in runs.items():
-                figures = f"{step:6.2f}  {generate:10.2f}  {train:7.2f}  {first:12.1f}  {tokens:6.0f}  {peak:8.1f}"
-                lines.append(f"{name:<12} {framework:<9}  {figures}  {baseline / step:7.1f}x")
+            for framework, figures in runs.items():
+                speed_up = runs.get("trl", figures)[0] / figures[0]
+                lines.append(f"{name:<12} {framework:<7}" + "".join(f"{x:17.2f}" for x in (*figures, speed_up)))
             print("\n".join(lines), flush=True)
 
 
-def measure(command: list[str], folder: Path) -> list[float]:
-    subprocess.run([sys.executable, *command], check=True)
-    first, *steps = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    *times, tokens = (median(step[key] for step in steps) for key in (*PHASES, "tokens/generated"))
-    return [*times, first["time/step"], tokens, steps[-1]["memory/peak_gib"]]
+def prepare(name: str, steps: int, folder: Path) -> dict[str, Any]:
+    """Writes the model and the rows, and returns rlcore's settings."""
+    workload = WORKLOADS[name]
+    rows = [{"prompt": workload.prompt_length}] * workload.prompts * steps
+    agent = {"agent": f"{HERE / 'workloads.py'}:GivenLengths", "agent.workload": name} if workload.median_length else {}
+    return agent | {
+        "model.path": write_model(workload.shape, folder / "model"),
+        "model.lora_rank": workload.lora_rank,
+        "data.train_files": write_rows(workload.shape, rows, folder / "rows.jsonl"),
+        "data.train_batch_size": workload.prompts,
+        "rollout.n": workload.samples,
+        "rollout.max_new_tokens": workload.response_length,
+        "reward.function": f"{HERE / 'workloads.py'}:odd_share",
+        "trainer.save_freq": 0,
+        "trainer.output_dir": folder / "rlcore",
+    }
+
+
+def measure(command: list[Any], folder: Path) -> list[float]:
+    began, file = time.perf_counter(), folder / "metrics.jsonl"
+    with subprocess.Popen([sys.executable, *command]) as process:
+        while process.poll() is None and not (file.exists() and file.stat().st_size):
+            time.sleep(0.1)
+        launch = time.perf_counter() - began
+    if process.returncode:
+        sys.exit(process.returncode)
+    _, *steps = map(json.loads, file.read_text().splitlines())
+    return [*(median(step.get(key, math.nan) for step in steps) for key in COLUMNS), launch]
 
 
 if __name__ == "__main__":

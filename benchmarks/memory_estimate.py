@@ -12,22 +12,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from workloads import QWEN3_0_6B, write_rows
+from workloads import QWEN3_0_6B, QWEN3_8B, write_model, write_rows
 
-_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
 MODELS = {
     "0.6B": (QWEN3_0_6B, []),
     "1.7B": (QWEN3_0_6B | {"hidden_size": 2048, "intermediate_size": 6144}, []),
-    "8B-LoRA": (QWEN3_0_6B | _8B | {"tie_word_embeddings": False}, ["model.lora_rank=16"]),
+    "8B-LoRA": (QWEN3_8B, ["model.lora_rank=16"]),
 }
 
 
 def measure(name: str, is_even: bool, folder: Path) -> None:
     shape, extra = MODELS[name]
-    write = f"import sys, workloads; workloads.write_model({shape}, workloads.Path(sys.argv[1]))"  # frees its memory
-    subprocess.run([sys.executable, "-c", write, folder / "model"], cwd=Path(__file__).parent, check=True)
     settings = [
-        f"model.path={folder / 'model'}",
+        f"model.path={write_model(shape, folder / 'model')}",
         f"data.train_files={write_rows(shape, [{'prompt': 128}] * 64, folder / 'rows.jsonl')}",
         f"reward.function={Path(__file__).with_name('workloads.py')}:odd_share",
         f"trainer.output_dir={folder / 'run'}",

@@ -1,23 +1,30 @@
 """The TRL side of grpo_step.py: WORKLOAD MODEL DATA OUT."""
 
+import functools
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 import trl
 from datasets import Dataset
+from peft import LoraConfig
 from trl_timing import Timer, fast_settings
 from workloads import WORKLOADS, odd_share
 
 name, model, data, out = sys.argv[1:]
 workload, timer = WORKLOADS[name], Timer(Path(out))
-micro_batch = 8 if name == "long-prompt" else 16  # sequences. 16 long ones do not fit into 80 GB.
 
 
 def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
     timer.metrics = {"time/generate": timer.elapsed(), "tokens/generated": sum(map(len, completion_ids))}
     return odd_share(completion_ids)
+
+
+def end_at(lengths: torch.Tensor, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    scores[:, -1] += 1e4 * (lengths == ids.shape[1] - workload.prompt_length + 1)  # the last id ends a response
+    return scores
 
 
 config = trl.GRPOConfig(
@@ -26,8 +33,13 @@ config = trl.GRPOConfig(
     num_train_epochs=1,
     num_generations=workload.samples,
     max_completion_length=workload.response_length,
-    per_device_train_batch_size=micro_batch,
-    gradient_accumulation_steps=workload.prompts * workload.samples // micro_batch,
+    per_device_train_batch_size=workload.trl_micro_batch,
+    gradient_accumulation_steps=workload.prompts * workload.samples // workload.trl_micro_batch,
 )
 rows = Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
-trl.GRPOTrainer(model=model, reward_funcs=reward, args=config, train_dataset=rows, callbacks=[timer]).train()
+lora = LoraConfig(r=workload.lora_rank, target_modules="all-linear") if workload.lora_rank else None
+trainer = trl.GRPOTrainer(model, reward, config, rows, callbacks=[timer], peft_config=lora)
+if workload.median_length:
+    ending = functools.partial(end_at, torch.tensor(workload.lengths(), device=trainer.model.device))
+    trainer.model.generate = functools.partial(trainer.model.generate, logits_processor=[ending])
+trainer.train()

@@ -3,18 +3,26 @@
 Every length is exact, and a random model all but never stops early, which is the best case for padding.
 """
 
+import itertools
 import json
+import math
+import random
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 
 def _shape(kind: str, vocabulary: int, hidden: int, inner: int, layers: int, heads: tuple[int, int, int]) -> dict:
     sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers}
     attention = dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True))
-    return {"model_type": kind, "tie_word_embeddings": True, "max_position_embeddings": 8192, **sizes, **attention}
+    return {"model_type": kind, "tie_word_embeddings": True, "max_position_embeddings": 32768, **sizes, **attention}
 
 
 QWEN3_0_6B = _shape("qwen3", 151936, 1024, 3072, 28, (16, 8, 128))
+QWEN3_8B = _shape("qwen3", 151936, 4096, 12288, 36, (32, 8, 128)) | {"tie_word_embeddings": False}
+_EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "norm_topk_prob": True}
+QWEN3_MOE_3B = QWEN3_0_6B | {"model_type": "qwen3_moe", **_EXPERTS}
 SMOLLM2_135M = _shape("llama", 49152, 576, 1536, 30, (9, 3, 64))
 
 
@@ -24,13 +32,44 @@ class Workload(NamedTuple):
     samples: int  # a prompt
     prompt_length: int
     response_length: int
+    trl_micro_batch: int = 16  # sequences
+    lora_rank: int = 0
+    median_length: int | None = None  # makes the lengths log-normal, with response_length as their cap
+
+    def lengths(self) -> list[int]:
+        """Of a step's responses: the quantiles for a sigma of 1, in a fixed order."""
+        count = self.prompts * self.samples
+        if not self.median_length:
+            return [self.response_length] * count
+        scores = (NormalDist().inv_cdf((index + 0.5) / count) for index in range(count))
+        lengths = [min(round(self.median_length * math.exp(score)), self.response_length) for score in scores]
+        return random.Random(0).sample(lengths, count)
 
 
 WORKLOADS = {
     "math": Workload(QWEN3_0_6B, 32, 8, 128, 512),
-    "long-prompt": Workload(QWEN3_0_6B, 8, 16, 2048, 128),
+    "long-prompt": Workload(QWEN3_0_6B, 8, 16, 2048, 128, trl_micro_batch=8),
+    "long-tail": Workload(QWEN3_0_6B, 32, 8, 128, 2048, trl_micro_batch=4, median_length=256),
+    "8b-lora": Workload(QWEN3_8B, 32, 8, 128, 512, trl_micro_batch=4, lora_rank=16),
+    "moe": Workload(QWEN3_MOE_3B, 32, 8, 128, 512, trl_micro_batch=8),
     "laptop": Workload(SMOLLM2_135M, 4, 8, 64, 16),
 }
+
+
+@dataclass
+class GivenLengths:
+    """An agent that ends each response at the workload's next length."""
+
+    workload: str
+
+    def __post_init__(self) -> None:
+        self._lengths = itertools.cycle(WORKLOADS[self.workload].lengths())
+
+    async def __call__(self, prompt: Any, policy: Any) -> Any:
+        from rlcore import Episode, Trajectory
+
+        trajectory = Trajectory(prompt.token_ids)
+        return Episode([trajectory], *await policy.generate(trajectory, next(self._lengths)))
 
 
 def odd_share(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -53,6 +92,7 @@ def write_model(shape: dict[str, Any], folder: Path) -> Path:
         transformers.set_seed(0)
         with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
             transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        torch.cuda.empty_cache()
     return folder
 
 

@@ -1,0 +1,40 @@
+"""The least time that a workload's step could take on an H100, in bf16: python benchmarks/floor.py
+
+A prompt is computed and read once for its group. A decoding step takes as long as its arithmetic or as reading the
+weights, keys and values, whichever is longer. The rates are those of a large matrix product and of a large copy.
+"""
+
+import numpy as np
+import torch
+import transformers
+from workloads import WORKLOADS, Workload
+
+from rlcore.flops import Flops
+from rlcore.memory import Widths
+
+FLOPS, BYTES = 798e12, 3.0e12  # a second
+
+
+def floor(workload: Workload) -> tuple[float, float]:
+    """Seconds to generate, and to train."""
+    config = transformers.AutoConfig.for_model(**workload.shape)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    weights = model.num_parameters() - (not config.tie_word_embeddings) * config.vocab_size * config.hidden_size
+    flops, start = Flops.of(config), workload.prompt_length
+
+    places = np.arange(workload.response_length)
+    running = np.reshape(workload.lengths(), (workload.prompts, -1, 1)) > places  # [prompts, samples, places]
+    rows, groups = running.sum((0, 1)), running.any(1).sum(0)
+    arithmetic = rows * [flops.of_tokens(start + place, start + place + 1) + flops.head for place in places]
+    read = 2 * (weights * (rows > 0) + Widths.of(config).cached * (groups * start + rows * places))
+    prefill = workload.prompts * flops.of_tokens(0, start)
+    passes = 2 if workload.lora_rank else 3
+    decode = np.maximum(arithmetic / FLOPS, read / BYTES).sum()
+    return prefill / FLOPS + decode, passes * (prefill + arithmetic.sum()) / FLOPS
+
+
+if __name__ == "__main__":
+    for name in (name for name in WORKLOADS if name != "laptop"):
+        generate, train = floor(WORKLOADS[name])
+        print(f"{name:<12} {generate + train:5.2f} s: {generate:.2f} to generate, {train:.2f} to train")
