@@ -3,6 +3,8 @@ BIN := .venv/bin
 # rlcore-vllm depends on vLLM, whose pins are not the tests'. Each engine gets an environment of its own.
 PLUGINS := $(filter-out plugins/rlcore_vllm,$(wildcard plugins/*))
 ENGINES := vllm sglang
+# A file at a time in each process, since its tests share runs and servers.
+SIDE_BY_SIDE := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 .PHONY: demo test test-backends test-gpu learn soak lint
 
@@ -10,10 +12,10 @@ demo: .venv/.run
 	$(BIN)/rlcore run quickstart
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(SIDE_BY_SIDE)
 
 test-backends: .venv/.dev $(ENGINES:%=.venv/%/.ready)
-	$(BIN)/pytest -m backend
+	$(SIDE_BY_SIDE) -m backend
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu

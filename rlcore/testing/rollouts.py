@@ -72,7 +72,9 @@ class RolloutSuite(ModelSuite):
         with self.started(model) as driver:
             first, again = driver.generate(requests), driver.generate(requests)
             (alone,) = driver.generate(requests[3:4])
-        assert first == again
+        for one, other in zip(first, again, strict=True):  # a server batches what has arrived, which changes rounding
+            assert one == (other if supports(self.component, "embedded") else replace(other, logprobs=one.logprobs))
+            self.assert_logprobs_agree(one.logprobs, torch.tensor(other.logprobs))
         assert len({tuple(output.token_ids) for output in first}) == len(requests)
         assert alone.token_ids == first[3].token_ids or self.dtype != torch.float32
 

@@ -106,6 +106,8 @@ def test_two_ranks_train_as_one(tmp_path):
         two, one = tmp_path / recipe / "run", tmp_path / recipe / "one"
         rlcore.run(recipe, settings | steady | {"trainer.output_dir": one})
         for found, expected in zip(outcome(two)[0], outcome(one)[0], strict=True):
+            if expected["step"] <= 1:  # the policy equals the reference, so DPO's accuracy is the sign of rounding
+                found, expected = ({k: v for k, v in line.items() if "accuracy" not in k} for line in (found, expected))
             assert found == pytest.approx(expected, rel=1e-4, abs=1e-5), recipe
         assert lines(one / "metrics.jsonl")[-1]["grad_norm"] > 0
         assert_tensors_agree(*(load_file(run / "model/model.safetensors") for run in (two, one)), 1e-5)

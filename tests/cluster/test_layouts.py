@@ -1,5 +1,6 @@
 """The gradient is the same however a run is spread over real processes."""
 
+import functools
 import json
 
 import pytest
@@ -65,8 +66,8 @@ def tasks(root):
 
 
 @pytest.fixture(scope="module")
-def folders(root, tasks):
-    """Runs every case, and each task in this process as "plain"."""
+def folder(root, tasks):
+    """Of a finished case. Cases with equal processes run together, and a task's "plain" one in this process."""
 
     def job(task, layout, more):
         recipe, settings = tasks[task]
@@ -75,17 +76,24 @@ def folders(root, tasks):
         steady = {"trainer.total_steps": 2, "optim.eps": 1e-3}  # Adam would blow up the rounding of a gradient of 0
         return recipe, settings | spy | steady | more | {"trainer.output_dir": str(folder)}
 
-    for task in tasks:
-        rlcore.run(*job(task, "plain", {}))
-    for launcher, workers in dict.fromkeys(layout[:2] for layout in LAYOUTS.values()):
+    @functools.cache
+    def run_cases(launcher, workers):
         jobs = [job(task, name, LAYOUTS[name][2]) for task, name in CASES if LAYOUTS[name][:2] == (launcher, workers)]
         run_all(root, jobs, **({"script": "two_nodes.py"} if launcher == "ray" else {"ranks": workers}))
-    return root
+
+    @functools.cache
+    def finished(task, layout):
+        rlcore.run(*job(task, layout, {})) if layout == "plain" else run_cases(*LAYOUTS[layout][:2])
+        return root / task / layout
+
+    return finished
 
 
-@pytest.mark.parametrize(("task", "layout"), CASES)
-def test_gradient_metrics_and_weights_are_those_of_one_process(folders, task, layout):
-    spread, plain = folders / task / layout, folders / task / "plain"
+@pytest.mark.parametrize(
+    ("task", "layout"), [pytest.param(*case, marks=[pytest.mark.backend] * ("ray" in case)) for case in CASES]
+)
+def test_gradient_metrics_and_weights_are_those_of_one_process(folder, task, layout):
+    spread, plain = folder(task, layout), folder(task, "plain")
     assert_tensors_agree(load_file(spread / "gradient"), load_file(plain / "gradient"), 1e-5)
     for found, expected in zip(lines(spread / "metrics.jsonl"), lines(plain / "metrics.jsonl"), strict=True):
         assert found["tokens/trained"] == expected["tokens/trained"]
@@ -97,19 +105,20 @@ def test_gradient_metrics_and_weights_are_those_of_one_process(folders, task, la
 
 
 @pytest.mark.parametrize(("layout", "shards"), [("two", 2), ("four", 4), ("hybrid", 2)])
-def test_a_rank_holds_only_its_share(folders, layout, shards):
-    whole, share = (lines(folders / "sft" / name / "gradient.0.json")[0]["elements"] for name in ("plain", layout))
+def test_a_rank_holds_only_its_share(folder, layout, shards):
+    whole, share = (lines(folder("sft", name) / "gradient.0.json")[0]["elements"] for name in ("plain", layout))
     assert share == pytest.approx(whole / shards, rel=0.01)
 
 
-def test_ray_workers_span_both_nodes_and_have_the_users_environment(folders):
-    facts = [lines(file)[0] for file in (folders / "sft/ray").glob("gradient.*.json")]
+@pytest.mark.backend
+def test_ray_workers_span_both_nodes_and_have_the_users_environment(folder):
+    facts = [lines(file)[0] for file in folder("sft", "ray").glob("gradient.*.json")]
     assert len({each["node"] for each in facts}) == 2
     assert [each["environment"] for each in facts] == ["yes"] * 3
 
 
-def test_embeddings_stay_tied(folders):
-    folder = folders / "sft/two/model"
-    model = AutoModelForCausalLM.from_pretrained(folder)
+def test_embeddings_stay_tied(root, folder):
+    saved = folder("sft", "two") / "model"
+    model = AutoModelForCausalLM.from_pretrained(saved)
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert weights(folder).keys() == weights(folders / "sft/base").keys()
+    assert weights(saved).keys() == weights(root / "sft/base").keys()

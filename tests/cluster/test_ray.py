@@ -10,6 +10,8 @@ from runs import SUPPORT, as_arguments, finish, lines, outcome, python, run_all,
 import rlcore
 from rlcore.launchers.ray_worker import bind, device_index
 
+pytestmark = pytest.mark.backend
+
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):

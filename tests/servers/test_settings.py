@@ -44,6 +44,8 @@ print("\\n" + json.dumps([parsed, list(tags), sharing], default=str))
 
 @dataclass
 class Gpu(Cuda):
+    supports = frozenset()
+
     def activate(self):
         return torch.device("cuda", 0)
 
