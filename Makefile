@@ -6,6 +6,9 @@ ENGINES := vllm sglang
 # A file at a time in each process, since its tests share runs and servers.
 SIDE_BY_SIDE := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
+# The tests start hundreds of interpreters, and each would compile its modules anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-backends test-gpu learn soak lint
 
 demo: .venv/.run

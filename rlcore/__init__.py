@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rlcore.errors import RunError, UsageError
+from rlcore.garbage import uncollected
 from rlcore.hookspecs import Component, hookimpl
 
 if TYPE_CHECKING:
@@ -54,6 +55,8 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that `import rlcore` does not pay for torch.
     if name in __all__:
         for module in ("episodes", "policy", "conversation", "objective", "api"):
-            if name in (names := vars(import_module(f"rlcore.{module}"))):
+            with uncollected():
+                names = vars(import_module(f"rlcore.{module}"))
+            if name in names:
                 return names[name]
     raise AttributeError(f"module 'rlcore' has no attribute {name!r}")

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
 
 from rlcore.testing.runtime import tiny_run
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run ends with a full collection, which would search all that is imported
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Runs the jobs in a JSON file. One that fails as rlcore means it to leaves its message in error.txt."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -8,9 +9,11 @@ import rlcore
 
 
 def run_jobs(file, **common):
+    run = rlcore.run  # which imports the rest
+    gc.freeze()  # as in conftest.py
     for recipe, settings in json.loads(Path(file).read_text()):
         try:
-            rlcore.run(recipe, settings | common)
+            run(recipe, settings | common)
         except (rlcore.UsageError, rlcore.RunError) as error:
             if not settings["trainer.output_dir"].endswith("fails"):
                 raise
