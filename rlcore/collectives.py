@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 import psutil
+import torch.distributed as dist
 
 # Ranks also wait for each other while one of them compiles, or writes the final model.
 COLLECTIVE_TIMEOUT = timedelta(hours=1)
@@ -28,6 +29,20 @@ def collectives_on_loopback() -> Iterator[None]:
     finally:
         for variable in settings:  # a later run may span machines
             os.environ.pop(variable, None)
+
+
+@contextmanager
+def some_process_group(backend: str) -> Iterator[None]:
+    """The workers' own, or else one of this process alone."""
+    if dist.is_initialized():
+        yield
+        return
+    with collectives_on_loopback():
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
 
 
 @contextmanager

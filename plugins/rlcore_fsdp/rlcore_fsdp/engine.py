@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlcore import UsageError
-from rlcore.collectives import collectives_on_loopback
+from rlcore.collectives import some_process_group
 from rlcore.compiling import may_compile
 from rlcore.config import Count
 from rlcore.contracts import Bucket, EngineLayout, EngineSetup, EngineState, Metrics
@@ -120,10 +120,7 @@ class FsdpEngine:
         vars(self).pop("_on_close", ExitStack()).close()
 
     def _sharded(self, loader: Loader, backend: str, shards: int) -> ShardedWeights:
-        if not dist.is_initialized():  # FSDP does the offloading, and needs a group even of one
-            self._on_close.enter_context(collectives_on_loopback())
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-            self._on_close.callback(dist.destroy_process_group)
+        self._on_close.enter_context(some_process_group(backend))  # FSDP does the offloading, also for one rank
         return ShardedWeights(loader, self.transformer, shards, self.param_offload)
 
     def _score(self, batch: TensorDict) -> TensorDict:

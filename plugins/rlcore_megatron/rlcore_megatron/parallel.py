@@ -11,7 +11,7 @@ from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from rlcore import UsageError
-from rlcore.collectives import COLLECTIVE_TIMEOUT, collectives_on_loopback
+from rlcore.collectives import COLLECTIVE_TIMEOUT, some_process_group
 from rlcore.contracts import Device
 from rlcore_megatron.layout import check_workers
 from rlcore_megatron.options import Options
@@ -44,10 +44,7 @@ def _initialize(options: Options, sizes: dict[str, Any], device: Device) -> None
         if not adapters:
             raise UsageError(f"megatron-core needs NVIDIA GPUs, and this device is a {kind}. Set engine=fsdp.")
         _on_last.enter_context(adapters[kind].load()())
-    if not dist.is_initialized():
-        _on_last.enter_context(collectives_on_loopback())
-        dist.init_process_group(device.collective_backend, store=dist.HashStore(), rank=0, world_size=1)
-        _on_last.callback(dist.destroy_process_group)
+    _on_last.enter_context(some_process_group(device.collective_backend))
 
     known, virtual = set(dist.distributed_c10d._world.pg_map), options.virtual_pipeline_model_parallel_size
     parallel_state.initialize_model_parallel(

@@ -46,7 +46,7 @@ class VllmRollout(ServerRollout):
         rollout, val = config.rollout, config.val
         if config.model.lora_rank > _LORA_RANKS[-1]:
             raise UsageError(f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}. Lower model.lora_rank.")
-        if (rollout.top_k or rollout.top_p < 1) and val.temperature and not (val.top_k or val.top_p < 1):
+        if rollout.truncates and val.temperature and not (val.top_k or val.top_p < 1):
             raise UsageError("A vLLM that returns kept ids truncates every sample. Set val.top_k or val.top_p too.")
         super().prepare(config, model, training)
 
