@@ -14,6 +14,8 @@ from rlcore.builtin.devices import Cpu
 from rlcore.compatibility import check_combination
 from rlcore.config import compose
 from rlcore.contracts import EngineSetup
+from rlcore.memory import Job
+from rlcore.model import Model
 from rlcore.tensor_files import StoredTensor
 
 pytestmark = pytest.mark.backend
@@ -106,3 +108,11 @@ def test_recipe_is_valid_maps_every_tensor_and_fits_in_memory(recipe):
     print(recipe, {key: round(size, 1) for key, size in most.items()}, "rollout's weights", rollout)
     assert most["weights"] + most["gradients"] + most["activations"] + rollout < 75  # one role trains at a time
     assert 8 * roles * (most["host"] + most["weights"]) < 1000  # of a node
+
+    shell, tokens = Model(config.model, model, None), 8192 * engine.context_parallel_size
+    job = Job(
+        shell, workers, torch.bfloat16, False, True, free=80 * GB, longest=1, tokens=tokens * workers, budget=tokens
+    )
+    estimate = engine.estimate(job)  # rlcore check's, which builds nothing
+    for key in ("weights", "gradients", "activations"):
+        assert (estimate.resident | estimate.working)[key] / GB == pytest.approx(most[key], rel=0.2), key

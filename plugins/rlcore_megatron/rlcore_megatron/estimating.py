@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 from rlcore.logprobs import chunk_size
@@ -9,6 +10,20 @@ from rlcore.memory import Estimate, Job, Widths, token_budget
 from rlcore_megatron.architectures import Architecture
 from rlcore_megatron.layout import check_workers, fitted, stages_of
 from rlcore_megatron.options import Options
+
+
+def values_a_token(sizes: dict[str, Any], options: Options, trains: bool, uses_te: bool) -> float:
+    """Those that a rank keeps for the backward pass. `sizes` are fields of Megatron's TransformerConfig."""
+    hidden, inner, layers = sizes["hidden_size"], sizes["ffn_hidden_size"], sizes["num_layers"]
+    if sizes.get("num_moe_experts"):
+        routed = sizes["moe_ffn_hidden_size"] + hidden * options.expert_tensor_parallel_size // 2
+        inner = sizes["moe_router_topk"] * routed + (sizes.get("moe_shared_expert_intermediate_size") or 0)
+    is_latent = sizes.get("multi_latent_attention")
+    head = sizes["qk_head_dim"] + sizes["qk_pos_emb_head_dim"] if is_latent else sizes["kv_channels"]
+    gathered = 0 if uses_te else 2 * (options.context_parallel_size - 1) * sizes["num_query_groups"]
+    layer = 6 * hidden + (6 * sizes["num_attention_heads"] + gathered) * head + 5 * inner
+    recomputed = options.activation_checkpointing or not trains
+    return (layers * hidden + 2 * layer if recomputed else (layers + 1) * layer) / options.tensor_model_parallel_size
 
 
 def estimate(options: Options, job: Job) -> Estimate:
@@ -32,11 +47,8 @@ def estimate(options: Options, job: Job) -> Estimate:
     resident = {"optimiser": (8 + 4 * (size != 4)) * trained / job.workers * (not is_offloaded)}
     resident |= {} if options.param_offload and not job.is_cpu else weights
 
-    layer = 6 * widths.hidden + 6 * widths.queries + 5 * widths.inner
-    is_recomputed = options.activation_checkpointing or not job.trains
-    token = (
-        size / tensor * (widths.layers * widths.hidden + 2 * layer if is_recomputed else (widths.layers + 1) * layer)
-    )
+    uses_te = find_spec("transformer_engine") if options.transformer_engine == "auto" else options.transformer_engine
+    token = size * values_a_token(sizes, options, job.trains, bool(uses_te))
     gradients = 4 * own * trained / total
     free = job.free - sum((resident | weights).values()) - gradients
     budget = job.budget or context * token_budget(free, token, job.is_cpu)
