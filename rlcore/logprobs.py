@@ -11,6 +11,7 @@ from torch import Tensor
 from rlcore.compiling import compile_over_rows
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**23, 2**29  # logits at a time
+_BLOCK = 128  # logits that compiled code holds in registers, so that it reads them only once
 
 
 @dataclass(frozen=True)
@@ -137,13 +138,22 @@ def _statistics(
     raw: Tensor, ids: Tensor, temperature: Tensor, keep: Tensor | None, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     scores = _shape(raw, scale, softcap) * (1 / temperature[:, None])
+    if torch.compiler.is_compiling() and keep is None and raw.shape[1] % _BLOCK == 0:
+        entropies, normalizers = _entropy_and_normalizer(scores.unflatten(1, (-1, _BLOCK)))
+        entropy, normalizer = _entropy_and_normalizer(normalizers)
+        entropy = entropy + ((normalizers - normalizer[:, None]).exp() * entropies).sum(1)
+    else:
+        entropy, normalizer = _entropy_and_normalizer(scores, keep)
+    chosen = _shape(raw.gather(1, ids[:, None])[:, 0], scale, softcap) * (1 / temperature)
+    return chosen - normalizer, entropy, normalizer
+
+
+def _entropy_and_normalizer(scores: Tensor, keep: Tensor | None = None) -> tuple[Tensor, Tensor]:
     kept = scores if keep is None else scores.masked_fill(~keep, -torch.inf)
-    top = kept.detach().amax(1, keepdim=True)
+    top = kept.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(kept.dtype).min)
     weights = (kept - top).exp()
-    total = weights.sum(1)
-    entropy = total.log() - (weights * (scores - top)).sum(1) / total
-    normalizer = top[:, 0] + total.log()
-    return scores.gather(1, ids[:, None])[:, 0] - normalizer, entropy, normalizer
+    total = weights.sum(-1)
+    return total.log() - (weights * (scores - top)).sum(-1) / total, top[..., 0] + total.log()
 
 
 def _over_parts(

@@ -91,6 +91,17 @@ def test_chunks_give_the_values_and_gradients_of_whole_logits(monkeypatch, trunc
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+def test_statistics_by_blocks_as_compiled_code_has_them(monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    torch.manual_seed(0)
+    logits = torch.randn(40, 512) * torch.logspace(-2, 2, 40)[:, None]
+    ids, temperature = torch.randint(512, (40,)), torch.rand(40) + 0.5
+    distribution = torch.distributions.Categorical(logits=logits.double() / temperature[:, None])
+    found = logprobs.from_logits(logits, logprobs.Targets(ids, temperature))
+    expected = distribution.log_prob(ids).float(), distribution.entropy().float()
+    torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-6)
+
+
 @pytest.mark.parametrize("ranks", [1, 3, 50])
 def test_plan_deals_each_sequence_once_within_the_budget(ranks):
     groups = np.repeat(np.arange(9), 5)
