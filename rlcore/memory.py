@@ -78,9 +78,10 @@ class Estimate:
 
 
 def token_budget(free_bytes: float, token_bytes: float, is_cpu: bool) -> int:
-    """A power of two, so that a small change in free memory seldom changes how a run is rounded."""
-    tokens = 0.6 * free_bytes / token_bytes
-    return min(2 ** int(math.log2(max(tokens, 256))), _CPU_TOKENS if is_cpu else _ACCELERATOR_TOKENS)
+    """In steps, so that a small change in free memory seldom changes how a run is rounded. A host's varies most."""
+    tokens = max(int(0.6 * free_bytes / token_bytes), 256)
+    step = 2 ** int(math.log2(tokens)) // (1 if is_cpu else 8)
+    return min(tokens // step * step, _CPU_TOKENS if is_cpu else _ACCELERATOR_TOKENS)
 
 
 @contextmanager

@@ -1,18 +1,18 @@
 """How many tokens a micro-batch can hold."""
 
-from rlcore import memory
-from rlcore_fsdp.estimating import values_a_token
+from rlcore.memory import Widths
+from rlcore_fsdp.estimating import budget_beside_head, values_a_token
 from rlcore_fsdp.transformer import Transformer
 
 
-def token_budget(transformer: Transformer, free_bytes: int, recomputed: bool) -> int:
-    config = transformer.config
-    values = values_a_token(memory.Widths.of(config), recomputed)
+def token_budget(transformer: Transformer, free_bytes: int, recomputed: bool, compiled: bool) -> int:
+    widths = Widths.of(transformer.config)
+    values = values_a_token(widths, recomputed, compiled)
     if not transformer.has_plain_head:
-        values += 8 * config.vocab_size
+        values += 8 * widths.vocabulary
     if encoder := transformer.encoder:  # as if every token were an image's
         width = getattr(encoder.config, "embed_dim", None) or encoder.config.hidden_size
         blocks, trains = len(encoder.layers.modules), any(p.requires_grad for p in encoder.tower.parameters())
         kept = 0 if not trains else blocks if recomputed else 26 * blocks  # widths a patch; a block has about 26
         values += encoder.patches_per_token * width * (kept + 2 * 26)
-    return memory.token_budget(free_bytes, values * transformer.dtype.itemsize, transformer.device.type == "cpu")
+    return budget_beside_head(free_bytes, values * transformer.dtype.itemsize, widths, transformer.device.type == "cpu")

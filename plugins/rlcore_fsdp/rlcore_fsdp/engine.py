@@ -69,7 +69,7 @@ class FsdpEngine:
         free = device.memory()[0] - (0 if self.param_offload else gradients * (3 if self.optimizer_offload else 1))
         if self.is_sharded and setup.beside_rollout:  # which may keep a whole copy of the weights
             free -= sum(parameter.numel() for parameter in loader.model.parameters()) * setup.dtype.itemsize
-        budget = token_budget(transformer, free, recomputed or not setup.optim)
+        budget = token_budget(transformer, free, recomputed or not setup.optim, self._scorer.compiles_layers)
         return EngineLayout(budget * split, transformer.packs, world // split, rank // split)
 
     @torch.no_grad()

@@ -21,6 +21,13 @@ def values_a_token(widths: Widths, recomputed: bool, compiled: bool = False) -> 
     return w.layers * w.hidden + 2 * layer if recomputed else (w.layers + 1) * layer
 
 
+def budget_beside_head(free: float, token: float, widths: Widths, is_cpu: bool) -> int:
+    """The output layer takes a gradient, and logits for every token or for a chunk of them, whichever is less."""
+    free -= 6 * widths.vocabulary * widths.hidden
+    in_chunks = token_budget(free - 6 * chunk_size(is_cpu), token, is_cpu)
+    return max(in_chunks, token_budget(free, token + 6 * widths.vocabulary, is_cpu))
+
+
 def check_sizes(engine: "FsdpEngine", workers: int) -> None:
     for key in ("fsdp_size", "ulysses_sequence_parallel_size"):
         if workers % (size := getattr(engine, key) or 1):
@@ -44,12 +51,13 @@ def estimate(engine: "FsdpEngine", job: Job) -> Estimate:
 
     gradients, head = 4 * trained * stays, widths.vocabulary * widths.hidden
     recomputed, free = engine.activation_checkpointing or not job.trains, job.free - sum(resident.values()) - gradients
-    budget = job.budget or split * token_budget(free, size * values_a_token(widths, recomputed), job.is_cpu)
+    token = size * values_a_token(widths, recomputed, engine.compile and not job.is_cpu and split == 1)
+    budget = job.budget or split * budget_beside_head(free, token, widths, job.is_cpu)
     share = job.tokens * split / job.workers
     tokens = max(share / -(-share // budget), job.longest) / split
     working = {
         "gradients": gradients,
-        "activations": tokens * size * values_a_token(widths, recomputed, engine.compile and not job.is_cpu),
+        "activations": tokens * token,
         "logits": min(tokens * widths.vocabulary, chunk_size(job.is_cpu)) * (4 * size if job.is_cpu else 2 * size),
         "output layer's gradient": head * (4 + size) * (trained > head),
         "gathered layers": is_sharded * (2 * head + 2 * total / widths.layers) * size,

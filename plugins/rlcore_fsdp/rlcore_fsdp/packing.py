@@ -17,8 +17,19 @@ class Tree:
     positions: Ints
     ends: Ints
 
+    @classmethod
+    def of_lengths(cls, lengths: Sequence[int]) -> "Tree":
+        """Of sequences that share nothing, without their ids."""
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        return cls(np.zeros_like(positions), positions, np.repeat(np.cumsum(lengths), lengths))
+
     def __len__(self) -> int:
         return len(self.ids)
+
+    def segments(self) -> tuple[Ints, Ints]:
+        """Their starts and stops. Each token of a segment is the parent of the next, and its last is a leaf."""
+        stops = np.flatnonzero(self.ends == np.arange(len(self)) + 1) + 1
+        return np.append(0, stops[:-1]), stops
 
     def padded(self, size: int) -> "Tree":
         """With more tokens, each of which sees only itself."""

@@ -20,7 +20,6 @@ from rlcore_fsdp.names import ValueHead
 from rlcore_fsdp.packing import Ints, pack
 from rlcore_fsdp.routing import Routers, routed_keys
 from rlcore_fsdp.transformer import Transformer
-from rlcore_fsdp.tree_attention import FlexAttention
 from rlcore_fsdp.ulysses import Ulysses
 
 
@@ -33,6 +32,11 @@ class Scorer:
     ulysses: Ulysses | None
     most: Callable[[int], int]  # of all the ranks that share the weights
     routers: Routers | None = None
+
+    @property
+    def compiles_layers(self) -> bool:
+        can = self.transformer.packs and self.transformer.is_static and getattr(self.attention, "compiles", False)
+        return self.compiled and can and not self.ulysses
 
     def __call__(self, batch: TensorDict) -> dict[str, Tensor]:
         transformer = self.transformer
@@ -105,13 +109,12 @@ class Scorer:
         ids, positions = to_device(tree.ids[share], device), to_device(tree.positions[share], device)
         if self.routers:
             self.routers.replay(routes, self._paths, len(tree), share)
-        compiled = self.compiled and kind is FlexAttention and not ulysses
         seen = None
         if features is not None:
             by_node = text_marks(tree.positions)
             by_node[np.concatenate(self._paths)] = np.concatenate(marks)
             seen = MediaInputs.of(by_node[share], features)
-        hidden = self.transformer.packed(ids, positions, layout, compiled, self.recomputed, seen)
+        hidden = self.transformer.packed(ids, positions, layout, self.compiles_layers, self.recomputed, seen)
         nodes = np.concatenate([path[source] for path, source in zip(self._paths, sources, strict=True)])
         own = np.flatnonzero(nodes // size == rank)
         return F.embedding(to_device(nodes[own] % size, device), hidden), own  # indexing adds in no fixed order

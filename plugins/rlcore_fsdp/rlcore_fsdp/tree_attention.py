@@ -57,9 +57,9 @@ class SegmentedAttention:
     padded_size = staticmethod(BlockedAttention.padded_size)
 
     def __call__(self, tree: Tree, device: torch.device, window: int | None) -> Attention:
-        stops = np.flatnonzero(tree.ends == np.arange(len(tree)) + 1) + 1
+        starts, stops = tree.segments()
         paths = [np.flatnonzero(tree.ends[:stop] >= stop) for stop in stops]
-        counts = np.diff(stops, prepend=0).tolist(), [len(path) for path in paths]
+        counts = (stops - starts).tolist(), [len(path) for path in paths]
         if window and window < max(counts[1]):
             return BlockedAttention(tree, device, window)
         seen = to_device(np.concatenate(paths), device)
@@ -76,6 +76,8 @@ class SegmentedAttention:
 
 class FlexAttention:
     """Holds only plain tensors, so that a layer compiled around it serves trees of every size."""
+
+    compiles = True
 
     @staticmethod
     def padded_size(tokens: int, ranks: int) -> int:
@@ -133,4 +135,8 @@ def _compiled() -> Any:
 def attention_kind(device: Device, smallest_head: int) -> Any:
     if op := fused_ops_of(device).packed_attention:
         return SegmentedAttention(op)
+    if supports(device, "triton"):
+        from rlcore_fsdp.triton_attention import TritonAttention
+
+        return TritonAttention
     return FlexAttention if supports(device, "flex_attention") and smallest_head >= 16 else BlockedAttention

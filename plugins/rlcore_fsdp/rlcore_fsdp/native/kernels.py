@@ -8,20 +8,7 @@ weighted values, each added up relative to that score.
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def _load(rows, valid, SIZE: tl.constexpr, WIDTH: tl.constexpr):
-    columns = tl.arange(0, WIDTH)[None, :]
-    if SIZE == WIDTH:
-        return tl.load(rows[:, None] + columns, valid[:, None], 0.0)
-    else:
-        return tl.load(rows[:, None] + columns, valid[:, None] & (columns < SIZE), 0.0)
-
-
-@triton.jit
-def _store(rows, valid, data, SIZE: tl.constexpr, WIDTH: tl.constexpr):
-    columns = tl.arange(0, WIDTH)[None, :]
-    tl.store(rows[:, None] + columns, data, valid[:, None] & (columns < SIZE))
+from rlcore_fsdp.triton_rows import load_rows, store_rows
 
 
 @triton.jit
@@ -39,8 +26,8 @@ def _scan(
     for start in range(begin // STEP * STEP, end, STEP):
         index = start + tl.arange(0, STEP)
         slots = (tl.load(pages + start // PAGE).to(tl.int64) * PAGE + start % PAGE + tl.arange(0, STEP)) * HEADS
-        k = _load(keys + slots * KEY, index < end, KEY, KEY_WIDTH)
-        v = _load(values + slots * VALUE, index < end, VALUE, VALUE_WIDTH)
+        k = load_rows(keys + slots * KEY, index < end, KEY, KEY_WIDTH)
+        v = load_rows(values + slots * VALUE, index < end, VALUE, VALUE_WIDTH)
         visible = (index[None, :] < end) & (index[None, :] >= earliest[:, None])
         scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
@@ -67,14 +54,14 @@ def attend_to_prompts(
         earliest = tl.load(rows + row * 6, valid, 2**30) - window + 1
         keys, values = _pools(anchor, distances)
         top, total, sums = _scan(
-            _load(queries + at * KEY, valid, KEY, KEY_WIDTH), tl.full([LINES], -1e30, tl.float32),
+            load_rows(queries + at * KEY, valid, KEY, KEY_WIDTH), tl.full([LINES], -1e30, tl.float32),
             tl.zeros([LINES], tl.float32), tl.zeros([LINES, VALUE_WIDTH], tl.float32),
             keys + head * KEY, values + head * VALUE, pages + tl.load(tile + 2),
             tl.maximum(tl.load(tile + 3), tl.min(earliest)), tl.load(tile + 4), earliest, scale,
             HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE, STEP,
         )  # fmt: skip
         at = at * PARTS + tl.load(tile + 5)
-        _store(part_sums + at * VALUE, valid, sums, VALUE, VALUE_WIDTH)
+        store_rows(part_sums + at * VALUE, valid, sums, VALUE, VALUE_WIDTH)
         tl.store(part_stats + at * 2, top, valid)
         tl.store(part_stats + at * 2 + 1, total, valid)
 
@@ -90,15 +77,15 @@ def attend_to_own(
     earlier, table, parts = tl.load(rows + row * 6 + 1), tl.load(rows + row * 6 + 2), tl.load(rows + row * 6 + 3)
     line, once = tl.arange(0, LINES), tl.arange(0, 1)
     valid, at = line < GROUP, (row * HEADS + head) * GROUP + line
-    q = _load(queries + at * KEY, valid, KEY, KEY_WIDTH)
+    q = load_rows(queries + at * KEY, valid, KEY, KEY_WIDTH)
 
     keys, values = _pools(anchor, distances)
     keys, values = keys + head * KEY, values + head * VALUE
     slot = (tl.load(pages + table + earlier // PAGE).to(tl.int64) * PAGE + earlier % PAGE + once) * HEADS
-    k = _load(new_keys + (row * HEADS + head + once) * KEY, once == 0, KEY, KEY_WIDTH)
-    v = _load(new_values + (row * HEADS + head + once) * VALUE, once == 0, VALUE, VALUE_WIDTH)
-    _store(keys + slot * KEY, once == 0, k, KEY, KEY_WIDTH)
-    _store(values + slot * VALUE, once == 0, v, VALUE, VALUE_WIDTH)
+    k = load_rows(new_keys + (row * HEADS + head + once) * KEY, once == 0, KEY, KEY_WIDTH)
+    v = load_rows(new_values + (row * HEADS + head + once) * VALUE, once == 0, VALUE, VALUE_WIDTH)
+    store_rows(keys + slot * KEY, once == 0, k, KEY, KEY_WIDTH)
+    store_rows(values + slot * VALUE, once == 0, v, VALUE, VALUE_WIDTH)
 
     top = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale
     total, sums = tl.full([LINES], 1.0, tl.float32), tl.zeros([LINES, VALUE_WIDTH], tl.float32) + v.to(tl.float32)
@@ -107,7 +94,7 @@ def attend_to_own(
         higher = tl.maximum(top, part_top)
         weight, shrink = tl.exp(part_top - higher), tl.exp(top - higher)
         total = total * shrink + weight * tl.load(part_stats + (at * PARTS + part) * 2 + 1, valid, 0.0)
-        added = _load(part_sums + (at * PARTS + part) * VALUE, valid, VALUE, VALUE_WIDTH)
+        added = load_rows(part_sums + (at * PARTS + part) * VALUE, valid, VALUE, VALUE_WIDTH)
         sums = sums * shrink[:, None] + weight[:, None] * added
         top = higher
     earliest = tl.maximum(earlier - window + 1, 0)
@@ -115,4 +102,4 @@ def attend_to_own(
         q, top, total, sums, keys, values, pages + table, earliest, earlier, tl.full([LINES], 0, tl.int32) + earliest,
         scale, HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE, STEP,
     )  # fmt: skip
-    _store(out + at * VALUE, valid, (sums / total[:, None]).to(out.dtype.element_ty), VALUE, VALUE_WIDTH)
+    store_rows(out + at * VALUE, valid, (sums / total[:, None]).to(out.dtype.element_ty), VALUE, VALUE_WIDTH)

@@ -1,9 +1,11 @@
 """Attention over the cache in plain torch, and the operator through which a compiled layer reaches it."""
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +13,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rlcore.batches import to_device
-from rlcore_fsdp.attention import masked_attention
+from rlcore_fsdp.attention import Layout, masked_attention
 from rlcore_fsdp.encoder import MediaInputs
 from rlcore_fsdp.native.cache import Cache, Span
+from rlcore_fsdp.packing import Tree
 from rlcore_fsdp.transformer import Transformer
 
 # (layer, queries, keys, values, scale, window or 0), each [tokens, heads, size], to [tokens, heads, size]
@@ -53,18 +56,25 @@ class Block:
 class TorchAttention:
     """For blocks that lie one after another in the row. Each reads its prompt once."""
 
-    def __init__(self, cache: Cache, blocks: list[Block]) -> None:
+    def __init__(self, cache: Cache, blocks: list[Block], tree_attention: Any = None) -> None:
         self._cache, self._device = cache, cache.anchor.device
         self._blocks = [_Keys(block) for block in blocks]
         self._masks: dict[int, list[tuple[Tensor, Tensor] | None]] = {}
         self._slots = to_device(np.concatenate([keys.slots[keys.new] for keys in self._blocks]), self._device)
         rotary = [keys.positions[keys.new] + b.prompt.shift for keys, b in zip(self._blocks, blocks, strict=True)]
         self.positions = to_device(np.concatenate(rotary), self._device)
+        self._at_once: Layout | None = None
+        if tree_attention and all(keys.are_all_new for keys in self._blocks):
+            tree = Tree.of_lengths([len(keys.new) for keys in self._blocks])
+            self._at_once = functools.cache(functools.partial(tree_attention, tree, self._device))
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
         pools = self._cache.pools(layer)
         for pool, new in zip(pools, (keys, values), strict=True):
             pool.index_copy_(0, self._slots, new.to(pool.dtype))
+        if self._at_once:
+            q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
+            return self._at_once(window)(q, k, v, scale)[0]
         if window not in self._masks:
             self._masks[window] = [block.mask(window, self._device) for block in self._blocks]
         sizes, parts = [len(block.new) for block in self._blocks], []
@@ -84,10 +94,11 @@ class _Keys:
         self.positions = np.concatenate([span.start + np.arange(span.length) for span in spans])
         self.owners = np.repeat(np.arange(len(spans)), lengths)
         self.new = (np.cumsum(lengths)[1:, None] + np.arange(-block.new, 0)).ravel()
+        self.are_all_new = len(self.new) == len(self.slots) and self.owners[-1] == 1  # and of one span
 
     def mask(self, window: int, device: torch.device) -> tuple[Tensor, Tensor] | None:
         """The slots to read, and who sees them. None where that is plain causal attention among the new tokens."""
-        if len(self.new) == len(self.slots) and self.owners[-1] == 1 and not 0 < window < len(self.new):
+        if self.are_all_new and not 0 < window < len(self.new):
             return None
         distance = self.positions[self.new, None] - self.positions
         visible = (distance >= 0) & ((self.owners == 0) | (self.owners == self.owners[self.new, None]))

@@ -123,7 +123,9 @@ class NativeRollout:
         decode: Decoder = prefill
         if supports(device, "triton"):
             from rlcore_fsdp.native.triton_decoder import TritonDecoder
+            from rlcore_fsdp.triton_attention import TritonAttention
 
+            prefill = TorchRunner(transformer, cache, compiled, TritonAttention)
             graphs = self.cuda_graphs and supports(device, "cuda_graphs") and transformer.is_static
             decode = TritonDecoder(transformer, cache, self.max_sequences, compiled, graphs)
 

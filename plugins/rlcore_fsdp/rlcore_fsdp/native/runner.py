@@ -1,6 +1,6 @@
 """Runs the model on what the scheduler has chosen."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -25,11 +25,12 @@ class TorchRunner:
 
     rows_per_block = 16
 
-    def __init__(self, transformer: Transformer, cache: Cache, compiled: bool) -> None:
+    def __init__(self, transformer: Transformer, cache: Cache, compiled: bool, tree_attention: Any = None) -> None:
         self._transformer, self._cache, self._compiled = transformer, cache, compiled
+        self._tree_attention = tree_attention  # a kind that takes many prompts in one call
 
     def __call__(self, ids: Tensor, blocks: list[Block], media: MediaInputs | None = None) -> Tensor:
-        attend = TorchAttention(self._cache, blocks)
+        attend = TorchAttention(self._cache, blocks, self._tree_attention)
         return forward(self._transformer, ids, attend.positions, attend, self._compiled, media)
 
 

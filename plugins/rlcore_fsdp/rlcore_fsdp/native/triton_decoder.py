@@ -10,6 +10,7 @@ from rlcore_fsdp.native import kernels
 from rlcore_fsdp.native.cache import PAGE, Cache, pages_for
 from rlcore_fsdp.native.paged_attention import Block, forward
 from rlcore_fsdp.transformer import Transformer
+from rlcore_fsdp.triton_rows import width_of
 
 _FIELDS = 6  # of a row or a tile in the tables below, as the kernels read them
 _PARTS = 8  # into which a prompt is cut at most, so that a few long ones still fill the device
@@ -88,13 +89,13 @@ class TritonDecoder:
         parts = [queries.new_empty(size, heads, _PARTS, width, dtype=torch.float32) for width in (value, 2)]
         common = (*parts, self._cache.anchor, self._cache.distances[layer], rows)
         group, window = heads // key_heads, window or _NO_WINDOW
-        shape = (key_heads, group, key, _width(key), value, _width(value), PAGE, _PARTS)
+        shape = (key_heads, group, key, width_of(key), value, width_of(value), PAGE, _PARTS)
         for_prompts, for_own = _launch_options(key_heads * size, group, key, value, queries.itemsize)
         kernels.attend_to_prompts[key_heads, 2 * _BUSY_TILES](
-            queries, *common, *tiles, pages, scale, window, *shape, _width(self.rows_per_block * group), **for_prompts
+            queries, *common, *tiles, pages, scale, window, *shape, width_of(self.rows_per_block * group), **for_prompts
         )
         kernels.attend_to_own[key_heads, size](
-            queries, keys, values, out, *common, pages, scale, window, *shape, _width(group), **for_own
+            queries, keys, values, out, *common, pages, scale, window, *shape, width_of(group), **for_own
         )
         return out
 
@@ -104,14 +105,11 @@ def _launch_options(programs: int, group: int, key: int, value: int, itemsize: i
     if (key, value, itemsize) == (128, 128, 2) and group <= 16:  # the usual heads, tuned on an H100
         chosen = (64, 4, 5), (32, 1, 3) if programs >= 512 else (64, 4, 5)  # few programs must each read faster
     else:
-        stages = 2 if PAGE * (_width(key) + _width(value)) * itemsize <= 2**15 else 1  # for the smallest shared memory
+        page_bytes = PAGE * (width_of(key) + width_of(value)) * itemsize
+        stages = 2 if page_bytes <= 2**15 else 1  # for the smallest shared memory
         chosen = (64, 4, stages), (64, 2, stages)
     return [dict(zip(("STEP", "num_warps", "num_stages"), each, strict=True)) for each in chosen]
 
 
 def _padded(rows: int) -> int:
     return max(next_power_of_2(rows), 8) if rows <= 32 else -(-rows // 32) * 32
-
-
-def _width(size: int) -> int:
-    return max(next_power_of_2(size), 16)  # as tl.dot needs

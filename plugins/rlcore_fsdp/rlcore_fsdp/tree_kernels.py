@@ -1,0 +1,155 @@
+"""Triton kernels for attention over a prefix tree and for its gradients, after FlashAttention-2 (Dao, 2023).
+
+A program has a tile of tokens in one segment, and nothing is added atomically, so results repeat. `nodes` has the
+columns of triton_attention's table. Scores are in base 2. A WINDOW of 0 is none.
+"""
+# mypy: allow-untyped-defs
+
+import triton
+import triton.language as tl
+
+from rlcore_fsdp.triton_rows import load_rows, store_rows
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _query_tile(tiles, HEADS: tl.constexpr, PACK: tl.constexpr, TILE: tl.constexpr):
+    """A line for each token and each of PACK heads. Late tiles see the most keys, so they start first."""
+    tile = tiles + (tl.num_programs(1) - 1 - tl.program_id(1)) * 2
+    start, line = tl.load(tile) + tl.program_id(2) * TILE, tl.arange(0, PACK * TILE)
+    stop, token = tl.minimum(tl.load(tile + 1), start + TILE), start + line % TILE
+    at = token.to(tl.int64) * HEADS + tl.program_id(0) * PACK + line // TILE
+    return token, token < stop, at, tl.where(start < stop, stop - 1, -1)
+
+
+@triton.jit
+def _seen(nodes, last, token, valid, WINDOW: tl.constexpr):
+    """In the segment that is seen up to `last`: the first key to read, each line's first, and the parent."""
+    begin = tl.load(nodes + last * 4 + 2)
+    parent, earliest = tl.load(nodes + last * 4 + 3), token * 0
+    if WINDOW:
+        earliest = tl.load(nodes + token * 4, valid, 2**30) - WINDOW + 1 + last - tl.load(nodes + last * 4)
+        begin = tl.maximum(begin, tl.min(earliest))
+    return begin, earliest, parent
+
+
+@triton.jit
+def _scores(q, k, key, latest, earliest, WINDOW: tl.constexpr):
+    visible = key[None, :] <= latest[:, None]
+    if WINDOW:
+        visible &= key[None, :] >= earliest[:, None]
+    return tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee"), float("-inf"))
+
+
+@triton.jit
+def attend(
+    queries, keys, values, out, normalizers, nodes, tiles, scale, WINDOW: tl.constexpr, HEADS: tl.constexpr,
+    GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    TILE: tl.constexpr, STEP: tl.constexpr, PACK: tl.constexpr,
+):  # fmt: skip
+    token, valid, at, last = _query_tile(tiles, HEADS, PACK, TILE)
+    q, head, scale = (
+        load_rows(queries + at * KEY, valid, KEY, KEY_WIDTH),
+        tl.program_id(0) * PACK // GROUP,
+        scale * _LOG2_E,
+    )
+    top, total = tl.full([PACK * TILE], -1e30, tl.float32), tl.zeros([PACK * TILE], tl.float32)
+    sums = tl.zeros([PACK * TILE, VALUE_WIDTH], tl.float32)
+    while last >= 0:
+        begin, earliest, parent = _seen(nodes, last, token, valid, WINDOW)
+        for start in range(begin, last + 1, STEP):
+            key = start + tl.arange(0, STEP)
+            slot = key.to(tl.int64) * (HEADS // GROUP) + head
+            k = load_rows(keys + slot * KEY, key <= last, KEY, KEY_WIDTH)
+            v = load_rows(values + slot * VALUE, key <= last, VALUE, VALUE_WIDTH)
+            scores = _scores(q, k, key, tl.minimum(token, last), earliest, WINDOW)
+            higher = tl.maximum(top, tl.max(scores, 1) * scale)
+            weights, shrink = tl.exp2(scores * scale - higher[:, None]), tl.exp2(top - higher)
+            total = total * shrink + tl.sum(weights, 1)
+            sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
+            top = higher
+        last = parent
+    total = tl.where(valid, total, 1.0)
+    store_rows(out + at * VALUE, valid, sums * (1 / total)[:, None], VALUE, VALUE_WIDTH)
+    tl.store(normalizers + at, top + tl.log2(total), valid)
+
+
+@triton.jit
+def query_gradients(
+    queries, keys, values, out, normalizers, d_out, d_queries, means, nodes, tiles, scale, WINDOW: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PACK: tl.constexpr,
+):  # fmt: skip
+    """Also `means`: the gradients of each line's weights, averaged under those weights."""
+    token, valid, at, last = _query_tile(tiles, HEADS, PACK, TILE)
+    q, head = load_rows(queries + at * KEY, valid, KEY, KEY_WIDTH), tl.program_id(0) * PACK // GROUP
+    d, normalizer = load_rows(d_out + at * VALUE, valid, VALUE, VALUE_WIDTH), tl.load(normalizers + at, valid, 0.0)
+    mean = tl.sum(d.to(tl.float32) * load_rows(out + at * VALUE, valid, VALUE, VALUE_WIDTH).to(tl.float32), 1)
+    tl.store(means + at, mean, valid)
+    d_q = tl.zeros([PACK * TILE, KEY_WIDTH], tl.float32)
+    while last >= 0:
+        begin, earliest, parent = _seen(nodes, last, token, valid, WINDOW)
+        for start in range(begin, last + 1, STEP):
+            key = start + tl.arange(0, STEP)
+            slot = key.to(tl.int64) * (HEADS // GROUP) + head
+            k = load_rows(keys + slot * KEY, key <= last, KEY, KEY_WIDTH)
+            v = load_rows(values + slot * VALUE, key <= last, VALUE, VALUE_WIDTH)
+            scores = _scores(q, k, key, tl.minimum(token, last), earliest, WINDOW)
+            weights = tl.exp2(scores * (scale * _LOG2_E) - normalizer[:, None])
+            d_scores = weights * (tl.dot(d, tl.trans(v), input_precision="ieee") - mean[:, None])
+            d_q = tl.dot(d_scores.to(k.dtype), k, d_q, input_precision="ieee")
+        last = parent
+    store_rows(d_queries + at * KEY, valid, d_q * scale, KEY, KEY_WIDTH)
+
+
+@triton.jit
+def key_gradients(
+    queries, keys, values, normalizers, d_out, means, d_keys, d_values, key_parts, value_parts, nodes, jobs, scale,
+    WINDOW: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr,
+    VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """Of keys and values. A job is a tile, a range of the queries that see it, and its part's first row or -1."""
+    head, job = tl.program_id(0), jobs + tl.program_id(1) * 5
+    line = tl.program_id(2) * TILE + tl.arange(0, TILE)
+    key, begin, end, part = tl.load(job) + line, tl.load(job + 2), tl.load(job + 3), tl.load(job + 4)
+    valid, slot = key < tl.load(job + 1), key.to(tl.int64) * (HEADS // GROUP) + head
+    k = load_rows(keys + slot * KEY, valid, KEY, KEY_WIDTH)
+    v = load_rows(values + slot * VALUE, valid, VALUE, VALUE_WIDTH)
+    seen_by = (tl.maximum(tl.minimum(tl.load(nodes + key * 4 + 1, valid, 0), end) - key, 0)).to(tl.uint32)
+    reach = tl.load(nodes + key * 4, valid, 0) + WINDOW
+    d_k, d_v = tl.zeros([TILE, KEY_WIDTH], tl.float32), tl.zeros([TILE, VALUE_WIDTH], tl.float32)
+    for index in range(tl.cdiv(end - begin, STEP) * GROUP):
+        token = begin + index // GROUP * STEP + tl.arange(0, STEP)
+        at = token.to(tl.int64) * HEADS + head * GROUP + index % GROUP
+        q = load_rows(queries + at * KEY, token < end, KEY, KEY_WIDTH)
+        d = load_rows(d_out + at * VALUE, token < end, VALUE, VALUE_WIDTH)
+        normalizer, mean = tl.load(normalizers + at, token < end, 0.0), tl.load(means + at, token < end, 0.0)
+        visible = (token[None, :] - key[:, None]).to(tl.uint32) < seen_by[:, None]  # an earlier token wraps around
+        if WINDOW:
+            visible &= tl.load(nodes + token * 4, token < end, 0)[None, :] < reach[:, None]
+        scores = tl.where(visible, tl.dot(k, tl.trans(q), input_precision="ieee"), float("-inf"))
+        weights = tl.exp2(scores * (scale * _LOG2_E) - normalizer[None, :])
+        d_v = tl.dot(weights.to(d.dtype), d, d_v, input_precision="ieee")
+        d_scores = weights * (tl.dot(v, tl.trans(d), input_precision="ieee") - mean[None, :])
+        d_k = tl.dot(d_scores.to(q.dtype), q, d_k, input_precision="ieee")
+    if part < 0:
+        store_rows(d_keys + slot * KEY, valid, d_k * scale, KEY, KEY_WIDTH)
+        store_rows(d_values + slot * VALUE, valid, d_v, VALUE, VALUE_WIDTH)
+    else:
+        row = (part + line).to(tl.int64) * (HEADS // GROUP) + head
+        store_rows(key_parts + row * KEY, valid, d_k * scale, KEY, KEY_WIDTH)
+        store_rows(value_parts + row * VALUE, valid, d_v, VALUE, VALUE_WIDTH)
+
+
+@triton.jit
+def add_parts(gradients, parts, sums, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    """A program for each line of each sum: a tile, its first part's row, and the number of its parts."""
+    entry, line = sums + tl.program_id(0) * 4, tl.program_id(1)
+    token, column = tl.load(entry) + line, tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
+    if token < tl.load(entry + 1):
+        total = tl.zeros([WIDTH], tl.float32)
+        for index in range(tl.load(entry + 3)):
+            row = tl.load(entry + 2) + index * tl.num_programs(1) + line
+            total += tl.load(parts + row.to(tl.int64) * SIZE + column, column < SIZE, 0.0)
+        tl.store(gradients + token.to(tl.int64) * SIZE + column, total, column < SIZE)
