@@ -23,7 +23,7 @@ def products(monkeypatch):
     """Each traced graph's joined products, by their number of weights."""
     found = []
 
-    def run_as_traced(module, inputs):
+    def run_as_traced(module, inputs, options):
         found.append([len(node.args[1]) for node in module.graph.nodes if "joined_linear" in str(node.target)])
         return module.forward
 
@@ -48,12 +48,12 @@ class TestJoined(ModelSuite):
         assert products == [[3, 2]]
 
 
-@pytest.mark.parametrize("lora_rank", [0, 4])
-def test_shared_weights_train_save_and_resume_as_they_would_apart(tmp_path, products, lora_rank):
+@pytest.mark.parametrize(("lora_rank", "counts"), [(0, [3, 2]), (4, [3, 2]), (8, [6, 2, 4, 2])])
+def test_shared_weights_train_save_and_resume_as_they_would_apart(tmp_path, products, lora_rank, counts):
     common = {"model.lora_rank": lora_rank, "engine.compile": False, "optim.lr": 1e-2, "optim.eps": 1e-3}
     apart = rlcore.run("grpo", tiny_run(tmp_path / "apart") | common)
     settings = tiny_run(tmp_path / "joined") | common | {"device": Compiling()}
     rlcore.run("grpo", settings | {"trainer.stop_after_step": 1})
     joined = rlcore.run("grpo", settings)
     torch.testing.assert_close(weights(joined.model_path), weights(apart.model_path), atol=1e-5, rtol=0)
-    assert products and all(each == [3, 2] for each in products)
+    assert products and all(each == counts for each in products)

@@ -7,6 +7,7 @@ Only that instance changes, and it keeps its parameters and children, so that ad
 import copy
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -15,18 +16,18 @@ import torch
 from torch import Tensor
 
 from rlcore import fused_ops as plain
-from rlcore.contracts import Device, supports
+from rlcore.contracts import Device
 
 Op = Callable[..., Tensor]
 _ROTARY = "apply_rotary_pos_emb"
 _TOKENS, _SIZE = 16, 32  # of a trial
 
 
-def fuse(model: Any, device: Device) -> None:
-    if not supports(device, "fused_ops"):
-        return
+def fuse(model: Any, device: Device, grouped: bool = False) -> None:
+    """With `grouped`, experts run on torch's own grouped product if the device brings none."""
     ops = plain.checked_ops_of(device, model.get_input_embeddings().weight.dtype)
-    for module in model.modules():
+    ops = replace(ops, grouped_mm=ops.grouped_mm or _grouped_mm) if grouped else ops
+    for module in model.modules() if ops != plain.FusedOps() else ():
         if "forward" not in vars(module) and (forward := _replacement(module, ops)):
             module.forward = MethodType(forward, module)
 
@@ -81,12 +82,24 @@ def _mlp(op: Op, module: Any, states: Tensor) -> Tensor:
 
 def _experts(product: Op, swiglu: Op, module: Any, states: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
     """Rows are only permuted, so that no gradient is added up in an order that varies."""
-    chosen, order = experts.flatten().float().sort(stable=True)  # not every device sorts integers
-    ends = torch.searchsorted(chosen, torch.arange(len(module.down_proj), device=chosen.device).float(), right=True)
-    rows = states[:, None].expand(*experts.shape, -1).flatten(0, 1).index_select(0, order)
+    places, ends = _sorted_places(experts.flatten(), len(module.down_proj))
+    order = torch.empty_like(places).index_copy(0, places, torch.arange(len(places), device=places.device))
+    rows = states[:, None].expand(*experts.shape, -1).flatten(0, 1)
+    rows = torch.empty_like(rows).index_copy(0, places, rows)
     rows = product(swiglu(*product(rows, module.gate_up_proj.mT, ends).chunk(2, 1)), module.down_proj.mT, ends)
     by_token = torch.empty_like(rows).index_copy(0, order, rows).unflatten(0, experts.shape)
     return (by_token * weights[..., None]).sum(1).to(states.dtype)
+
+
+def _sorted_places(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Where a stable sort puts each, and where each expert's rows end. Counting is faster for so few kinds."""
+    so_far = (experts == torch.arange(count, device=experts.device)[:, None]).cumsum(1, dtype=torch.int32)
+    ends = so_far[:, -1].cumsum(0)
+    return (ends - so_far[:, -1])[experts] + so_far.gather(0, experts[None])[0] - 1, ends
+
+
+def _grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    return torch._grouped_mm(rows, matrices, ends.int())
 
 
 def _rotate(op: Op, own: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

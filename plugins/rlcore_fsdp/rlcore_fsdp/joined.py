@@ -13,18 +13,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("o_proj",), ("down_proj",))
 
 
 def place_side_by_side(layers: Iterable[nn.Module]) -> None:
     for module, names in itertools.product((module for layer in layers for module in layer.modules()), _SIBLINGS):
         children = [getattr(module, name, None) for name in names]
-        linears = [getattr(child, "base_layer", child) for child in children]  # under LoRA
+        linears = [linear for child in children for linear in _reading_the_input(child)]
         weights = [linear.weight for linear in linears if type(linear) is nn.Linear]
-        if len(weights) == len(names) and len({(weight.shape[1], weight.dtype) for weight in weights}) == 1:
+        if 1 < len(weights) == len(linears) and len({(weight.shape[1], weight.dtype) for weight in weights}) == 1:
             parts = torch.cat([weight.detach() for weight in weights]).split([len(weight) for weight in weights])
             for weight, part in zip(weights, parts, strict=True):
                 weight.data = part
+
+
+def _reading_the_input(layer: Any) -> list[Any]:
+    """Under LoRA, also the first factor, unless its rank would leave the product's rows unaligned, and so slow."""
+    factors = [factor for factor in getattr(layer, "lora_A", {}).values() if factor.out_features % 8 == 0]
+    return [getattr(layer, "base_layer", layer), *factors]
 
 
 def join_linears(module: fx.GraphModule, inputs: Sequence[Any]) -> None:

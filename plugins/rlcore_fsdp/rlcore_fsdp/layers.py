@@ -54,4 +54,5 @@ def _compiled() -> Callable[..., Any]:
 def _inductor(graph: fx.GraphModule, inputs: list[Any]) -> Any:
     if not torch.is_grad_enabled():
         join_linears(graph, inputs)
-    return torch._inductor.compile(graph, inputs)
+    # In strict mode, that fusion depends on the number of tokens, and a layer would compile again as that changes.
+    return torch._inductor.compile(graph, inputs, {"triton.mix_order_reduction_non_strict_mode": True})

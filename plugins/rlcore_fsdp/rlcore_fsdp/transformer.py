@@ -42,7 +42,7 @@ class Transformer:
         has_experts = any(hasattr(module, "has_gate") for module in model.modules())
         grouped = supports(device, "grouped_mm") and dtype == torch.bfloat16
         language.config._experts_implementation = "grouped_mm" if grouped else "eager"
-        fuse(model, device)
+        fuse(model, device, grouped)
         # A loop over the chosen experts reads results on the host, which no graph can hold.
         self.is_static = language._can_compile_fullgraph and (grouped or not has_experts)
         softcapped = getattr(self.config, "attn_logit_softcapping", None)  # which torch's fused attention lacks
