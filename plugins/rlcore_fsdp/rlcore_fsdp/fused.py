@@ -29,7 +29,12 @@ def fuse(model: Any, device: Device, grouped: bool = False) -> None:
     ops = replace(ops, grouped_mm=ops.grouped_mm or _grouped_mm) if grouped else ops
     for module in model.modules() if ops != plain.FusedOps() else ():
         if "forward" not in vars(module) and (forward := _replacement(module, ops)):
-            module.forward = MethodType(forward, module)
+            module.forward = MethodType(_as_function(forward), module)
+
+
+def _as_function(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """At a method that is a partial, torch 2.11 would cut a compiled layer up, and compile parts for each length."""
+    return (lambda *args, **kwargs: forward(*args, **kwargs)) if isinstance(forward, partial) else forward
 
 
 def _replacement(module: Any, ops: plain.FusedOps) -> Callable[..., Any] | None:
