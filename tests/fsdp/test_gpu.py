@@ -1,4 +1,4 @@
-"""Compiled layers, flex_attention, the Triton kernels and CUDA graphs."""
+"""Compiled layers, the Triton kernels, CUDA graphs and flex_attention."""
 
 import pytest
 import scenarios
@@ -27,6 +27,15 @@ class TestEngine(testing.EngineSuite):
 class TestEngineBfloat16(testing.EngineSuite):
     component, device, dtype = FsdpEngine(activation_checkpointing=True), Cuda(), torch.bfloat16
     architectures = {"qwen3": {}, "qwen3_moe": {}}
+
+
+class WithoutKernels(Cuda):
+    supports = {"compile", "flex_attention"}
+
+
+class TestEngineOnFlexAttention(testing.EngineSuite):
+    component, device = FsdpEngine(), WithoutKernels()
+    architectures = {"gemma3_text": {}}
 
 
 class TestRollout(testing.RolloutSuite):

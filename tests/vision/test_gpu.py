@@ -1,4 +1,4 @@
-"""Compiled layers, flex_attention, the Triton decoder and CUDA graphs, with images."""
+"""Compiled layers, the Triton kernels and CUDA graphs, with images."""
 
 import pytest
 import torch

@@ -128,8 +128,6 @@ def _backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Any, ...]:
 
 _attend.register_autograd(_backward, setup_context=_save)
 
-TUNED = [(64, 64, 8, 3), (64, 64, 8, 3), (64, 64, 4, 2)]
-
 
 def _options(queries: Tensor, values: Tensor, window: int) -> list[dict[str, int]]:
     """For attend, query_gradients and key_gradients."""
@@ -137,8 +135,8 @@ def _options(queries: Tensor, values: Tensor, window: int) -> list[dict[str, int
     group = heads // key_heads
     shape = {"WINDOW": window, "HEADS": heads, "GROUP": group, "KEY": key, "KEY_WIDTH": width_of(key)}
     shape |= {"VALUE": value, "VALUE_WIDTH": width_of(value)}
-    if max(key, value) <= 128 and queries.itemsize == 2:
-        chosen, pack = TUNED, 2 - group % 2
+    if max(key, value) <= 128 and queries.itemsize == 2:  # tuned on an H100, within any GPU's shared memory
+        chosen, pack = [(64, 32, 8, 4), (32, 32, 4, 3), (64, 32, 4, 4)], 2 - group % 2
     else:
         chosen, pack = [(32, 16, 4, 1)] * 3, 1
     options = [shape | dict(zip(("TILE", "STEP", "num_warps", "num_stages"), each, strict=True)) for each in chosen]
