@@ -1,7 +1,8 @@
 """Triton kernels for decoding: one over a prompt for all its samples together, one over a sample's own tokens.
 
 Both keep a running softmax as (top, total, sums): the highest score so far, and the weights and the
-weighted values, each added up relative to that score.
+weighted values, each added up relative to that score. With OVERLAP, which needs Hopper, the second kernel starts
+beside the first, and waits for it only to read its results.
 """
 # mypy: allow-untyped-defs
 
@@ -43,8 +44,11 @@ def attend_to_prompts(
     queries, part_sums, part_stats, anchor, distances, rows, tiles, tile_count, pages, scale, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Each key head's programs share the tiles. A tile is some rows with one prompt, and a part of that prompt."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
     head = tl.program_id(0)
     for index in range(tl.program_id(1), tl.load(tile_count), tl.num_programs(1)):
         tile = tiles + index * 6
@@ -71,6 +75,7 @@ def attend_to_own(
     queries, new_keys, new_values, out, part_sums, part_stats, anchor, distances, rows, pages, scale, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program for each key head and row. It stores the new token, and joins the prompt's parts in."""
     head, row = tl.program_id(0), tl.program_id(1)
@@ -78,17 +83,23 @@ def attend_to_own(
     line, once = tl.arange(0, LINES), tl.arange(0, 1)
     valid, at = line < GROUP, (row * HEADS + head) * GROUP + line
     q = load_rows(queries + at * KEY, valid, KEY, KEY_WIDTH)
-
-    keys, values = _pools(anchor, distances)
-    keys, values = keys + head * KEY, values + head * VALUE
-    slot = (tl.load(pages + table + earlier // PAGE).to(tl.int64) * PAGE + earlier % PAGE + once) * HEADS
     k = load_rows(new_keys + (row * HEADS + head + once) * KEY, once == 0, KEY, KEY_WIDTH)
     v = load_rows(new_values + (row * HEADS + head + once) * VALUE, once == 0, VALUE, VALUE_WIDTH)
+    keys, values = _pools(anchor, distances)
+    keys, values, page = keys + head * KEY, values + head * VALUE, tl.load(pages + table + earlier // PAGE)
+
+    earliest = tl.maximum(earlier - window + 1, 0)
+    top, total, sums = _scan(
+        q, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, tl.full([LINES], 1.0, tl.float32),
+        tl.zeros([LINES, VALUE_WIDTH], tl.float32) + v.to(tl.float32), keys, values, pages + table, earliest, earlier,
+        tl.full([LINES], 0, tl.int32) + earliest, scale, HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE, STEP,
+    )  # fmt: skip
+    slot = (page.to(tl.int64) * PAGE + earlier % PAGE + once) * HEADS
     store_rows(keys + slot * KEY, once == 0, k, KEY, KEY_WIDTH)
     store_rows(values + slot * VALUE, once == 0, v, VALUE, VALUE_WIDTH)
 
-    top = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale
-    total, sums = tl.full([LINES], 1.0, tl.float32), tl.zeros([LINES, VALUE_WIDTH], tl.float32) + v.to(tl.float32)
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
     for part in range(parts):
         part_top = tl.load(part_stats + (at * PARTS + part) * 2, valid, 0.0)
         higher = tl.maximum(top, part_top)
@@ -97,9 +108,4 @@ def attend_to_own(
         added = load_rows(part_sums + (at * PARTS + part) * VALUE, valid, VALUE, VALUE_WIDTH)
         sums = sums * shrink[:, None] + weight[:, None] * added
         top = higher
-    earliest = tl.maximum(earlier - window + 1, 0)
-    top, total, sums = _scan(
-        q, top, total, sums, keys, values, pages + table, earliest, earlier, tl.full([LINES], 0, tl.int32) + earliest,
-        scale, HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE, STEP,
-    )  # fmt: skip
     store_rows(out + at * VALUE, valid, (sums / total[:, None]).to(out.dtype.element_ty), VALUE, VALUE_WIDTH)

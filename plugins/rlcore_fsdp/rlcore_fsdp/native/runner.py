@@ -46,6 +46,8 @@ class Flight:
 
     def continued(self, ids: list[int]) -> Tensor:
         """`ids` on the device, where ~row stands for that row's sample."""
+        if ids == list(range(~0, ~len(self._samples.ids), -1)):  # as in most steps
+            return self._samples.ids
         given = to_device(np.array(ids), self._samples.ids.device)
         return torch.where(given < 0, self._samples.ids[(~given).clamp(min=0)], given)
 

@@ -24,17 +24,15 @@ class Samples:
 
 def sample(logits: Tensor, samplings: list[Sampling], seeds: list[int], indices: list[int], compiled: bool) -> Samples:
     """`indices` counts the tokens that each row has drawn before. `logits`, in fp32, is overwritten."""
-    settings = np.column_stack([[1 / (each.temperature or 1) for each in samplings], _uniforms(seeds, indices)])
-    given = to_device(settings, logits.device)
-    kept = _truncate(logits, given[:, :1], samplings)
-    ids, logprobs = (compile_over_rows(_choose) if compiled else _choose)(logits, given)
+    inverses = np.array([1 / (each.temperature or 1) for each in samplings], np.float32)[:, None]
+    inverse, uniforms = to_device(inverses, logits.device), to_device(_uniforms(seeds, indices), logits.device)
+    kept = _truncate(logits, inverse, samplings)
+    ids, logprobs = (compile_over_rows(_choose) if compiled else _choose)(logits, inverse, uniforms)
     return Samples(ids, logprobs, kept)
 
 
-def _choose(logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
-    inverse, first, second = settings.split(1, dim=1)
-    inverse = inverse.float()
-    masses = _block_masses(logits, inverse)
+def _choose(logits: Tensor, inverse: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    masses, (first, second) = _block_masses(logits, inverse), uniforms.split(1, dim=1)
     candidates = _draw(masses, first) * _BLOCK + torch.arange(_BLOCK, device=logits.device)
     scores = logits.gather(1, candidates.clamp(max=logits.shape[1] - 1)) * inverse
     choice = _draw(scores.masked_fill(candidates >= logits.shape[1], -torch.inf), second)
@@ -75,7 +73,7 @@ def _truncate(logits: Tensor, inverse: Tensor, samplings: list[Sampling]) -> dic
     rank = torch.arange(max(top_k), device=device)
     keep = rank < k[:, None]
     if min(top_p) < 1:
-        probs = (best * inverse[index].float()).masked_fill(~keep, -torch.inf).softmax(1)
+        probs = (best * inverse[index]).masked_fill(~keep, -torch.inf).softmax(1)
         keep &= (probs.cumsum(1) - probs < p[:, None]) | (p[:, None] == 1) | (rank == 0)
     logits.index_fill_(0, index, -torch.inf)
     logits[index[:, None], ids] = best.masked_fill(~keep, -torch.inf)

@@ -44,6 +44,10 @@ class Scheduler:
         self._running: dict[Sequence, bytes] = {}  # oldest first, each with its group's key
         self._flying: dict[Sequence, int] = {}  # with their rows in the flight
         self._flight: Flight | None = None
+        self._head = self.transformer.head
+        # An accelerator would finish a narrow model's pass in half the time that the host takes to launch it.
+        is_narrow = self._head.weight.shape[1] <= 1024 and self.transformer.device.type != "cpu"
+        self._prefill_tokens = _PREFILL_TOKENS * (2 if is_narrow else 1)
 
     @property
     def busy(self) -> bool:
@@ -147,7 +151,7 @@ class Scheduler:
         """Caches the tokens of each span."""
         pending = deque(work)
         while pending:
-            blocks, parts, room = list[Block](), [], _PREFILL_TOKENS
+            blocks, parts, room = list[Block](), [], self._prefill_tokens
             while pending and (not blocks or len(pending[0][2]) <= room):
                 before, span, tokens = pending.popleft()
                 if len(tokens) > room:
@@ -179,7 +183,7 @@ class Scheduler:
         flying, device = self._flying, self.transformer.device
         last = [~flying[s] if s in flying else (s.output.token_ids or s.request.token_ids)[-1] for s in rows]
         ids = self._flight.continued(last) if self._flight else to_device(np.array(last, np.int64), device)
-        logits = self.transformer.head.logits(self.decode(ids, blocks))
+        logits = self._head.logits(self.decode(ids, blocks))
         samples = sample(logits, [s.sampling for s in rows], [s.request.seed for s in rows], indices, self.compiled)
         return {sequence: row for row, sequence in enumerate(rows)}, Flight(samples)
 

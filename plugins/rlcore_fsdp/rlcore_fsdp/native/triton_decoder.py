@@ -28,6 +28,8 @@ class TritonDecoder:
         self._tables = self._ids.new_zeros(0, dtype=torch.int32)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._capturing = (torch.cuda.Stream(), torch.cuda.graph_pool_handle()) if graphs else None
+        is_nvidia = transformer.device.type == "cuda" and not torch.version.hip
+        self._overlaps = is_nvidia and torch.cuda.get_device_capability() >= (9, 0)
 
     def __call__(self, ids: Tensor, blocks: list[Block]) -> Tensor:
         """The hidden states of one new token for each span of the blocks."""
@@ -47,24 +49,25 @@ class TritonDecoder:
 
     def _describe(self, blocks: list[Block]) -> np.ndarray:
         """Rows, tiles, their number and pages, in one array. Rows of zeros pad the batch, and write to page 0."""
-        rows: list[tuple[int, ...]] = []  # position, earlier own tokens, start in pages, parts, rotary position
-        tiles: list[tuple[int, ...]] = []  # first row, rows, start in pages, begin, end, part
+        rows: list[int] = []  # position, earlier own tokens, start in pages, parts, rotary position
+        tiles: list[int] = []  # first row, rows, start in pages, begin, end, part
         pages, most_parts = [0], min(max(_BUSY_TILES // len(blocks), 1), _PARTS)
         for block in blocks:
-            length = block.prompt.length
+            length, shift = block.prompt.length, block.prompt.shift
             stride = max(-(-pages_for(length) // most_parts), 2) * PAGE
-            begins = range(0, length, stride)
-            for part, begin in enumerate(begins):
-                tiles.append((len(rows), len(block.spans), len(pages), begin, min(begin + stride, length), part))
+            first, parts = len(rows) // _FIELDS, -(-length // stride)
+            for part in range(parts):
+                tiles += first, len(block.spans), len(pages), part * stride, min((part + 1) * stride, length), part
             pages += block.prompt.pages
             for span in block.spans:
-                position = length + span.length - 1
-                rows.append((position, span.length - 1, len(pages), len(begins), position + block.prompt.shift, 0))
+                earlier = span.length - 1
+                rows += length + earlier, earlier, len(pages), parts, length + earlier + shift, 0
                 pages += span.pages
-        head = np.zeros((2, self._capacity, _FIELDS), np.int32)
-        head[0, : len(rows)] = rows
-        head[1, : len(tiles)] = np.reshape(tiles, (-1, _FIELDS))
-        return np.concatenate([head.ravel(), np.array([len(tiles), *pages], np.int32)])
+        size = self._capacity * _FIELDS
+        tables = np.zeros(2 * size + 1 + len(pages), np.int32)
+        for start, values in ((0, rows), (size, tiles), (2 * size, [len(tiles) // _FIELDS, *pages])):
+            tables[start : start + len(values)] = np.fromiter(values, np.int32, len(values))
+        return tables
 
     def _forward(self, size: int) -> Tensor:
         positions = self._tables[4 : size * _FIELDS : _FIELDS].long()
@@ -91,6 +94,8 @@ class TritonDecoder:
         group, window = heads // key_heads, window or _NO_WINDOW
         shape = (key_heads, group, key, width_of(key), value, width_of(value), PAGE, _PARTS)
         for_prompts, for_own = _launch_options(key_heads * size, group, key, value, queries.itemsize)
+        for_prompts["OVERLAP"] = for_own["OVERLAP"] = self._overlaps
+        for_own |= {"launch_pdl": True} if self._overlaps else {}
         kernels.attend_to_prompts[key_heads, 2 * _BUSY_TILES](
             queries, *common, *tiles, pages, scale, window, *shape, width_of(self.rows_per_block * group), **for_prompts
         )
