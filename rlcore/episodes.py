@@ -168,14 +168,19 @@ def oldest_version(episodes: Sequence[Episode], otherwise: int) -> int:
     return min((int(t.versions.min()) for e in episodes for t in e.trajectories if len(t.versions)), default=otherwise)
 
 
+def text_of(ids: Ids, tokenizer: Any, **options: Any) -> str:
+    """transformers checks the type of every item of a list, which adds half to a fast tokenizer's time."""
+    return tokenizer.decode(ids if getattr(tokenizer, "is_fast", False) else ids.tolist(), **options)
+
+
 def shown_text(ids: Ids, media: Sequence[Media], tokenizer: Any, start: int = 0) -> str:
     """From `start` on, with a few words in place of each image's tokens."""
     parts = []
     for each in media:
         if start <= each.start < len(ids):
-            parts += [tokenizer.decode(ids[start : each.start].tolist()), f"[{each.kind} of {each.length} tokens]"]
+            parts += [text_of(ids[start : each.start], tokenizer), f"[{each.kind} of {each.length} tokens]"]
             start = each.end
-    return "".join(parts) + tokenizer.decode(ids[start:].tolist())
+    return "".join(parts) + text_of(ids[start:], tokenizer)
 
 
 def without_media(prompt: Prompt) -> list[Message] | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlcore.episodes import FinishReason, Generation, Prompt, Request, Sampling, Trajectory
+from rlcore.episodes import FinishReason, Generation, Prompt, Request, Sampling, Trajectory, text_of
 from rlcore.seeds import derive_seed
 
 if TYPE_CHECKING:
@@ -51,10 +51,10 @@ class Policy:
             trajectory.add_generation(generation)
             self.spent += len(generation.token_ids)
             reason = generation.finish_reason
-        ids = trajectory.token_ids[start:].tolist()
-        if ids and ids[-1] in self.sampling.stop_token_ids:
-            ids.pop()
-        return self.tokenizer.decode(ids, skip_special_tokens=True), "stop" if reason == "stop" else "length"
+        ids = trajectory.token_ids[start:]
+        if len(ids) and int(ids[-1]) in self.sampling.stop_token_ids:
+            ids = ids[:-1]
+        return text_of(ids, self.tokenizer, skip_special_tokens=True), "stop" if reason == "stop" else "length"
 
     def _give_media(self, trajectory: Trajectory) -> None:
         if (prompt := self.prompt) and prompt.media:
