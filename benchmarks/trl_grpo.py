@@ -1,5 +1,6 @@
 """The TRL side of grpo_step.py: WORKLOAD MODEL DATA OUT."""
 
+import contextlib
 import functools
 import json
 import sys
@@ -40,6 +41,9 @@ rows = Dataset.from_list([json.loads(line) for line in Path(data).read_text().sp
 lora = LoraConfig(r=workload.lora_rank, target_modules="all-linear") if workload.lora_rank else None
 trainer = trl.GRPOTrainer(model, reward, config, rows, callbacks=[timer], peft_config=lora)
 if workload.median_length:
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # its growing cache nearly fills an H100
     ending = functools.partial(end_at, torch.tensor(workload.lengths(), device=trainer.model.device))
     trainer.model.generate = functools.partial(trainer.model.generate, logits_processor=[ending])
+# transformers would copy an expert's weights for each token that it decodes, which pays only in small batches.
+trainer.model._optimize_model_for_decode = contextlib.nullcontext
 trainer.train()
