@@ -7,7 +7,7 @@ weights, keys and values, whichever is longer. The rates are those of a large ma
 import numpy as np
 import torch
 import transformers
-from workloads import WORKLOADS, Workload
+from workloads import QWEN3_0_6B, WORKLOADS, Workload
 
 from rlcore.flops import Flops
 from rlcore.memory import Widths
@@ -38,3 +38,5 @@ if __name__ == "__main__":
     for name in (name for name in WORKLOADS if name != "laptop"):
         generate, train = floor(WORKLOADS[name])
         print(f"{name:<12} {generate + train:5.2f} s: {generate:.2f} to generate, {train:.2f} to train")
+    small = Flops.of(transformers.AutoConfig.for_model(**QWEN3_0_6B))
+    print(f"long_sequence.py: {3 * (small.of_tokens(0, 2**15) + 2**15 * small.head) / FLOPS:.2f} s")
