@@ -49,11 +49,8 @@ def attend(
     TILE: tl.constexpr, STEP: tl.constexpr, PACK: tl.constexpr,
 ):  # fmt: skip
     token, valid, at, last = _query_tile(tiles, HEADS, PACK, TILE)
-    q, head, scale = (
-        load_rows(queries + at * KEY, valid, KEY, KEY_WIDTH),
-        tl.program_id(0) * PACK // GROUP,
-        scale * _LOG2_E,
-    )
+    q, head = load_rows(queries + at * KEY, valid, KEY, KEY_WIDTH), tl.program_id(0) * PACK // GROUP
+    scale = scale * _LOG2_E
     top, total = tl.full([PACK * TILE], -1e30, tl.float32), tl.zeros([PACK * TILE], tl.float32)
     sums = tl.zeros([PACK * TILE, VALUE_WIDTH], tl.float32)
     while last >= 0:
