@@ -66,6 +66,7 @@ def test_a_cancelled_call_leaves_no_process():
         before = set(psutil.Process().children(recursive=True))
         task = asyncio.ensure_future(Python(timeout_s=600).code_interpreter("import time; time.sleep(600)"))
         while len(started := set(psutil.Process().children(recursive=True)) - before) < 2:
+            assert not task.done(), task.result()
             await asyncio.sleep(0.01)
         task.cancel()
         await asyncio.wait([task])
