@@ -77,10 +77,13 @@ class Estimate:
     working: Parts  # and beside that, at the peak of a forward or backward pass
 
 
-def token_budget(free_bytes: float, token_bytes: float, is_cpu: bool) -> int:
-    """In steps, so that a small change in free memory seldom changes how a run is rounded. A host's varies most."""
+def token_budget(free_bytes: float, token_bytes: float, is_cpu: bool, steps: int = 1) -> int:
+    """In `steps` from one power of two to the next, so that free memory seldom changes how a run is rounded.
+
+    More steps leave less room for what the caller has not counted.
+    """
     tokens = max(int(0.6 * free_bytes / token_bytes), 256)
-    step = 2 ** int(math.log2(tokens)) // (1 if is_cpu else 8)
+    step = 2 ** int(math.log2(tokens)) // steps
     return min(tokens // step * step, _CPU_TOKENS if is_cpu else _ACCELERATOR_TOKENS)
 
 

@@ -24,8 +24,9 @@ def values_a_token(widths: Widths, recomputed: bool, compiled: bool = False) -> 
 def budget_beside_head(free: float, token: float, widths: Widths, is_cpu: bool) -> int:
     """The output layer takes a gradient, and logits for every token or for a chunk of them, whichever is less."""
     free -= 6 * widths.vocabulary * widths.hidden
-    in_chunks = token_budget(free - 6 * chunk_size(is_cpu), token, is_cpu)
-    return max(in_chunks, token_budget(free, token + 6 * widths.vocabulary, is_cpu))
+    steps = 1 if is_cpu else 8  # a host's free memory varies most
+    in_chunks = token_budget(free - 6 * chunk_size(is_cpu), token, is_cpu, steps)
+    return max(in_chunks, token_budget(free, token + 6 * widths.vocabulary, is_cpu, steps))
 
 
 def check_sizes(engine: "FsdpEngine", workers: int) -> None:
