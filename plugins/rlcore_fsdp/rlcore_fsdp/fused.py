@@ -17,6 +17,7 @@ from torch import Tensor
 
 from rlcore import fused_ops as plain
 from rlcore.contracts import Device
+from rlcore_fsdp import experts
 
 Op = Callable[..., Tensor]
 _ROTARY = "apply_rotary_pos_emb"
@@ -26,7 +27,7 @@ _TOKENS, _SIZE = 16, 32  # of a trial
 def fuse(model: Any, device: Device, grouped: bool = False) -> None:
     """With `grouped`, experts run on torch's own grouped product if the device brings none."""
     ops = plain.checked_ops_of(device, model.get_input_embeddings().weight.dtype)
-    ops = replace(ops, grouped_mm=ops.grouped_mm or _grouped_mm) if grouped else ops
+    ops = replace(ops, grouped_mm=ops.grouped_mm or experts.grouped_mm) if grouped else ops
     for module in model.modules() if ops != plain.FusedOps() else ():
         if "forward" not in vars(module) and (forward := _replacement(module, ops)):
             module.forward = MethodType(_as_function(forward), module)
@@ -55,8 +56,8 @@ def _replacement(module: Any, ops: plain.FusedOps) -> Callable[..., Any] | None:
         count = len(module.down_proj)
         routed = [_rows(_SIZE), _draw(_TOKENS, count).argsort()[:, :2], _draw(_TOKENS, 2, seed=1)]
         shapes = {"gate_up_proj": (count, 2 * 24, _SIZE), "down_proj": (count, _SIZE, 24)}
-        if _agree(module, partial(_experts, plain.grouped_mm, plain.swiglu), routed, **shapes):
-            return partial(_experts, ops.grouped_mm, ops.swiglu or plain.swiglu)
+        if _agree(module, partial(experts.routed, plain.grouped_mm, plain.swiglu), routed, **shapes):
+            return partial(experts.routed, ops.grouped_mm, ops.swiglu or plain.swiglu)
     if ops.rotary and _ROTARY in (inner := inspect.unwrap(own)).__code__.co_names:
         rotate = inner.__globals__.get(_ROTARY)
         heads = [_draw(2, 3, _TOKENS, _SIZE, seed=seed) for seed in (0, 1)]
@@ -83,28 +84,6 @@ def _eps(norm: Any) -> float:
 
 def _mlp(op: Op, module: Any, states: Tensor) -> Tensor:
     return module.down_proj(op(module.gate_proj(states), module.up_proj(states)))
-
-
-def _experts(product: Op, swiglu: Op, module: Any, states: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-    """Rows are only permuted, so that no gradient is added up in an order that varies."""
-    places, ends = _sorted_places(experts.flatten(), len(module.down_proj))
-    order = torch.empty_like(places).index_copy(0, places, torch.arange(len(places), device=places.device))
-    rows = states[:, None].expand(*experts.shape, -1).flatten(0, 1)
-    rows = torch.empty_like(rows).index_copy(0, places, rows)
-    rows = product(swiglu(*product(rows, module.gate_up_proj.mT, ends).chunk(2, 1)), module.down_proj.mT, ends)
-    by_token = torch.empty_like(rows).index_copy(0, order, rows).unflatten(0, experts.shape)
-    return (by_token * weights[..., None]).sum(1).to(states.dtype)
-
-
-def _sorted_places(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Where a stable sort puts each, and where each expert's rows end. Counting is faster for so few kinds."""
-    so_far = (experts == torch.arange(count, device=experts.device)[:, None]).cumsum(1, dtype=torch.int32)
-    ends = so_far[:, -1].cumsum(0)
-    return (ends - so_far[:, -1])[experts] + so_far.gather(0, experts[None])[0] - 1, ends
-
-
-def _grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    return torch._grouped_mm(rows, matrices, ends.int())
 
 
 def _rotate(op: Op, own: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
