@@ -11,7 +11,7 @@ import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from trl_timing import Timer, fast_settings
+from trl_timing import DEVICE, Timer, fast_settings
 from workloads import WORKLOADS, odd_share
 
 name, model, data, out = sys.argv[1:]
@@ -40,6 +40,9 @@ config = trl.GRPOConfig(
 rows = Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
 lora = LoraConfig(r=workload.lora_rank, target_modules="all-linear") if workload.lora_rank else None
 trainer = trl.GRPOTrainer(model, reward, config, rows, callbacks=[timer], peft_config=lora)
+if lora:  # peft makes adapters fp32, which is slower
+    for parameter in trainer.model.parameters():
+        parameter.data = parameter.data.to(DEVICE.dtype)
 if workload.median_length:
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # its growing cache nearly fills an H100
     ending = functools.partial(end_at, torch.tensor(workload.lengths(), device=trainer.model.device))

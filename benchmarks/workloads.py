@@ -49,7 +49,7 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "math": Workload(QWEN3_0_6B, 32, 8, 128, 512),
     "long-prompt": Workload(QWEN3_0_6B, 8, 16, 2048, 128, trl_micro_batch=8),
-    "long-tail": Workload(QWEN3_0_6B, 32, 8, 128, 2048, trl_micro_batch=4, median_length=256),
+    "long-tail": Workload(QWEN3_0_6B, 32, 8, 128, 2048, trl_micro_batch=8, median_length=256),
     "8b-lora": Workload(QWEN3_8B, 32, 8, 128, 512, trl_micro_batch=4, lora_rank=16),
     "moe": Workload(QWEN3_MOE_3B, 32, 8, 128, 512, trl_micro_batch=8),
     "laptop": Workload(SMOLLM2_135M, 4, 8, 64, 16),
