@@ -86,6 +86,7 @@ class Cuda:
 
     def activate(self) -> torch.device:
         torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", 0)))
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it takes a second to build a kernel, for every new length
         return torch.device("cuda", index)
 
     def profile(self, file: Path) -> AbstractContextManager[Any]:

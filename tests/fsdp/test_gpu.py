@@ -19,6 +19,11 @@ pytestmark = pytest.mark.gpu
 class TestDevice(testing.DeviceSuite):
     component = Cuda()
 
+    def test_attention_builds_no_kernel_for_each_length(self):
+        heads = torch.ones(1, 4, 100, 128, dtype=torch.bfloat16, device=self.component.activate(), requires_grad=True)
+        out = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        assert "FlashAttention" in out.grad_fn.name()
+
 
 class TestEngine(testing.EngineSuite):
     component, device = FsdpEngine(), Cuda()
@@ -27,6 +32,13 @@ class TestEngine(testing.EngineSuite):
 class TestEngineBfloat16(testing.EngineSuite):
     component, device, dtype = FsdpEngine(activation_checkpointing=True), Cuda(), torch.bfloat16
     architectures = {"qwen3": {}, "qwen3_moe": {}}
+
+
+class TestEngineOnTheSlowerPath(testing.EngineSuite):
+    component, device, dtype = FsdpEngine(), Cuda(), torch.bfloat16
+    architectures = {
+        "lfm2": {"intermediate_size": 96, "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]}
+    }
 
 
 class WithoutKernels(Cuda):

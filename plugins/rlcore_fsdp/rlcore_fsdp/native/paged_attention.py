@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rlcore.batches import to_device
 from rlcore_fsdp.attention import Layout, masked_attention
@@ -23,8 +22,6 @@ from rlcore_fsdp.transformer import Transformer
 PagedAttention = Callable[[int, Tensor, Tensor, Tensor, float, int], Tensor]
 
 _current = threading.local()
-# Not cuDNN, which builds a kernel for every new length.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def forward(
@@ -38,8 +35,7 @@ def forward(
     """The hidden states of new tokens, whose keys and values `attend` stores."""
     _current.attend, _current.layers = attend, itertools.count()
     try:
-        with sdpa_kernel(_BACKENDS):
-            return transformer.packed(ids, positions, _Opaque, compiled, media=media)
+        return transformer.packed(ids, positions, _Opaque, compiled, media=media)
     finally:
         _current.attend = None
 
