@@ -12,6 +12,7 @@ from runs import outcome
 import rlcore
 from rlcore import testing
 from rlcore.builtin.devices import Cuda
+from rlcore.fused_ops import FusedOps
 from rlcore_megatron.engine import MegatronEngine
 
 pytestmark = pytest.mark.gpu
@@ -48,7 +49,8 @@ def test_flash_attention_is_plain_attention_on_the_runs_of_context_parallelism(k
     drawn, results = [torch.randn(shape, device="cuda").bfloat16() for shape in shapes], []
     for dtype in (torch.bfloat16, torch.float32):
         setup, groups = SimpleNamespace(dtype=dtype), SimpleNamespace(cp=None)
-        attention = TorchAttention(SimpleNamespace(device=drawn[0].device, setup=setup, groups=groups), 0, 0.1, sizes)
+        blueprint = SimpleNamespace(device=drawn[0].device, setup=setup, groups=groups, fused=FusedOps())
+        attention = TorchAttention(blueprint, 0, 0.1, sizes)
         heads = [tensor.to(dtype, copy=True).requires_grad_() for tensor in drawn]
         output = attention(*heads, layout)
         results.append([output, *torch.autograd.grad(output.float().square().sum(), heads)])
