@@ -139,7 +139,8 @@ class Resumption:
                 f"{folder} has no {' or '.join(lacking)}. To do without, set checkpoint.load_contents=[{held}]."
             )
         changes = {key: f"{key}: {old[key]!r} -> {new[key]!r}" for key in new if key in old and old[key] != new[key]}
-        changes.pop("trainer.output_dir", None)
+        for key in ("trainer.output_dir", "trainer.stop_after_step"):  # which change no result
+            changes.pop(key, None)
         if refused := [
             changes[key]
             for key in _SHAPE_WEIGHTS

@@ -91,6 +91,7 @@ def stopped(settings):
 def test_changes_are_listed(stopped, caplog):
     assert rlcore.run("grpo", stopped | {"optim.lr": 0.5}).metrics[-1]["lr"] == 0.5
     assert "optim.lr: 0.001 -> 0.5" in caplog.text
+    assert "stop_after_step" not in caplog.text
 
 
 @pytest.mark.parametrize(
