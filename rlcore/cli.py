@@ -20,7 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         words.insert(1, "--")
     args, rest = (parser := _parser()).parse_known_args(words)
     if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {scrubbed(' '.join(rest))}")
+        remedy = ". Write a setting as key=value, without dashes." if hasattr(args, "overrides") else ""
+        parser.error(f"unrecognized arguments: {scrubbed(' '.join(rest))}{remedy}")
     args.overrides = getattr(args, "overrides", []) + rest  # those after a flag
     try:
         args.command(args)

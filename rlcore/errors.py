@@ -23,6 +23,7 @@ class WorkerDied(RunError):
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or all of them where none is near."""
     known = sorted(known)
-    if near := difflib.get_close_matches(word, known, n=1):
+    swapped = [each for each in known if sorted(each) == sorted(word)]  # difflib puts gpro as near to gspo as to grpo
+    if near := difflib.get_close_matches(word, swapped, n=1) or difflib.get_close_matches(word, known, n=1):
         return f"Did you mean {near[0]}?"
     return f"Choose from: {', '.join(known)}." if known else "There is none to choose from."

@@ -7,6 +7,7 @@ from rlcore.cli import main
 from rlcore.compatibility import check_combination
 from rlcore.config import OptimConfig, compose
 from rlcore.config.recipe import write_recipe
+from rlcore.errors import suggest
 from rlcore.recipes import shipped_recipes
 
 
@@ -54,6 +55,16 @@ def test_unknown_key_exits_2_with_the_nearest_right_one(tmp_path, capsys, overri
 def test_bad_value_is_explained(override, words):
     with pytest.raises(UsageError, match=words):
         configure(override)
+
+
+def test_swapped_letters_suggest_the_word_that_has_them():
+    assert suggest("gpro", ["grpo", "gspo"]) == "Did you mean grpo?"
+
+
+def test_setting_written_as_a_flag_is_explained(capsys):
+    with pytest.raises(SystemExit):
+        main(["run", "grpo", "--model.lora_rank", "16"])
+    assert "key=value, without dashes" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("text", ["Say 1, 2: {x} ${y} 'z'", "12", "true", "[think]", "a=b #c"])
