@@ -9,7 +9,7 @@ SIDE_BY_SIDE := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocess
 # The tests start hundreds of interpreters, and each would compile its modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-backends test-gpu learn soak lint
+.PHONY: demo test test-backends test-gpu learn soak sweep lint
 
 demo: .venv/.run
 	$(BIN)/rlcore run quickstart
@@ -28,6 +28,9 @@ learn: .venv/.dev
 
 soak: .venv/.dev
 	$(BIN)/python tests/support/soak.py 200
+
+sweep: .venv/.dev
+	$(BIN)/python tests/sweep/sweep.py --workers 2
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
