@@ -1,6 +1,7 @@
 """Plays agents against a rollout that follows a script, under real chat templates."""
 
 import asyncio
+import dataclasses
 import functools
 import json
 import re
@@ -20,6 +21,13 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 ENDINGS = {"llama3_1": ["<|eot_id|>", "<|eom_id|>"], "glm4moe": ["<|observation|>", "<|user|>"]}
 ENDINGS["gemma3"] = ["<end_of_turn>"]
+MARKERS = """
+<|start|> <|channel|> <|message|> <|constrain|> <|end|> <|call|> <|return|> </assistant>
+<|turn> <turn|> <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>
+[INST] [/INST] [TOOL_CALLS] [ARGS] [CALL_ID] [TOOL_RESULTS] [/TOOL_RESULTS] [THINK] [/THINK]
+<|header_start|> <|header_end|> <|python_start|> <|python_end|> <|eot|> <|im_middle|> <|tool_call_end|>
+<｜User｜> <｜Assistant｜> <｜end▁of▁sentence｜>
+""".split()  # noqa: RUF001, SIM905
 
 
 @functools.cache
@@ -29,7 +37,7 @@ def tokenizer():
     made.own_template = made.chat_template
     made.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     special = ["<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>", "<|assistant|>", "<start_of_turn>"]
-    made.add_tokens(special + [token for tokens in ENDINGS.values() for token in tokens], special_tokens=True)
+    made.add_tokens(special + MARKERS + [token for tokens in ENDINGS.values() for token in tokens], special_tokens=True)
     return made
 
 
@@ -39,26 +47,44 @@ def hermes(name, **arguments):
 
 def spelled(text):
     """Letter by letter, as the tokenizer never would."""
-    pieces = re.findall(r"</?think>|</?tool_call>|<\|\w+\|>|.", text, re.S)
-    return [i for piece in pieces for i in tokenizer().encode(piece, add_special_tokens=False)]
+    pieces = re.findall("|".join([r"</?think>|</?tool_call>|<\|\w+\|>", *map(re.escape, MARKERS), "."]), text, re.S)
+    return [i for piece in pieces for i in _ids(piece)]
+
+
+@functools.cache
+def _ids(piece):
+    return tokenizer().encode(piece, add_special_tokens=False)
+
+
+def source(template):
+    """One of TRL's by its name, or else the Jinja that is given."""
+    return template if "{" in template else str(TEMPLATES / f"{template}.jinja")
 
 
 class Stage:
     def __init__(self, agent, template=None, row=None, **settings):
         rows = [{"question": "What is it?"} | (row or {})]
-        chosen = str(TEMPLATES / f"{template}.jinja") if template else tokenizer().own_template
+        chosen = source(template) if template else tokenizer().own_template
         common = {"model.path": SMOLLM2, "data.train_files": rows, "data.chat_template": chosen, "device": "cpu"}
         self.config = config = compose("grpo", common | {"agent": agent} | settings)
         self.model = Model(config.model, AutoConfig.from_pretrained(SMOLLM2), tokenizer())
         self.agents = Agents(config, self.model)
         self.agents.prepare()
-        self.prompts = load_prompts("train", config.data, self.model, self.agents)
-        self.chat, self.agent = Chat(tokenizer(), config.data, self.model.vision), self.agents.of(self.prompts[0])
+        self._load(config.data, template)
+
+    def switch_to(self, template):
+        """Composing a config takes longer than an episode, so a sweep of templates shares one."""
+        vars(self.agent).pop("_format", None)
+        self._load(dataclasses.replace(self.config.data, chat_template=source(template)), template)
+
+    def _load(self, data, template):
+        self.prompts = load_prompts("train", data, self.model, self.agents)
+        self.chat, self.agent = Chat(tokenizer(), data, self.model.vision), self.agents.of(self.prompts[0])
         self.endings = tuple(tokenizer().convert_tokens_to_ids(ENDINGS.get(template, ["<|im_end|>"])))
         self.requests, self.sampled = [], []
 
     def policy(self, replies, budget=2000, context=8192):
-        """It gives the replies in turn, and then the last one again."""
+        """It gives the replies, text or ids, in turn, and then the last one again. Each ends at a stop token."""
 
         async def request(request):
             reply = replies[min(len(self.requests), len(replies) - 1)]
@@ -66,7 +92,8 @@ class Stage:
             await asyncio.sleep(0)
             if isinstance(reply, Exception):
                 raise reply
-            whole = [*spelled(reply), self.endings[0]]
+            whole = [*(spelled(reply) if isinstance(reply, str) else reply), self.endings[0]]
+            whole = whole[: 1 + min(whole.index(i) for i in request.sampling.stop_token_ids if i in whole)]
             for stop in request.sampling.stop:
                 whole = spelled("".join(reply.partition(stop)[:2])) if stop in reply else whole
             self.sampled += (ids := whole[: request.sampling.max_new_tokens])

@@ -120,7 +120,7 @@ def test_a_tools_output_cannot_forge_a_turn():
 
 def test_a_format_that_cannot_be_parsed_is_refused_with_the_data():
     with pytest.raises(UsageError, match=r"cannot parse.*agent\.call_format=hermes"):
-        stage(template="gptoss")
+        stage(template="olmo3_instruct")
     assert "777" in stage(template="qwen3_coder", call_format="hermes").play(CALL, "Done").messages[3]["content"]
 
 

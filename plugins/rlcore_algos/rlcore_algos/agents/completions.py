@@ -13,7 +13,7 @@ import pydantic
 from rlcore import Conversation, Episode, Media, Policy, Prompt
 from rlcore.conversation import History
 from rlcore.episodes import Message
-from rlcore_algos.agents.call_format import CallFormat
+from rlcore_algos.agents.call_format import CallFormat, Reply, add_after
 
 _Count = Annotated[int, pydantic.Field(ge=1)]
 _Stop = Annotated[str, pydantic.Field(min_length=1)]
@@ -31,6 +31,7 @@ class _Function(pydantic.BaseModel):
 
 
 class _ToolCall(pydantic.BaseModel):
+    id: str | None = None
     function: _Function
 
 
@@ -38,6 +39,7 @@ class _Message(pydantic.BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[dict[str, Any]] | None = None
     tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
 
 
 class ChatRequest(pydantic.BaseModel):
@@ -64,8 +66,9 @@ class Completions:
         self._prompt, self._policy, self._format, self._history, self._limit = prompt, policy, format, history, limit
         self._chats: list[Conversation] = []
         self._last: Conversation | None = None
-        self._open: dict[str, list[Conversation]] = defaultdict(list)  # by the history that would extend them
-        self._sampled: dict[str, str] = {}  # the text behind each reply that was given out
+        self._open: dict[str, list[tuple[Conversation, Reply]]] = defaultdict(list)  # by the history that extends them
+        self._sampled: dict[str, Reply] = {}  # behind each message that was given out
+        self._response = ""  # the latest reply
         self._asked, self._media = Counter[str](), dict[str, Media]()
         self._turns = self._calls = self._malformed = 0
         self._lock = asyncio.Lock()  # what a request may spend depends on what the one before has spent
@@ -102,7 +105,7 @@ class Completions:
         if self._last is None:
             cause = "was too long for the model" if self.ran_out else "never reached base_url"
             raise ValueError(f"agent.function got no reply: its request {cause}.")
-        episode = self._last.episode(response)
+        episode = self._last.episode(self._response if response is None else response)
         return replace(
             episode,
             trajectories=[t for chat in self._chats for t in chat.trajectories if t.trained.any() or t.turn_rewards],
@@ -118,7 +121,7 @@ class Completions:
             schemas = {tool["function"]["name"]: tool for tool in tools}
             setting = json.dumps([tools, request.chat_template_kwargs], sort_keys=True)
             keys = [setting, *map(_key, messages)]
-            chat = self._extended(keys, messages, tools) or self._begun(request, messages, tools)
+            chat = self._extended(keys, messages) or self._begun(request, messages, tools)
         except (ValueError, TypeError, LookupError) as error:
             raise Refusal(f"The messages or tools cannot be used: {error!r}") from error
         context, asked = len(chat.trajectory), "".join(keys)
@@ -128,40 +131,54 @@ class Completions:
         self._last, self._turns = chat, self._turns + 1
         is_full = policy.spent >= policy.sampling.max_new_tokens or len(chat.trajectory) >= policy.context_length
         self.ran_out = is_full and chat.finish_reason != "stop"
+        whole = text
         for stop in stops:  # which the API leaves out, and so does the next context
             chat.messages[-1]["content"] = text = text.partition(stop)[0]
-        message = self._message(chat, text, schemas if request.tool_choice != "none" else {})
+        reply = self._read(chat, context, schemas if request.tool_choice != "none" else {}, messages)
+        message = self._message(reply)
         key = _key(_plain(_Message(**message)))
-        self._open[asked + key].append(chat)
-        self._sampled[key] = text
+        if self._history == "append" or text.strip() == whole.strip():  # or else the next context lacks the stop
+            self._open[asked + key].append((chat, reply))
+        self._sampled[key] = reply
+        self._response = reply.text
         reason = "tool_calls" if "tool_calls" in message else chat.finish_reason
         return {"message": message, "finish_reason": reason}, context
 
-    def _message(self, chat: Conversation, text: str, schemas: dict[str, Any]) -> Message:
+    def _read(self, chat: Conversation, start: int, schemas: dict[str, Any], history: list[Message]) -> Reply:
         """A reply with a malformed call is all text, as inference servers return it."""
-        assert self._policy.chat
-        clean = self._policy.chat.without_special_tokens
-        before, calls = self._format().parse(text, schemas) if schemas and chat.finish_reason == "stop" else ("", [])
-        faults, first = sum(bool(call.fault) for call in calls), self._calls
-        self._calls, self._malformed = first + len(calls), self._malformed + faults
-        if faults or not calls:
-            return {"role": "assistant", "content": clean(text)}
-        functions = [{"name": each.name, "arguments": json.dumps(each.arguments)} for each in calls]
-        listed = [{"id": f"call_{i}", "type": "function", "function": f} for i, f in enumerate(functions, first)]
-        return {"role": "assistant", "content": clean(before).strip() or None, "tool_calls": listed}
+        earlier_calls = sum(len(message.get("tool_calls", ())) for message in history)
+        reply = self._format().read(chat, start, schemas, earlier_calls)
+        faults = sum(bool(call.fault) for call in reply.calls)
+        self._calls += len(reply.calls)
+        self._malformed += faults
+        return self._format().read(chat, start, {}, earlier_calls) if faults else reply
 
-    def _extended(self, keys: list[str], messages: list[Message], tools: list[Any]) -> Conversation | None:
+    def _message(self, reply: Reply) -> Message:
+        """The client gets ids that are unique in the episode. The template gets the calls' own."""
+        if not reply.calls:
+            return {"role": "assistant", "content": reply.text}
+        first = self._calls - len(reply.calls)
+        functions = [{"name": each.name, "arguments": json.dumps(each.arguments)} for each in reply.calls]
+        listed = [{"id": f"call_{i}", "type": "function", "function": f} for i, f in enumerate(functions, first)]
+        return {"role": "assistant", "content": reply.preamble.strip() or None, "tool_calls": listed}
+
+    def _extended(self, keys: list[str], messages: list[Message]) -> Conversation | None:
         """Each reply is extended once, so that no sampled token is trained on twice."""
         known = max((index + 1 for index, each in enumerate(messages) if each["role"] == "assistant"), default=0)
-        if known == len(messages) or not (chats := self._open.get("".join(keys[: known + 1]))):
+        if known == len(messages) or not (waiting := self._open.get("".join(keys[: known + 1]))):
             return None
-        if not chats[0].add(*self._shown(messages[known:])):
+        chat, reply = waiting[0]
+        added = self._shown(messages[known - 1 :], {keys[known]: reply})[1:]
+        if not add_after(chat, reply, added):
             raise self._out_of_room()
-        return chats.pop(0)
+        del waiting[0]
+        return chat
 
     def _begun(self, request: ChatRequest, messages: list[Message], tools: list[Any]) -> Conversation:
-        policy, shown, own = self._policy, self._shown(messages), self._prompt.row.get("chat_template_kwargs")
-        shown, listed = self._format().frame(shown, tools) if tools else (shown, None)
+        policy, own = self._policy, self._prompt.row.get("chat_template_kwargs")
+        shown, listed = self._format().frame(self._shown(messages, self._sampled), tools)
+        if tools:
+            self._format().stop_after_calls(policy)
         options = (json.loads(own) if isinstance(own, str) else own or {}) | (request.chat_template_kwargs or {})
         chat = Conversation(policy, shown, listed, options, self._history)
         if chat.finish_reason != "stop":
@@ -169,16 +186,18 @@ class Completions:
         self._chats.append(chat)
         return chat
 
-    def _shown(self, messages: list[Message]) -> list[Message]:
-        shown = []
-        for message in messages:
-            if message["role"] == "assistant" and (text := self._sampled.get(_key(message))) is not None:
-                message = {"role": "assistant", "content": text}
-            elif isinstance(message["content"], list):
-                message = message | {"content": list(map(self._unlinked, message["content"]))}
-            shown.append(message)
-        has_calls = any(each["role"] == "tool" or "tool_calls" in each for each in shown)
-        return self._format().translate(shown) if has_calls else shown
+    def _shown(self, messages: list[Message], sampled: dict[str, Reply]) -> list[Message]:
+        def reply_behind(message: Message) -> Reply | None:
+            is_text = message["role"] == "assistant" and isinstance(message["content"], str)
+            return sampled.get(_key(message)) if is_text else None
+
+        unlinked = [
+            each | {"content": list(map(self._unlinked, each["content"]))}
+            if isinstance(each["content"], list)
+            else each
+            for each in messages
+        ]
+        return self._format().translate(unlinked, reply_behind)
 
     def _unlinked(self, part: dict[str, Any]) -> dict[str, Any]:
         if (kind := part["type"]) not in ("text", "image_url", "video_url"):
@@ -201,10 +220,16 @@ def _plain(given: _Message) -> Message:
         function = call.function.model_dump()
         with suppress(ValueError, TypeError):
             function["arguments"] = json.loads(function["arguments"])
-        message.setdefault("tool_calls", []).append({"type": "function", "function": function})
+        message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+    if given.role == "tool":
+        message["tool_call_id"] = given.tool_call_id
     return message
 
 
 def _key(message: Message) -> str:
+    """Without the ids of calls, which some clients replace with their own."""
+    message = {key: value for key, value in message.items() if key != "tool_call_id"}
+    if "tool_calls" in message:
+        message["tool_calls"] = [call["function"] for call in message["tool_calls"]]
     is_reply = message["role"] == "assistant" and isinstance(message["content"], str)
     return json.dumps(message | {"content": message["content"].strip()} if is_reply else message, sort_keys=True)

@@ -10,8 +10,8 @@ from rlcore.config import Config, Count, Positive
 from rlcore.episodes import Message
 from rlcore.model import Model
 from rlcore_algos.agents.call_format import joined
-from rlcore_algos.agents.calls import split_reasoning
 from rlcore_algos.agents.chatting import Chatting, content_of
+from rlcore_algos.agents.reasoning import split_reasoning
 from rlcore_algos.calling import Cleanups, Thread, asked_for, load_callable, within
 from rlcore_algos.tools.functions import as_result
 

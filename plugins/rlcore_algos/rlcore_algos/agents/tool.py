@@ -10,6 +10,7 @@ from rlcore.config import Config, Count, Positive
 from rlcore.episodes import Message
 from rlcore.errors import suggest
 from rlcore.model import Model
+from rlcore_algos.agents.call_format import Reply, add_after
 from rlcore_algos.agents.calls import Call, Schemas
 from rlcore_algos.agents.chatting import Calling, content_of
 from rlcore_algos.tools.toolbox import Session, Toolbox, build_tool
@@ -43,11 +44,15 @@ class ToolAgent(Calling):
         return self._format.frame(self._format.translate(messages), list(self._offered(row).values()))
 
     async def __call__(self, prompt: Prompt, policy: Policy) -> Episode:
+        self._format.stop_after_calls(policy)
         chat, offered, count = Conversation.of(prompt, policy, self.history), self._offered(prompt.row), 0
+        earlier = sum(len(message.get("tool_calls") or ()) for message in chat.messages)  # calls in the prompt
         async with self._box.opened(prompt.row, lambda reward: chat.trajectory.add_reward(reward)) as session:
             for turn in range(1, self.max_turns + 1):
-                reply = await chat.reply(self.max_tokens_per_turn)
-                if chat.finish_reason != "stop" or not (calls := self._format.parse(reply, offered)[1]):
+                start = len(chat.trajectory)
+                await chat.reply(self.max_tokens_per_turn)
+                reply = self._format.read(chat, start, offered, earlier + count)
+                if not (calls := reply.calls):
                     break
                 if turn == self.max_turns:
                     chat.finish_reason = "length"
@@ -57,9 +62,9 @@ class ToolAgent(Calling):
                 count += len(calls)
                 for reward in (result.reward for result in results if result.reward is not None):
                     chat.trajectory.add_reward(reward)
-                if not self._answer(chat, session, calls, results):
+                if not self._answer(chat, session, reply, results):
                     break
-        return replace(chat.episode(), metrics={"turns": turn, "tool_calls": count, **session.counts})
+        return replace(chat.episode(reply.text), metrics={"turns": turn, "tool_calls": count, **session.counts})
 
     async def close(self) -> None:
         if hasattr(self, "_box"):
@@ -89,15 +94,13 @@ class ToolAgent(Calling):
             return replace(result, text=f"{text[:head]}\n[{cut} characters left out]\n{text[head + cut :]}")
         return result
 
-    def _answer(self, chat: Conversation, session: Session, calls: list[Call], results: list[ToolResult]) -> bool:
-        pairs = zip(calls, results, strict=True)
-        messages = [{"role": "tool", "name": call.name, "content": content_of(result)} for call, result in pairs]
+    def _answer(self, chat: Conversation, session: Session, reply: Reply, results: list[ToolResult]) -> bool:
         try:
-            return chat.add(*self._format.translate(messages))
+            return add_after(chat, reply, self._format.results(reply.calls, list(map(content_of, results))))
         except ValueError as error:
             if not any(result.images for result in results):
                 raise
             session.counts["tool_errors"] += 1
             self._box.warn("A tool's image cannot be shown to the model. agent/tool_errors counts such turns.", error)
             note = "Error: an image in this result cannot be shown.\n"
-            return self._answer(chat, session, calls, [ToolResult(note + r.text) if r.images else r for r in results])
+            return self._answer(chat, session, reply, [ToolResult(note + r.text) if r.images else r for r in results])
