@@ -1,20 +1,26 @@
 """The convolution and the scan, against a loop over each sequence's tokens in float64."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from rlcore_fsdp.packing import pack
+from rlcore_fsdp.recurrent import trial, triton_convolution, triton_scan
 from rlcore_fsdp.recurrent.plain import PlainCachedRecurrence, PlainRecurrence
+from rlcore_fsdp.recurrent.triton_ops import TritonCachedRecurrence, TritonRecurrence, convolve_step, scan_step
 
 CPU = torch.device("cpu")
+GPU = torch.device("cuda")
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is then not interpreted")
 
 
 def branching(count, longest):
     draw = np.random.default_rng(0)
     stems = [draw.integers(0, 1000, size) for size in (longest, 1)]
-    stems += [np.append(stems[0][:shared], 1000) for shared in (1, 2, 2, 64)]
+    stems += [np.append(stems[0][:shared], 1000) for shared in (1, 2, 64)]
     for _ in range(count):  # each branches off an earlier one, to any depth
         stem = stems[draw.integers(len(stems))]
         stems.append(np.append(stem[: draw.integers(len(stem)) + 1], draw.integers(0, 3, draw.integers(longest))))
@@ -143,6 +149,23 @@ def assert_cached(kind, lengths, device, dtype, shape, channels, width):
     assert_goes_on(cached.convolve, convolve_by_token, pool, slots, lengths, inputs, [weight])
 
 
+class Steps:
+    """The decoding kernels, behind the interface of the cached forms."""
+
+    def __init__(self, slots, lengths, device):
+        self.anchor = torch.zeros(16, dtype=torch.uint8, device=device)
+        self.slots = torch.tensor(slots, dtype=torch.int32, device=device)
+
+    def place(self, pool):
+        return self.anchor, torch.tensor([pool.data_ptr() - self.anchor.data_ptr()], device=pool.device), self.slots
+
+    def convolve(self, pool, *inputs):
+        return convolve_step(*self.place(pool), *inputs)
+
+    def scan(self, pool, *inputs):
+        return scan_step(*self.place(pool), *inputs)
+
+
 @pytest.mark.parametrize("has_betas", [True, False])
 @pytest.mark.parametrize(("sequences", "padding"), [(branching(4, 140), 2), ([np.array([7])], 0)])
 def test_plain_scan(sequences, padding, has_betas):
@@ -159,3 +182,128 @@ def test_plain_convolution(sequences, padding, width):
 @pytest.mark.parametrize("lengths", [[2, 130, 1, 64], [1, 1, 1]])
 def test_plain_cached(lengths, has_betas):
     assert_cached(PlainCachedRecurrence, lengths, CPU, torch.float32, (2, 4, 16, 24, has_betas), 24, 4)
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        (torch.float32, (1, 2, 40, 24, True)),
+        (torch.float32, (2, 2, 16, 16, False)),
+        (torch.float16, (1, 1, 16, 16, True)),
+    ],
+)
+def test_interpreted_scan(dtype, shape):
+    assert_scans(TritonRecurrence, branching(0, 135)[:-1], 0, CPU, dtype, shape)
+
+
+@interpreted
+@pytest.mark.parametrize(("dtype", "channels", "width"), [(torch.float32, 136, 4), (torch.float16, 24, 2)])
+def test_interpreted_convolution(dtype, channels, width):
+    assert_convolves(TritonRecurrence, branching(3, 70), 2, CPU, dtype, channels, width)
+
+
+@interpreted
+@pytest.mark.parametrize(("has_betas", "width"), [(True, 4), (False, 3)])
+@pytest.mark.parametrize(("kind", "lengths"), [(TritonCachedRecurrence, [2, 70, 1]), (Steps, [1, 1, 1])])
+def test_interpreted_cached(kind, lengths, has_betas, width):
+    assert_cached(kind, lengths, CPU, torch.float32, (2, 4, 24, 16, has_betas), 24, width)
+
+
+@interpreted
+def test_one_compilation_serves_every_tree():
+    def layer(recurrence, queries, keys, values, log_decays, betas, weight):
+        values = recurrence.convolve(values.flatten(1), weight).view_as(values)
+        return recurrence.scan(queries, keys, values, log_decays, betas)
+
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=False)
+    for sequences in ([[1, 2]], [[1, 2, 3], [1, 2, 4], [1, 5], [6, 7], [6, 8]]):
+        tree, _ = pack([np.array(sequence) for sequence in sequences])
+        inputs = [each.contiguous() for each in scan_inputs(len(tree), CPU, torch.float32, 1, 1, 16, 16, True)]
+
+        def call(*inputs, tree=tree):
+            for each in inputs[:5]:
+                torch._dynamo.maybe_mark_dynamic(each, 0)
+            return compiled(TritonRecurrence(tree, CPU), *inputs)
+
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            found = results(call, [*inputs, random(16, 3)])
+        expected = results(functools.partial(layer, PlainRecurrence(tree, CPU)), [*inputs, random(16, 3)])
+        torch.testing.assert_close(found, expected)
+
+
+def spoil(monkeypatch, module, index):
+    """Makes a few values of one gradient 1% too large."""
+    right = module._gradients
+
+    def wrong(*inputs):
+        gradients = right(*inputs)
+        gradients[index].view(-1)[32:48] *= 1.01
+        return gradients
+
+    monkeypatch.setattr(module, "_gradients", wrong)
+
+
+@interpreted
+def test_the_scans_trial_rejects_a_wrong_gradient(monkeypatch):
+    with torch.no_grad():
+        assert trial.scan_is_right(CPU, torch.float32, 1, 1, 16, 16, True)
+    spoil(monkeypatch, triton_scan, 3)
+    assert not trial.scan_is_right.__wrapped__(CPU, torch.float32, 1, 1, 16, 16, True)
+
+
+@interpreted
+def test_the_convolutions_trial_rejects_a_wrong_gradient(monkeypatch):
+    with torch.inference_mode():
+        assert trial.convolution_is_right(CPU, torch.float32, 16, 3)
+    spoil(monkeypatch, triton_convolution, 1)
+    assert not trial.convolution_is_right.__wrapped__(CPU, torch.float32, 16, 3)
+
+
+@interpreted
+def test_the_trial_rejects_a_kernel_that_cannot_be_launched(monkeypatch, caplog):
+    monkeypatch.setitem(triton_convolution._FORWARD, "BLOCK", 48)  # not a power of two
+    assert not trial.convolution_is_right.__wrapped__(CPU, torch.float32, 16, 3)
+    assert "do not run at this model's shape" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "shape", "channels", "width"),
+    [
+        (torch.bfloat16, (16, 16, 128, 128, True), 6144, 4),
+        (torch.bfloat16, (16, 48, 128, 128, True), 10240, 4),
+        (torch.bfloat16, (8, 64, 128, 64, False), 6144, 4),
+        (torch.bfloat16, (8, 128, 128, 80, False), 2048, 3),
+        (torch.bfloat16, (2, 4, 16, 16, True), 128, 4),
+        (torch.bfloat16, (2, 2, 32, 32, True), 192, 4),
+        (torch.float16, (4, 4, 96, 192, True), 1536, 4),
+        (torch.float32, (2, 4, 128, 128, True), 1000, 2),
+        (torch.float32, (2, 4, 16, 16, False), 128, 4),
+    ],
+)
+def test_on_a_gpu_and_bit_for_bit_again(dtype, shape, channels, width):
+    assert trial.scan_is_right(GPU, dtype, *shape)
+    assert trial.convolution_is_right(GPU, dtype, channels, width)
+    found, again = assert_scans(TritonRecurrence, branching(4, 200), 2, GPU, dtype, shape)
+    assert all(map(torch.equal, found, again()))
+    found, again = assert_convolves(TritonRecurrence, branching(4, 200), 2, GPU, dtype, channels, width)
+    assert all(map(torch.equal, found, again()))
+    assert_cached(TritonCachedRecurrence, [2, 130, 1, 64], GPU, dtype, shape, channels, width)
+    assert_cached(Steps, [1, 1, 1], GPU, dtype, shape, channels, width)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(16, 16, 128, 128, True), (16, 32, 128, 128, True), (8, 64, 128, 64, False)])
+def test_a_full_gpu_repeats_its_results(shape):
+    tree, _ = pack([np.repeat([prompt, 10 + sample], [128, 512]) for prompt in range(4) for sample in range(8)])
+    recurrence = TritonRecurrence(tree, GPU)
+    inputs = [each.requires_grad_() for each in scan_inputs(len(tree), GPU, torch.bfloat16, *shape)]
+
+    def run():
+        out = recurrence.scan(*inputs[:4], inputs[4] if shape[4] else None)
+        return out, *torch.autograd.grad(out, inputs, out)
+
+    first = run()
+    for _ in range(20):
+        assert all(map(torch.equal, first, run()))

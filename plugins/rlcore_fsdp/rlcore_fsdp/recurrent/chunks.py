@@ -1,4 +1,4 @@
-"""Cuts a prefix tree into chunks, so that a recurrence needs its state only where a chunk begins."""
+"""Cuts a prefix tree into stretches without branches, and those into the chunks that a scan computes at once."""
 
 from dataclasses import dataclass
 
@@ -22,21 +22,18 @@ def parents_of(tree: Tree) -> Ints:
 
 @dataclass(frozen=True)
 class Chunks:
-    """Ranges of at most CHUNK tokens, in depth-first order. Only a chunk's last token has children outside it."""
+    """Ranges of tokens, in depth-first order. Only a range's last token has children outside it."""
 
     starts: Ints
     stops: Ints
-    parents: Ints  # the chunk that each goes on from, or -1
+    parents: Ints  # the range that each goes on from, or -1
 
     @classmethod
-    def of_tokens(cls, parents: Ints) -> "Chunks":
+    def of_tokens(cls, parents: Ints, longest: int = CHUNK) -> "Chunks":
         """From each token's parent."""
         tokens = np.arange(len(parents))
         is_cut = (parents != tokens - 1) | (parents < 0)
         is_cut[parents[is_cut] + 1] = True  # a branch needs the state after its parent
         latest_cut = np.maximum.accumulate(tokens * is_cut)
-        starts = np.flatnonzero((tokens - latest_cut) % CHUNK == 0)
+        starts = np.flatnonzero((tokens - latest_cut) % longest == 0)
         return cls(starts, np.append(starts[1:], len(parents)), np.searchsorted(starts, parents[starts], "right") - 1)
-
-    def __len__(self) -> int:
-        return len(self.starts)

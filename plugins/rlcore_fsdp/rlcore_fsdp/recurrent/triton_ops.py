@@ -1,0 +1,141 @@
+"""The convolution and the scan of recurrent layers on the Triton kernels. plain.py defines both."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from rlcore.batches import to_device
+from rlcore_fsdp.packing import Ints, Tree
+from rlcore_fsdp.recurrent import step_kernels, triton_convolution, triton_scan
+from rlcore_fsdp.recurrent.chunks import Chunks, parents_of
+from rlcore_fsdp.triton_rows import width_of
+
+_CONVOLVE_STEP = {"BLOCK": 1024, "num_warps": 4}
+_SCAN_STEP = {"VALUE_BLOCK": 64, "num_warps": 4}
+
+
+class TritonRecurrence:
+    """For training. It holds only plain tensors, so that a layer compiled around it serves trees of every size."""
+
+    compiles = True
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        parents = parents_of(tree)
+        stretches = Chunks.of_tokens(parents, len(tree))
+        # A stretch that others go on from ends in a fork, and has a slot for its state.
+        forked = np.unique(stretches.parents[stretches.parents >= 0])
+        targets = np.full(len(stretches.starts), -1)
+        targets[forked] = np.arange(len(forked))
+        sources = np.where(stretches.parents < 0, -1, targets[stretches.parents])
+        forks = np.pad(stretches.stops[forked] - 1, (0, max(2 - len(forked), 0)))
+        nodes = np.column_stack([parents, tree.positions, tree.ends])
+        tables = [nodes, *triton_scan.walking_tables(parents, stretches, sources, targets), forks]
+        self._nodes, *self._tables = (_flat(table, device) for table in tables)
+        for table in (self._nodes, *self._tables):
+            torch._dynamo.maybe_mark_dynamic(table, 0)  # none has size 0 or 1, which would compile apart
+
+    def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        return triton_convolution.convolve(inputs.contiguous(), _taps(weight), self._nodes, self._tables[-1])
+
+    def scan(self, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None) -> Tensor:
+        return triton_scan.scan(*_scan_inputs(queries, keys, values, log_decays, betas), self._tables)
+
+
+class TritonCachedRecurrence:
+    """For prefill, on the kernels of training. The arguments are those of PlainCachedRecurrence."""
+
+    def __init__(self, slots: np.ndarray, lengths: np.ndarray, device: torch.device) -> None:
+        self._slots = to_device(slots.astype(np.int64), device)
+        self._lengths = lengths
+        self._parents = parents_of(Tree.of_lengths(lengths.tolist()))
+        runs = Chunks.of_tokens(self._parents, len(self._parents))
+        self._tables = [_flat(table, device) for table in triton_scan.walking_tables(self._parents, runs, slots, slots)]
+        self._histories: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def convolve(self, pool: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+        kept = pool.shape[1]
+        if kept not in self._histories:
+            self._histories[kept] = self._history(kept, pool.device)
+        nodes, latest = self._histories[kept]
+        joined = torch.cat([pool.index_select(0, self._slots).flatten(0, 1), inputs])
+        pool.index_copy_(0, self._slots, F.embedding(latest, joined))
+        return triton_convolution.convolve(joined, _taps(weight), nodes, nodes[:0])[-len(inputs) :]
+
+    def scan(
+        self, pool: Tensor, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None
+    ) -> Tensor:
+        return triton_scan.Scan(*_scan_inputs(queries, keys, values, log_decays, betas), self._tables).outputs(pool)
+
+    def _history(self, kept: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The nodes of a row that begins with every run's `kept` earlier inputs, and each run's latest tokens in it."""
+        earlier = len(self._lengths) * kept
+        parents = np.arange(earlier + len(self._parents)) - 1
+        parents[earlier + np.flatnonzero(self._parents < 0)] = np.arange(kept - 1, earlier, kept)
+        latest = [earlier + self._lengths.cumsum() - 1]
+        while len(latest) < kept:
+            latest.insert(0, parents[latest[0]])
+        nodes = np.pad(parents[:, None], ((0, 0), (0, 2)))  # only gradients need the other columns
+        return _flat(nodes, device), to_device(np.column_stack(latest), device)
+
+
+def convolve_step(anchor: Tensor, distance: Tensor, slots: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    """For one token a row, inside a CUDA graph. The pool begins `distance[0]` bytes after `anchor`."""
+    inputs = _dense_rows(inputs)
+    channels, width = weight.shape
+    out = inputs.new_empty(inputs.shape)
+    step_kernels.convolve[len(inputs), cdiv(channels, _CONVOLVE_STEP["BLOCK"])](
+        anchor, distance, slots, inputs, weight.contiguous(), out, inputs.stride(0),
+        channels, width, next_power_of_2(width), **_CONVOLVE_STEP,
+    )  # fmt: skip
+    return out
+
+
+def scan_step(
+    anchor: Tensor,
+    distance: Tensor,
+    slots: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    log_decays: Tensor,
+    betas: Tensor | None,
+) -> Tensor:
+    """For one token a row, inside a CUDA graph. The pool begins `distance[0]` bytes after `anchor`."""
+    rows, heads, value_size = values.shape
+    _, key_heads, key_size = keys.shape
+    dense = [_dense_rows(each) for each in (queries, keys, values)]
+    out = values.new_empty(values.shape)
+    step_kernels.scan[cdiv(value_size, _SCAN_STEP["VALUE_BLOCK"]), heads, rows](
+        anchor, distance, slots, *dense, log_decays.contiguous(), None if betas is None else betas.contiguous(), out,
+        *(each.stride(0) for each in dense), heads, heads // key_heads, key_size, value_size, width_of(key_size),
+        **_SCAN_STEP,
+    )  # fmt: skip
+    return out
+
+
+def _flat(table: Ints, device: torch.device) -> Tensor:
+    return to_device(table.astype(np.int32).ravel(), device)
+
+
+def _taps(weight: Tensor) -> Tensor:
+    return weight.float().flip(1).T.contiguous()
+
+
+def _scan_inputs(
+    queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    """In the one layout and set of dtypes that the kernels were compiled and tried for."""
+    return (
+        queries.to(values.dtype).contiguous(),
+        keys.to(values.dtype).contiguous(),
+        values.contiguous(),
+        log_decays.float().contiguous(),
+        None if betas is None else betas.float().contiguous(),
+    )
+
+
+def _dense_rows(tensor: Tensor) -> Tensor:
+    """A slice of a wider projection is read where it is, since a copy would be one more kernel in every step."""
+    return tensor if tensor[0].is_contiguous() else tensor.contiguous()
