@@ -1,7 +1,8 @@
 """The least time that a workload's step could take on an H100, in bf16: python benchmarks/floor.py
 
 A prompt is computed and read once for its group. A decoding step takes as long as its arithmetic or as reading the
-weights, keys and values, whichever is longer. The rates are those of a large matrix product and of a large copy.
+weights, keys, values and recurrent states (which are also written), whichever is longer.
+ The rates are those of a large matrix product and of a large copy.
 """
 
 import numpy as np
@@ -27,7 +28,11 @@ def floor(workload: Workload) -> tuple[float, float]:
     running = np.reshape(workload.lengths(), (workload.prompts, -1, 1)) > places  # [prompts, samples, places]
     rows, groups = running.sum((0, 1)), running.any(1).sum(0)
     arithmetic = rows * [flops.of_tokens(start + place, start + place + 1) + flops.head for place in places]
-    read = 2 * (weights * (rows > 0) + Widths.of(config).cached * (groups * start + rows * places))
+    widths = Widths.of(config)
+    state = widths.cache_bytes(0, 2)
+    own = np.array([widths.cache_bytes(place, 2) for place in places])
+    of_prompt = np.array([widths.cache_bytes(start + place, 2) for place in places]) - own
+    read = 2 * weights * (rows > 0) + groups * of_prompt + rows * (own + state)
     prefill = workload.prompts * flops.of_tokens(0, start)
     passes = 2 if workload.lora_rank else 3
     decode = np.maximum(arithmetic / FLOPS, read / BYTES).sum()

@@ -3,7 +3,7 @@
     python benchmarks/grpo_step.py math long-prompt [--steps 4] [--without-trl] [--set key=value ...]
 
 A figure is the median of the steps after the first. `launch` runs from the command to the end of that first step,
-and for the first workload the compiler's caches are empty.
+and for the first workload the compiler's caches are empty, unless --keep-caches is given.
 """
 
 import argparse
@@ -29,11 +29,13 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--without-trl", action="store_true")
+    parser.add_argument("--keep-caches", action="store_true", help="use what earlier runs have compiled")
     parser.add_argument("--set", nargs="+", default=[], metavar="key=value", help="for rlcore")
     args = parser.parse_args()
     lines = [" " * 20 + "".join(f"{name:>17}" for name in (*COLUMNS, "launch", "speed-up"))]
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{scratch}/inductor", TRITON_CACHE_DIR=f"{scratch}/triton")
+        if not args.keep_caches:
+            os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{scratch}/inductor", TRITON_CACHE_DIR=f"{scratch}/triton")
         for name in args.workloads:
             folder = Path(scratch, name)
             settings = prepare(name, args.steps, folder)

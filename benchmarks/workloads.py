@@ -23,6 +23,30 @@ QWEN3_0_6B = _shape("qwen3", 151936, 1024, 3072, 28, (16, 8, 128))
 QWEN3_8B = _shape("qwen3", 151936, 4096, 12288, 36, (32, 8, 128)) | {"tie_word_embeddings": False}
 _EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "norm_topk_prob": True}
 QWEN3_MOE_3B = QWEN3_0_6B | {"model_type": "qwen3_moe", **_EXPERTS}
+
+# Today's families. Each has its released head sizes, in a model of 24 layers.
+_LINEAR_HEADS = {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
+QWEN3_5 = _shape("qwen3_5_text", 151936, 1024, 3072, 24, (8, 2, 256)) | _LINEAR_HEADS
+GPT_OSS = _shape("gpt_oss", 201088, 1024, 1024, 24, (32, 4, 64)) | {
+    "num_local_experts": 16,
+    "num_experts_per_tok": 4,
+    "max_position_embeddings": 131072,
+}
+GEMMA4 = _shape("gemma4_text", 262144, 1536, 6144, 24, (8, 2, 256)) | {
+    "global_head_dim": 512,
+    "sliding_window": 512,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+}
+NEMOTRON_H = _shape("nemotron_h", 131072, 2048, 8192, 24, (16, 4, 128)) | {
+    "layers_block_type": 2 * [*2 * ["linear_attention", "mlp"], "linear_attention", "full_attention", "mlp"]
+    + 5 * ["linear_attention", "mlp"],
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "ssm_state_size": 128,
+    "n_groups": 8,
+    "tie_word_embeddings": False,
+}
 SMOLLM2_135M = _shape("llama", 49152, 576, 1536, 30, (9, 3, 64))
 
 
@@ -47,6 +71,10 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
+    "hybrid": Workload(QWEN3_5, 32, 8, 128, 512, trl_micro_batch=8),
+    "gpt-oss": Workload(GPT_OSS, 32, 8, 128, 512, trl_micro_batch=8),
+    "gemma4": Workload(GEMMA4, 32, 8, 128, 512, trl_micro_batch=8),
+    "nemotron-h": Workload(NEMOTRON_H, 32, 8, 128, 512, trl_micro_batch=8),
     "math": Workload(QWEN3_0_6B, 32, 8, 128, 512),
     "long-prompt": Workload(QWEN3_0_6B, 8, 16, 2048, 128, trl_micro_batch=8),
     "long-tail": Workload(QWEN3_0_6B, 32, 8, 128, 2048, trl_micro_batch=8, median_length=256),

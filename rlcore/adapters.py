@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from rlcore.config import ModelConfig
 from rlcore.errors import UsageError, suggest
 from rlcore.seeds import derive_seed
-from rlcore.vision import takes_media
+from rlcore.vision import is_multimodal, language_tower
 
 PREFIX = "base_model.model."  # of the names in an adapter's file
 ADAPTER = "default"  # peft's name for a model's only one, which is part of the names in memory
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # peft refuses to adapt their out_proj
 
 
 def is_adapter(name: str) -> bool:
@@ -38,14 +39,18 @@ def lora_config(settings: ModelConfig, model: Any) -> Any:
 
     head = model.get_output_embeddings()
     linear = {n: m for n, m in model.named_modules() if type(m) in (nn.Linear, Conv1D) and m is not head}
-    if sees := takes_media(model.config):  # only its language layers, by whole names, since the encoder's are alike
-        language = set(model.model.get_decoder().modules())
+    if has_towers := is_multimodal(model.config):  # only its language layers, by whole names, since others' are alike
+        language = set(language_tower(model).modules())
         linear = {name: module for name, module in linear.items() if module in language}
+    if model.config.model_type in _MAMBA_TYPES:
+        linear = {name: module for name, module in linear.items() if not name.endswith(".out_proj")}
     kinds = {name.rpartition(".")[2] for name in linear}
-    for unknown in set(settings.lora_targets) - kinds:
+    if not kinds:
+        raise UsageError("model.path has no linear layer that can take an adapter. Set model.lora_rank=0.")
+    if unknown := min(set(settings.lora_targets) - kinds, default=None):
         raise UsageError(f"model.lora_targets: the model's layers have no linear {unknown}. {suggest(unknown, kinds)}")
     # peft would take a bare up_proj to mean the fused experts too, which are no linear layers.
-    parts = 0 if sees else 2 if any(parameter.ndim > 2 for parameter in model.parameters()) else 1
+    parts = 0 if has_towers else 2 if any(parameter.ndim > 2 for parameter in model.parameters()) else 1
     chosen = [name.split(".") for name in linear if name.rpartition(".")[2] in (settings.lora_targets or kinds)]
     return LoraConfig(
         task_type="CAUSAL_LM",

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from typing import get_args
+from typing import Any, get_args
 
 from rlcore import contracts
 from rlcore.config import Config
@@ -88,17 +88,48 @@ def check_combination(config: Config, training: bool) -> None:
 
 
 def check_media(config: Config, cast: Cast, model: Model) -> None:
-    """A component that knows nothing of images would take their tokens for text."""
+    """A component that knows nothing of images would take their tokens for text, so the run then takes none."""
     if not takes_media(model.config):
         if config.model.freeze_vision or config.model.processor_kwargs:
             raise UsageError("model.path takes only text. Unset model.freeze_vision and model.processor_kwargs.")
         return
+    kind = model.config.model_type
     for group in ["engine"] * bool(cast) + ["rollout"] * ("rollout" in needs(config.components.source)):
-        if not supports(getattr(config.components, group), "media"):
-            raise UsageError(f"model.path takes images, which {group}={config.names[group]} does not. Choose another.")
+        component = getattr(config.components, group)
+        if not (supports(component, "media") and kind in getattr(component, "image_types", [kind])):
+            model.vision.refusal = f"{group}={config.names[group]} takes no images for a {kind} model. Choose another"
     for role in ("reference", "teacher", "critic"):
         if role in cast and not takes_media(cast[role][1].config):
-            raise UsageError(f"model.path takes images, and {role}.path does not. Choose a model of the same family.")
+            model.vision.refusal = f"model.path takes images, and {role}.path does not. Choose one of the same family"
+
+
+def check_predicts_tokens(model: Model) -> None:
+    classes = model.config.architectures or []
+    if classifier := next((name for name in classes if name.endswith("Classification")), None):
+        raise UsageError(
+            f"model.path is a {classifier}, which predicts no tokens. Give the language model that it was made from."
+        )
+
+
+def check_adapters_can_stop(config: Config, model: Model) -> None:
+    """Adapters leave the output layer as it is, so they cannot teach a token that it does not tell from others."""
+    source: Any = config.components.source
+    if not (config.model.lora_rank and supports(source, "rows")):
+        return
+    ends = model.end_token_ids
+    if gives_episodes(source):
+        trajectories = (t for group in source.rows("train") for each in group.episodes for t in each.trajectories)
+        ends &= {int(token) for t in trajectories for token in t.token_ids[t.trained][-1:]}
+    twins = model.twins_of(ends)
+    hidden = [token for token, count in twins.items() if count]
+    # Demonstrations teach each of their end tokens, while a sample may stop on any.
+    if hidden and (gives_episodes(source) or len(hidden) == len(twins)):
+        raise UsageError(
+            f"With LoRA, the model could never learn to stop: its end token "
+            f"{model.tokenizer.convert_ids_to_tokens(hidden[0])} has the same output row as {twins[hidden[0]]} other "
+            "tokens, as in a base model that never saw them. Train all weights with model.lora_rank=0, start from the "
+            "instruction-tuned model, or set data.chat_template to one that ends a turn with the base's own end token."
+        )
 
 
 def _check_algorithm(config: Config, chosen: dict[str, str]) -> None:

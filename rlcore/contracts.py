@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -40,6 +40,11 @@ def supports(component: object, ability: str) -> bool:
 
 def needs(component: object) -> set[str]:
     return set(getattr(component, "needs", ()))
+
+
+def carried_weights(engine: Engine) -> dict[str, StoredTensor]:
+    """The tensors of the model's files that the engine does not use, and that a saved model keeps."""
+    return getattr(engine, "carried_weights", dict)()
 
 
 def gives_episodes(source: object) -> bool:
@@ -212,6 +217,7 @@ class EngineState:
     model: dict[str, torch.Tensor]  # master weights and buffers; with LoRA, only the adapters
     optimizer: dict[str, torch.Tensor]
     views: dict[str, dict[str, View]]  # for each of the model's, the tensors of its files that lie in it
+    copies: dict[str, str] = field(default_factory=dict)  # a tied tensor's second name in the files, and its first
 
 
 class Engine(Protocol):
@@ -231,6 +237,9 @@ class Engine(Protocol):
     With "estimates", it has two methods for `rlcore check`, which start nothing. `estimate(job)` returns an
     rlcore.memory.Estimate, or raises UsageError if its parallel sizes do not fit the job. `layouts(workers)` yields
     changes to its options that save memory, the fastest first.
+
+    With "trial", `try_model(setup)` runs the model's code without its weights, for `rlcore check`. It returns a sentence
+    on how the engine will run the model, or raises the UsageError that `start` would.
 
     With "routing_replay", it sends tokens to the "experts" that a micro-batch names, weighted by its own router.
     Its `forward_with_experts` returns, for each micro-batch, what `forward` does and the "experts" that it chose.
@@ -298,7 +307,8 @@ class RolloutSetup:
 class Rollout(Protocol):
     """Tokens in, tokens out. Supports "kept_ids" and "experts" if it can return them, and "lora" if it takes adapters.
 
-    With "media", it takes requests with images, and with "video" also those. With "top_p_of_all", its top-p is a share
+    With "media", it takes requests with images, and with "video" also those. If only for some model types, it lists
+    them in `image_types`. With "top_p_of_all", its top-p is a share
     of all probability, and not of what top-k has left.
 
     One that is "embedded" samples in the worker's process, on an unsharded engine's own weights where it can.

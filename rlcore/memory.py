@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rlcore.errors import RunError
+from rlcore.layer_shapes import LayerShape, layer_shapes
 
 Parts = dict[str, float]  # bytes, by what they hold
 
@@ -23,35 +24,27 @@ class OutOfMemory(RunError, torch.OutOfMemoryError):
 class Widths:
     """A model's values for each token."""
 
-    layers: int
     hidden: int
-    queries: int  # of all heads, as are the next three
-    keys: int
-    values: int
-    outputs: int
-    inner: int  # of the feed-forward layer, or of the experts that a token goes to
     vocabulary: int
+    shapes: list[LayerShape]
 
     @classmethod
     def of(cls, model_config: Any) -> "Widths":
         config = model_config.get_text_config()
-
-        def get(*names: str) -> int:
-            found = (max(v) if isinstance(v, list) else v for name in names if (v := getattr(config, name, None)))
-            return next(found, 0)
-
-        hidden, heads = get("hidden_size"), get("num_attention_heads") or 1
-        key = get("qk_rope_head_dim") + get("qk_nope_head_dim") or get("head_dim") or hidden // heads
-        value, key_heads = get("v_head_dim") or key, get("num_key_value_heads") or heads
-        inner = get("intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
-        if chosen := get("num_experts_per_tok"):
-            inner = (chosen + 1) * ((get("moe_intermediate_size") or inner) + hidden)
-        attention = heads * key, key_heads * key, key_heads * value, heads * value
-        return cls(get("num_hidden_layers") or 1, hidden, *attention, inner, get("vocab_size"))
+        return cls(getattr(config, "hidden_size", 0), getattr(config, "vocab_size", 0), layer_shapes(model_config))
 
     @property
-    def cached(self) -> int:
-        return self.layers * (self.keys + self.values)
+    def layers(self) -> int:
+        return len(self.shapes)
+
+    def cache_bytes(self, tokens: float, itemsize: int) -> float:
+        """Of a rollout's KV cache and recurrent state, for one prompt or one sample of that many tokens."""
+        total = 0.0
+        for layer in self.shapes:
+            if layer.attends and not layer.shares_keys:
+                total += min(tokens, layer.window or tokens) * (layer.keys + layer.values) * itemsize
+            total += 4 * layer.state + layer.convolved * (layer.convolution_width - 1) * itemsize
+        return total
 
 
 @dataclass(frozen=True)

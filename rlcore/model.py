@@ -1,9 +1,11 @@
 """All that a run knows of its model without loading a weight."""
 
 import copy
+import json
 import logging
 import re
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,18 +14,21 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.core_model_loading import revert_weight_conversion
 
 from rlcore.adapters import lora_config
 from rlcore.config import ModelConfig
+from rlcore.end_tokens import count_twins, end_of_turn
 from rlcore.errors import UsageError
 from rlcore.storage import Folder
-from rlcore.tensor_files import WEIGHT_FILES, fingerprint, model_folder, read_model
-from rlcore.vision import Vision, auto_class, takes_media
+from rlcore.tensor_files import SIDE_FILES, WEIGHT_FILES, fingerprint, model_folder, read_model, side_files
+from rlcore.tensor_names import FileLayout, tied_names
+from rlcore.vision import Vision, auto_class, is_multimodal, takes_media, tower_parameters
+from rlcore.weights import read_weights
 
 log = logging.getLogger("rlcore")
 
 _UNSTATED_CONTEXT = 32768  # for architectures without a limit of their own
+_PROCESSORS_TEMPLATE = "chat_template.json"  # where older multimodal models keep theirs, which no tokenizer reads
 
 
 @dataclass
@@ -55,8 +60,8 @@ class Model:
             raise UsageError(f"model.path: {path} cannot be opened. {remedy}\n{error}") from error
         if len(model.tokenizer) <= len(model.tokenizer.all_special_ids):
             raise UsageError(f"model.path: {path} holds no tokenizer. Save the model's tokenizer there.")
-        if takes_media(config):
-            model.tokenizer.chat_template = model.vision.processor.chat_template or model.tokenizer.chat_template
+        if is_multimodal(config) and (legacy := model_folder(path, _PROCESSORS_TEMPLATE) / _PROCESSORS_TEMPLATE).exists():
+            model.tokenizer.chat_template = json.loads(legacy.read_bytes())["chat_template"]
         with suppress(OSError):
             model.generation_config = GenerationConfig.from_pretrained(path)
         return model
@@ -68,8 +73,9 @@ class Model:
 
     @property
     def end_token_ids(self) -> set[int]:
+        """Those that its files name, and the one with which its chat template ends a turn."""
         holders = (self.tokenizer, self.generation_config, self.config.get_text_config())
-        stated = [getattr(holder, "eos_token_id", None) for holder in holders]
+        stated = [end_of_turn(self.tokenizer), *(getattr(holder, "eos_token_id", None) for holder in holders)]
         return {i for ids in stated for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
 
     @cached_property
@@ -89,10 +95,9 @@ class Model:
             endings = tuple(f".{target}.weight" for target in self.adapter_config.target_modules)
             adapted = [shape for name, shape in self.shapes.items() if f".{name}".endswith(endings)]
             return total, rank * sum(map(sum, adapted))
-        frozen = [
-            s for name, s in self.shapes.items() if self.settings.freeze_vision and re.search("vis|connector", name)
-        ]
-        return total, total - sum(shape.numel() for shape in frozen)
+        if is_multimodal(self.config) and (self.settings.freeze_vision or not takes_media(self.config)):
+            return total, total - sum(parameter.numel() for parameter in tower_parameters(self._shell()))
+        return total, total
 
     @cached_property
     def base_fingerprint(self) -> str:
@@ -111,25 +116,46 @@ class Model:
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the tensors in its files that the model is known to use, tied ones once."""
         try:
-            files, shell = read_model(Folder(model_folder(self.settings.path, *WEIGHT_FILES))), self._shell()
-            used, modules = shell.state_dict().keys() - shell.all_tied_weights_keys, dict(shell.named_modules())
-            if takes_media(self.config):  # whose files may have older names
-                state = {name: tensor for name, tensor in shell.state_dict().items() if name in used}
-                used |= revert_weight_conversion(shell, state).keys()
-            experts = {name for name in files if ".experts." in name and name.partition(".experts.")[0] in modules}
-            return {name: tensor.shape for name, tensor in files.items() if name in used or name in experts}
+            layout = FileLayout.of(self._shell(), read_weights(self.settings.path))
+            return {name: view.shape for views in layout.views.values() for name, view in views.items()}
         except Exception as error:
             log.warning("A sync is not checked for missing tensors, since the model's files are unusual: %s", error)
             return {}
 
+    def twins_of(self, ids: Collection[int]) -> dict[int, int]:
+        """For each token, how many others its output layer cannot tell from it. Empty if that cannot be read."""
+        with suppress(Exception):  # the engine reports a model without weights, or with damaged ones
+            files, shell = read_weights(self.settings.path), self._shell()
+            weight = shell.get_output_embeddings().weight
+            state, layout = shell.state_dict(keep_vars=True), FileLayout.of(shell, files)
+            (file,) = next(layout.views[name] for name, *_ in tied_names(shell) if state[name] is weight)
+            return count_twins(files[file], [index for index in ids if index < len(weight)])
+        return {}
+
+    @cached_property
+    def side_files(self) -> dict[str, bytes]:
+        """The files beside its weights, as they were when they were first asked for."""
+        return side_files(Folder(model_folder(self.settings.path, *SIDE_FILES)))
+
     def save_metadata(self, folder: Path, dtype: torch.dtype) -> None:
-        """Writes every file of a model folder but the weights."""
+        """Writes every file of a model folder but the weights: the original's, updated where the run changed them."""
         self.config.dtype = dtype
-        if takes_media(self.config):
-            self.vision.processor.chat_template = self.tokenizer.chat_template
-            self.vision.processor.save_pretrained(folder)
+        for name, data in self.side_files.items():
+            if name == _PROCESSORS_TEMPLATE:
+                data = json.dumps({"chat_template": self.tokenizer.chat_template}).encode()
+            if not self._leaves_out(name):
+                Folder(folder).write(name, data)
+        if self.settings.processor_kwargs:
+            processor = self.vision.processor
+            processor.chat_template = self.tokenizer.chat_template
+            (folder / _PROCESSORS_TEMPLATE).unlink(missing_ok=True)
+            for part in (processor, processor.image_processor):  # which older readers take from a file of its own
+                part.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         self.save_config(folder)
+        if not self.value_head:
+            # Its save_pretrained refuses combinations that many published models have.
+            self._stopping_config().to_json_file(folder / "generation_config.json")
 
     def save_config(self, folder: Path) -> None:
         if self.settings.lora_rank:
@@ -141,12 +167,23 @@ class Model:
             config.num_labels, (name, *_) = 1, config.architectures or [""]
             config.architectures = [re.sub(r"For[A-Z]\w*$|LMHeadModel$", "ForTokenClassification", name)]
         config.save_pretrained(folder)
-        if self.generation_config is not None and not self.value_head:
-            # Its save_pretrained refuses combinations that many published models have.
-            self.generation_config.to_json_file(folder / "generation_config.json")
         if self.settings.trust_remote_code:
             for code in model_folder(self.settings.path, "*.py").glob("*.py"):
                 shutil.copyfile(code, folder / code.name)
+
+    def _leaves_out(self, side_file: str) -> bool:
+        if self.settings.lora_rank:  # loaders would take the folder for a whole model
+            return side_file in ("config.json", "README.md")
+        return side_file == "adapter_config.json" or (self.value_head and side_file == "generation_config.json")
+
+    def _stopping_config(self) -> Any:
+        """Its generation config, such that `generate` stops on every token that the run did."""
+        config = copy.deepcopy(self.generation_config) or GenerationConfig.from_model_config(self.config)
+        stated = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        if more := sorted(self.end_token_ids - set(stated)):
+            config.eos_token_id = [index for index in stated if index is not None] + more
+            config._from_model_config = False
+        return config
 
     def _shell(self) -> Any:
         with torch.device("meta"):

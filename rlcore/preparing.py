@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlcore.compatibility import check_combination, check_media
+from rlcore.compatibility import check_adapters_can_stop, check_combination, check_media, check_predicts_tokens
 from rlcore.config import Config, compose
 from rlcore.config.recipe import Overrides
 from rlcore.contracts import Extent
@@ -32,7 +32,11 @@ def prepare(
         adjust(config)
     check_combination(config, training)
     model = Model.open(config.model)
+    check_predicts_tokens(model)
     cast = open_cast(config, model, training)
     check_media(config, cast, model)
     with uncollected():
-        return Prepared(registry, config, model, cast, config.components.source.prepare(config, model, training))
+        extent = config.components.source.prepare(config, model, training)
+    if training:
+        check_adapters_can_stop(config, model)
+    return Prepared(registry, config, model, cast, extent)

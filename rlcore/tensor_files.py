@@ -9,7 +9,8 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,10 @@ _SLAB = 2**21  # elements
 _THREADS = 4
 _INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", _INDEX)
+# What a model's folder holds beside its weights. Anything else there, such as data or a trainer's state, is not its own.
+SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.*", "*.tiktoken", "*.spm", "*.py", "*.md")
+SIDE_FILES += ("LICENSE*", "NOTICE*", "USAGE_POLICY*")
+_TRAINERS_FILES = ("*.index.json", "trainer_state.json", "*_results.json")
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64,
     "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
@@ -55,6 +60,10 @@ class StoredTensor:
         for start, stop in self.spans():
             torch.atleast_1d(target)[start:stop].copy_(self.rows(start, stop))
         return target
+
+    def in_memory(self) -> "StoredTensor":
+        whole = self.copy_to(torch.empty(self.shape, dtype=self.dtype))
+        return replace(StoredTensor.of(whole), keeps_dtype=self.keeps_dtype)
 
     def to(self, dtype: torch.dtype) -> "StoredTensor":
         if self.keeps_dtype or not self.dtype.is_floating_point:
@@ -174,7 +183,7 @@ def fingerprint(tensors: Mapping[str, StoredTensor]) -> str:
 
 
 def is_adapter(tensors: Mapping[str, Any]) -> bool:
-    return all(map(adapters.is_adapter, tensors))
+    return any(map(adapters.is_adapter, tensors))
 
 
 def model_folder(path: str, *patterns: str) -> Path:
@@ -184,6 +193,19 @@ def model_folder(path: str, *patterns: str) -> Path:
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(path, allow_patterns=list(patterns)))
+
+
+def side_files(folder: Folder) -> dict[str, bytes]:
+    """Every file of a model but its weights."""
+    names = folder.names()
+    if "additional_chat_templates" in names:
+        names += [f"additional_chat_templates/{name}" for name in (folder / "additional_chat_templates").names()]
+
+    def matches(name: str, patterns: Sequence[str]) -> bool:
+        return any(fnmatch(name, pattern) for pattern in patterns)
+
+    own = [name for name in names if matches(name, SIDE_FILES) and not matches(name, _TRAINERS_FILES)]
+    return {name: folder.read(name) for name in own if not name.startswith(".")}
 
 
 def slabs(tensor: StoredTensor) -> Iterator[Tensor]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -24,6 +25,10 @@ class View(NamedTuple):
     stride: tuple[int, ...]
     offset: int
     keeps_dtype: bool = False  # the architecture needs it unrounded
+
+    @classmethod
+    def of(cls, part: Tensor) -> "View":
+        return cls(tuple(part.shape), part.stride(), int(part.storage_offset()))
 
     def into(self, whole: Tensor) -> Tensor:
         return whole.as_strided(self.shape, self.stride, whole.storage_offset() + self.offset)
@@ -63,12 +68,29 @@ def require_tensors(
         raise UsageError(f"{folder} {'; '.join(wrong[:4])}{more}. Give the model.path that it was trained from.")
 
 
+def read_weights(path: str) -> dict[str, StoredTensor]:
+    """Of a model's folder or hub name: from safetensors, or else from torch's own files, whose code is not run."""
+    folder = model_folder(path, *WEIGHT_FILES)
+    is_pickled = not any(folder.glob(WEIGHT_FILES[0]))
+    if not (is_pickled and (pickles := sorted(model_folder(path, _PICKLED).glob(_PICKLED)))):
+        return read_model(Folder(folder))
+    from transformers.modeling_utils import load_state_dict
+
+    tensors = (pair for file in pickles for pair in load_state_dict(file, weights_only=True).items())
+    return {name: StoredTensor.of(tensor) for name, tensor in tensors}
+
+
+def marking_wide(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """In a model's files, a tensor that is wider than the largest one is so on purpose, and keeps its dtype."""
+    usual = max(tensors.values(), key=lambda tensor: tensor.nbytes).dtype.itemsize
+    return {name: replace(t, keeps_dtype=t.keeps_dtype or t.dtype.itemsize > usual) for name, t in tensors.items()}
+
+
 def read_value_head(path: str, config: Any) -> dict[str, StoredTensor]:
     """A model's own, or else zeros. `config` is transformers'."""
-    try:
-        files = read_model(Folder(model_folder(path, *WEIGHT_FILES)))
-    except (OSError, UsageError):
-        files = _pickled_head(path)
+    files: dict[str, StoredTensor] = {}
+    with suppress(Exception):  # the engine reports a model without weights, or with damaged ones
+        files = read_weights(path)
     head = {}
     for name, shape in {"score.weight": (1, config.get_text_config().hidden_size), "score.bias": (1,)}.items():
         head[name] = files.get(name) or StoredTensor.of(torch.zeros(shape))
@@ -89,15 +111,3 @@ def in_buckets(tensors: Iterable[tuple[str, Sized]], bucket_bytes: float) -> Ite
         size += tensor.nbytes
     if bucket:
         yield bucket
-
-
-def _pickled_head(path: str) -> dict[str, StoredTensor]:
-    """From torch's own files, which transformers loads too. It runs no code that they hold."""
-    from transformers.modeling_utils import load_state_dict
-
-    head: dict[str, StoredTensor] = {}
-    with suppress(Exception):  # the engine reports a model without weights, or with damaged ones
-        for file in model_folder(path, _PICKLED).glob(_PICKLED):
-            tensors = load_state_dict(file, weights_only=True).items()
-            head |= {name: StoredTensor.of(tensor.clone()) for name, tensor in tensors if name.startswith("score.")}
-    return head

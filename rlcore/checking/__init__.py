@@ -4,7 +4,11 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from rlcore.builtin.devices import Cpu
 from rlcore.checking.data import describe_data, shapes_of
 from rlcore.checking.fitting import describe_memory
 from rlcore.checking.rewards import try_reward
@@ -12,7 +16,7 @@ from rlcore.checkpoints.resuming import Resumption
 from rlcore.concurrency import block_on
 from rlcore.config.recipe import Overrides
 from rlcore.console import show_logs
-from rlcore.contracts import needs, supports
+from rlcore.contracts import EngineSetup, needs, supports
 from rlcore.errors import UsageError
 from rlcore.preparing import Prepared, prepare
 from rlcore.recording.run_folder import checkpoints_of, refuse_finished_run
@@ -28,6 +32,7 @@ def check(recipe: str | Path, overrides: Overrides, device_gib: float | None = N
         rows = {split: source.rows(split) for split in ("train", "val")} if supports(source, "rows") else {}  # type: ignore[attr-defined]
         sections = {
             "Run": _describe_run(run),
+            "Model": _try_models(run),
             "Data": describe_data(rows, run),
             "Reward": try_reward(rows.get("train", []), run) if "rollout" in needs(source) else (),
             "Disk": _describe_disk(run),
@@ -65,6 +70,19 @@ def _describe_run(run: Prepared) -> Iterator[str]:
         refuse_finished_run(home)
     if resumption:
         yield f"goes on from {resumption.candidates[0]}"
+
+
+def _try_models(run: Prepared) -> Iterator[str]:
+    for role, (own, model) in run.cast.items():
+        engine: Any = own.components.engine
+        if not supports(engine, "trial") or (role == "reference" and not run.config.reference.path):
+            continue
+        replays = role == "policy" and bool(own.algorithm.routing_replay)
+        setup = EngineSetup(own.model, Cpu(), torch.float32, None, value_head=model.value_head, routing_replay=replays)
+        try:
+            yield f"{role}: {engine.try_model(setup)}"
+        except UsageError as error:
+            raise UsageError(str(error) if role == "policy" else str(error).replace("model.path", f"{role}.path")) from error
 
 
 def _describe_disk(run: Prepared) -> Iterator[str]:

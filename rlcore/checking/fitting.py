@@ -79,8 +79,11 @@ def _rollout(run: Prepared, shapes: Shapes, job: Job, changes: dict[str, Any]) -
     weights *= not (is_embedded and job.workers == 1 and not staleness and not is_offloaded)  # it shares the engine's
     share = (getattr(rollout, "memory_fraction", None) or 0.7) / (2 if staleness else 1)
     room = share * (job.free - weights) if is_embedded else share * job.free - weights
-    needed = (shapes.prompt_tokens + shapes.own_tokens) * (staleness + 1) / job.workers * widths.cached * size
-    cache = max(min(needed, room) if is_embedded else room, shapes.longest * widths.cached * size)
+    prompts = config.data.train_batch_size
+    needed = prompts * widths.cache_bytes(shapes.prompt_tokens / prompts, size)
+    needed += shapes.episodes * widths.cache_bytes(shapes.own_tokens / max(shapes.episodes, 1), size)
+    needed *= (staleness + 1) / job.workers
+    cache = max(min(needed, room) if is_embedded else room, widths.cache_bytes(shapes.longest, size))
     logits = min(shapes.episodes / job.workers, 512) * widths.vocabulary * 12
     sampling = {"cache": cache, "logits": logits}
     return (

@@ -10,11 +10,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlcore.checkpoints.dcp_index import Index
+from rlcore.checkpoints.migrating import stored_names
 from rlcore.collectives import COLLECTIVE_TIMEOUT
-from rlcore.contracts import Engine, EngineState
+from rlcore.contracts import Engine, EngineState, carried_weights
 from rlcore.storage import Folder
-from rlcore.tensor_files import StoredTensor
-from rlcore.weights import View, require_tensors
+from rlcore.tensor_files import StoredTensor, read_file, write_file
+from rlcore.weights import View, marking_wide
+
+_CARRIED = "carried.safetensors"  # what the model's files hold beside its weights
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is no cause for concern
 
@@ -31,8 +34,20 @@ class DcpFormat:
         state = engine.state()
         copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in _tensors(state, contents).items()}
         group = _background_group(dist.group.WORLD) if dist.is_initialized() else None
-        writer = Writer(Index(folder, {}, state.views), dist.get_rank() if group else 0)
-        return lambda: _unwrapped(dcp.save, copies, storage_writer=writer, process_group=group, no_dist=not group)
+        views = {
+            name: own | {copy: own[file] for copy, file in state.copies.items() if file in own}
+            for name, own in state.views.items()
+        }
+        rank = dist.get_rank() if group else 0
+        carried = carried_weights(engine) if "model" in contents and rank == 0 else {}
+        writer = Writer(Index(folder, {}, views), rank)
+
+        def write() -> None:
+            _unwrapped(dcp.save, copies, storage_writer=writer, process_group=group, no_dist=not group)
+            if carried:
+                write_file(folder, _CARRIED, carried)
+
+        return write
 
     def load(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> None:
         from torch.distributed import checkpoint as dcp
@@ -41,16 +56,20 @@ class DcpFormat:
 
         index, tensors = Index.read(folder), _tensors(engine.state(), contents)
         stored = {name: entry["shape"] for name, entry in index.tensors.items() if name.partition("/")[0] in contents}
-        require_tensors(folder, stored, {name: tensor.shape for name, tensor in tensors.items()})
-        _unwrapped(dcp.load, tensors, storage_reader=Reader(index), no_dist=True)
+        names = stored_names(folder, stored, {name: tensor.shape for name, tensor in tensors.items()})
+        targets = {own: tensors[name] for name, own in names.items()}
+        _unwrapped(dcp.load, targets, storage_reader=Reader(index), no_dist=True)
 
     def weights(self, folder: Folder) -> dict[str, StoredTensor]:
         index = Index.read(folder)
-        return {
+        trained = {
             file_name: View(tuple(shape), tuple(stride), *rest).into_stored(index.whole(f"model/{name}"))
             for name, views in index.views.items()
             for file_name, (shape, stride, *rest) in views.items()
         }
+        if _CARRIED not in folder.names():
+            return trained
+        return trained | marking_wide(read_file(folder, _CARRIED))
 
 
 def _tensors(state: EngineState, contents: Sequence[str]) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -16,15 +16,17 @@ from rlcore.errors import RunError, UsageError, suggest
 from rlcore.registry import Registry
 from rlcore.storage import Folder
 from rlcore.tensor_files import (
+    SIDE_FILES,
     StoredTensor,
     fingerprint,
     is_adapter,
     model_folder,
     read_model,
+    side_files,
     slabs,
     write_model,
 )
-from rlcore.weights import in_buckets
+from rlcore.weights import in_buckets, marking_wide, read_weights
 
 
 @dataclass
@@ -75,12 +77,10 @@ def compare(folder: Path, reference: str) -> int:
     """Returns the number of tensors, if all are equal in the narrower of their two dtypes."""
     ours, theirs = read_model(Folder(folder)), read_model(_model_at(reference))
     config = folder / "config.json"
-    if (
-        config.exists()
-        and json.loads(config.read_text()).get("tie_word_embeddings", True)
-        and "lm_head.weight" not in ours
-    ):
-        theirs.pop("lm_head.weight", None)  # some models store a tied tensor twice
+    is_tied = config.exists() and json.loads(config.read_text()).get("tie_word_embeddings", True)
+    if is_tied and ("lm_head.weight" in ours) != ("lm_head.weight" in theirs):  # some files hold a tied tensor twice
+        for tensors in (ours, theirs):
+            tensors.pop("lm_head.weight", None)
     wrong = [
         f"{name} is only in {folder if name in ours else reference}" for name in sorted(ours.keys() ^ theirs.keys())
     ]
@@ -122,21 +122,12 @@ def _open(location: str, role: str) -> _Source:
     tensors = manifest.reader(Registry()).weights(folder / part) if part == role else read_model(folder / part)
     described = manifest.roles[role]
     files = {name: (folder / part).read(name) for name in described.metadata}
-    return _Source(_kept(tensors), files, described.dtype, manifest.base)
+    return _Source(marking_wide(tensors), files, described.dtype, manifest.base)
 
 
 def _open_model(folder: Folder) -> _Source:
-    small = [
-        name for name in folder.names() if name.endswith((".json", ".jinja", ".txt", ".model", ".py", ".tiktoken"))
-    ]
-    files = {name: folder.read(name) for name in small if not name.endswith(".index.json")}
-    return _Source(_kept(read_model(folder)), files, None)
-
-
-def _kept(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """In a model's files, a tensor that is wider than the largest one is so on purpose."""
-    usual = max(tensors.values(), key=lambda tensor: tensor.nbytes).dtype.itemsize
-    return {name: replace(t, keeps_dtype=t.keeps_dtype or t.dtype.itemsize > usual) for name, t in tensors.items()}
+    tensors = read_weights(folder.path) if folder.is_local else read_model(folder)
+    return _Source(marking_wide(tensors), side_files(folder), None)
 
 
 def _merged(adapter: _Source, base: str | None) -> _Source:
@@ -150,12 +141,14 @@ def _merged(adapter: _Source, base: str | None) -> _Source:
     has_template = "tokenizer_config.json" in adapter.files  # which may be the run's own
     files = {name: data for name, data in model.files.items() if not (has_template and "chat_template" in name)}
     usual = str(max(model.tensors.values(), key=lambda tensor: tensor.nbytes).dtype).removeprefix("torch.")
-    return _Source(merged(model.tensors, adapter.tensors, settings), files | adapter.files, adapter.dtype or usual)
+    tensors, config = merged(model.tensors, model.files.get("config.json", b"{}"), adapter.tensors, settings)
+    adapter.files.pop("README.md", None)  # peft's card, which describes an adapter
+    return _Source(tensors, files | adapter.files | {"config.json": config}, adapter.dtype or usual)
 
 
 def _model_at(path: str) -> Folder:
     try:
-        return Folder(path if "://" in path else model_folder(path, "*.json", "*.py", "*model*.safetensors"))
+        return Folder(path if "://" in path else model_folder(path, *SIDE_FILES, "*model*.safetensors"))
     except Exception as error:
         raise UsageError(f"{path} is neither a model's folder nor a hub name that can be reached.\n{error}") from error
 

@@ -1,22 +1,23 @@
 """A folder that `from_pretrained` loads: the final model, and the checkpoint format of weights alone."""
 
-import itertools
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from rlcore.contracts import Engine
+from rlcore.checkpoints.migrating import stored_names
+from rlcore.contracts import Engine, carried_weights
 from rlcore.errors import RunError
 from rlcore.roles import EngineRole
 from rlcore.storage import Folder
 from rlcore.tensor_files import StoredTensor, is_adapter, read_model, write_model
-from rlcore.weights import assemble, in_buckets, require_tensors
+from rlcore.weights import assemble, in_buckets
 
 _SHARD_BYTES = 2**31
 
@@ -36,9 +37,13 @@ class HuggingFaceFormat:
         if hasattr(engine, "checkpoint_formats"):  # its state is not whole tensors
             return engine.load_weights(read_model(folder))  # type: ignore[attr-defined]
         state, files = engine.state(), read_model(folder)
-        views = {name: view for each in state.views.values() for name, view in each.items()}
-        require_tensors(folder, {n: t.shape for n, t in files.items()}, {n: view.shape for n, view in views.items()})
+        unread = carried_weights(engine).keys() | state.copies.keys()
+        stored = {name: tensor.shape for name, tensor in files.items() if name not in unread}
+        needed = {name: view.shape for views in state.views.values() for name, view in views.items()}
+        files = {name: files[own] for name, own in stored_names(folder, stored, needed).items()}
         for name, tensor in state.model.items():
+            if not state.views[name].keys() <= files.keys():
+                continue
             whole = assemble(torch.empty(tensor.shape, dtype=tensor.dtype), state.views[name], files)
             if isinstance(tensor, DTensor):
                 whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
@@ -51,9 +56,16 @@ class HuggingFaceFormat:
 def write_weights(engine: Engine, folder: Folder) -> None:
     """On every worker, of which the first writes."""
     writes = not dist.is_initialized() or dist.get_rank() == 0
-    bucket_bytes = math.inf if is_adapter(engine.state().model) else _SHARD_BYTES  # peft reads only one file
-    carried = in_buckets(getattr(engine, "carried_weights", dict)().items(), bucket_bytes)
-    write_model(folder if writes else None, itertools.chain(engine.weights(bucket_bytes), carried))
+    state = engine.state()
+    bucket_bytes = math.inf if is_adapter(state.model) else _SHARD_BYTES  # peft reads only one file
+
+    def tensors() -> Iterator[tuple[str, Any]]:
+        for bucket in engine.weights(bucket_bytes / 4):
+            yield from bucket.items()
+            yield from ((copy, bucket[name]) for copy, name in state.copies.items() if name in bucket)
+        yield from carried_weights(engine).items()
+
+    write_model(folder if writes else None, in_buckets(tensors(), bucket_bytes))
 
 
 def write_metadata(role: EngineRole, folder: Folder) -> list[str]:

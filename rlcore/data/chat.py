@@ -13,7 +13,7 @@ import numpy as np
 from rlcore.config import DataConfig
 from rlcore.episodes import Ids, Media, Message
 from rlcore.errors import UsageError
-from rlcore.vision import Vision, takes_media
+from rlcore.vision import Vision, is_multimodal, takes_media
 
 _BREAK = "\ufdd0"  # a noncharacter, at which text is tokenised apart
 
@@ -48,13 +48,14 @@ class Chat:
             )
         try:
             options = self.data.chat_template_kwargs | options
-            if self.takes_media:  # many of their templates drop a content that is no list of parts
+            if self._needs_parts:
                 chats = [[m | {"content": _as_parts(m.get("content"))} for m in messages] for messages in chats]
             apply = partial(self.tokenizer.apply_chat_template, tools=tools or None, tokenize=False, **options)
             takes_many = apply.func.__qualname__.startswith("PreTrainedTokenizerBase.")  # a model's own code may not
-            return apply(chats) if takes_many and len(chats) > 1 else [apply(messages) for messages in chats]
+            texts = apply(chats) if takes_many and len(chats) > 1 else [apply(messages) for messages in chats]
         except Exception as error:
             raise ValueError(f"the chat template fails on it with {type(error).__name__}: {error}") from error
+        return list(map(self.vision.spaced, texts)) if self.vision and self.takes_media else texts
 
     def encode(self, texts: list[str], rendered: list[bool]) -> list[list[int]]:
         pairs = zip(self._encode_quickly(texts) or self._encode(texts), rendered, strict=True)
@@ -113,6 +114,18 @@ class Chat:
 
     def without_special_tokens(self, text: str) -> str:
         return self._special.sub("", text)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some multimodal models' templates drop a content that is no list of parts."""
+        if not (self.vision and is_multimodal(self.vision.config)):
+            return False
+        chat = [{"role": "user", "content": "First text"}, {"role": "assistant", "content": "Second text"}]
+        try:
+            text = self.tokenizer.apply_chat_template(chat, tokenize=False, **self.data.chat_template_kwargs)
+        except Exception:
+            return True
+        return not all(message["content"] in text for message in chat)
 
     @cached_property
     def _special(self) -> re.Pattern[str]:

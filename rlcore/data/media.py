@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlcore.episodes import Media, Message
-from rlcore.vision import Vision, takes_media
+from rlcore.vision import IMAGE_TYPES, Vision, is_multimodal, takes_media
 from rlcore.vision.files import warn_once
 
 KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}  # by a content part's type
@@ -20,6 +20,11 @@ def row_media(row: Mapping[str, Any], vision: Vision | None) -> dict[str, list[A
     """From the columns images and videos, or image and video. To a model of text they are columns like any other."""
     if not (vision and takes_media(vision.config)):
         if isinstance(images := row.get("images"), list) and images:
+            if vision and is_multimodal(vision.config):
+                raise ValueError(
+                    f"it has images, and a model of the type {vision.config.model_type} trains only on text. "
+                    f"Remove them, or choose one of these types: {', '.join(IMAGE_TYPES)}"
+                )
             warn_once("Rows have images, and model.path is trained on text alone, so it does not see them.")
         return {}
     found: dict[str, list[Any]] = {"image": [], "video": []}

@@ -11,14 +11,16 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
+from transformers import AutoConfig, AutoModelForTokenClassification
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlcore.episodes import Trajectory
+from rlcore.vision import auto_class, language_tower
 
 
 class Oracle:
     def __init__(self, folder: Path, value_head: bool = False) -> None:
-        kind = AutoModelForTokenClassification if value_head else AutoModelForCausalLM
+        kind = AutoModelForTokenClassification if value_head else auto_class(AutoConfig.from_pretrained(folder))
         self.model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
     def logits(self, sequences: Sequence[Any]) -> Tensor:
@@ -46,12 +48,12 @@ class Oracle:
     @property
     def routers(self) -> dict[int, Any]:
         """By layer."""
-        layers = enumerate(self.model.model.layers)
-        return {index: layer.mlp.gate for index, layer in layers if hasattr(layer.mlp, "gate")}
+        layers = enumerate(m for m in language_tower(self.model).modules() if isinstance(m, GradientCheckpointingLayer))
+        return {index: m for index, layer in layers for m in layer.modules() if type(m).__name__.endswith("Router")}
 
     def experts(self, ids: Any) -> Tensor:
         """[tokens, layers, top-k], sorted, and -1 in dense layers."""
-        config = self.model.config
+        config = self.model.config.get_text_config()
         chosen = torch.full((len(ids), config.num_hidden_layers, config.num_experts_per_tok), -1)
         with ExitStack() as hooks:
             for index, router in self.routers.items():

@@ -2,35 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rlcore.config import ModelConfig
 from rlcore.episodes import Ids, Media
 from rlcore.errors import UsageError, suggest
 from rlcore.vision.files import decode, key_of, read_media
+from rlcore.vision.towers import VIDEO_TYPES, takes_media
 
 _TEXT_INPUTS = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids", "video_metadata")
+_GEMMA3_MARKER = "<start_of_image>"
 _UNDECLARED_OPTIONS = ("backend", "use_fast", "min_pixels", "max_pixels", "image_seq_len")
-
-
-def takes_media(config: Any) -> bool:
-    """One that transformers also offers as a causal language model is trained as that, on text."""
-    return _takes_media(config.__class__)
-
-
-@cache
-def _takes_media(kind: type) -> bool:
-    return kind not in AutoModelForCausalLM._model_mapping and kind in AutoModelForImageTextToText._model_mapping
-
-
-def auto_class(config: Any) -> Any:
-    return AutoModelForImageTextToText if takes_media(config) else AutoModelForCausalLM
 
 
 def _check_options(processor: Any, given: Iterable[str]) -> None:
@@ -51,6 +38,7 @@ class Vision:
 
     def __post_init__(self) -> None:
         self._expansions: dict[tuple[Any, ...], tuple[Ids, int]] = {}  # tokens and patches, by kind, size and rate
+        self.refusal: str | None = None  # why this run can take no image, though the model can
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Vision, (self.settings, self.config)
@@ -77,7 +65,9 @@ class Vision:
         """From a path, bytes, a PIL image or an object that holds one. ValueError if it is broken."""
         if not takes_media(self.config):
             raise ValueError(f"it has an {kind}, and model.path takes only text".replace("an video", "a video"))
-        if kind == "video" and not hasattr(self.processor, "video_processor"):
+        if self.refusal:
+            raise ValueError(self.refusal)
+        if kind not in self._markers:
             raise ValueError("it has a video, and model.path takes only images")
         return value if isinstance(value, Media) else read_media(kind, value, self.settings, folder)
 
@@ -96,9 +86,15 @@ class Vision:
         """The ids that a chat template writes for one."""
         return self._markers[kind]
 
+    def spaced(self, text: str) -> str:
+        """Gemma 3's processor puts blank lines around an image, which make one token with any newline beside them."""
+        return text.replace(_GEMMA3_MARKER, f"\n\n{_GEMMA3_MARKER}\n\n") if self.config.model_type == "gemma3" else text
+
     def expand(self, ids: Sequence[int], media: Sequence[Media]) -> tuple[Ids, tuple[Media, ...], np.ndarray]:
         """The ids with each marker replaced, the media in their places, and for each new id, its old index."""
         given = np.asarray(ids, np.int32)
+        if not (media or np.isin(given, self._marker_ids).any()):  # text needs no processor
+            return given, (), np.arange(len(given))
         found = sorted(
             (int(start), kind)
             for kind, marker in self._markers.items()
@@ -118,8 +114,15 @@ class Vision:
         return np.concatenate(parts), tuple(placed), np.concatenate(sources)
 
     @cached_property
+    def _marker_ids(self) -> list[int]:
+        """Every marker holds one of these."""
+        names = ("image_token_id", "video_token_id", "boi_token_id")
+        return [index for name in names if (index := getattr(self.config, name, None)) is not None]
+
+    @cached_property
     def _markers(self) -> dict[str, list[int]]:
-        kinds = ("image", "video") if hasattr(self.processor, "video_processor") else ("image",)
+        takes_video = self.config.model_type in VIDEO_TYPES and hasattr(self.processor, "video_processor")
+        kinds = ("image", "video") if takes_video else ("image",)
         return {k: self.processor.tokenizer.encode(self._marker_text(k), add_special_tokens=False) for k in kinds}
 
     def _marker_text(self, kind: str) -> str:
@@ -134,7 +137,11 @@ class Vision:
             pixels = next(value for name, value in inputs.items() if name.startswith("pixel_values"))
             patch = self.config.vision_config.patch_size
             patches = len(pixels) if pixels.ndim == 2 else pixels.numel() // (3 * patch**2)
-            self._expansions[key] = inputs["input_ids"][0].numpy().astype(np.int32), patches
+            ids = inputs["input_ids"][0].numpy().astype(np.int32)
+            if self.config.model_type == "gemma3":  # `spaced` has written the blank lines already
+                ids = ids[ids.tolist().index(self.config.boi_token_id) :]
+                ids = ids[: len(ids) - ids[::-1].tolist().index(self.config.eoi_token_id)]
+            self._expansions[key] = ids, patches
         return self._expansions[key]
 
     def _process(self, media: Media) -> Any:

@@ -3,6 +3,7 @@
 import pytest
 import scenarios
 import torch
+from families import FAMILIES, PADDED
 from runs import outcome, run_all
 from slow_agents import Waits
 
@@ -34,11 +35,13 @@ class TestEngineBfloat16(testing.EngineSuite):
     architectures = {"qwen3": {}, "qwen3_moe": {}}
 
 
-class TestEngineOnTheSlowerPath(testing.EngineSuite):
-    component, device, dtype = FsdpEngine(), Cuda(), torch.bfloat16
-    architectures = {
-        "lfm2": {"intermediate_size": 96, "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]}
-    }
+@pytest.mark.parametrize("architecture", FAMILIES | PADDED)
+def test_todays_families_have_a_small_gap_in_bf16(tmp_path, architecture):
+    model = testing.tiny_model(tmp_path / "model", architecture, **(FAMILIES | PADDED)[architecture])
+    settings = {"model.path": model, "rollout.max_new_tokens": 80, "optim.lr": 1e-3}
+    metrics = rlcore.run("grpo", tiny_run(tmp_path) | settings).metrics
+    print(architecture, "gap", max(line["logprob_gap/mean"] for line in metrics))
+    assert all(line["logprob_gap/mean"] < 0.03 and line["grad_norm"] > 0 for line in metrics)
 
 
 class WithoutKernels(Cuda):

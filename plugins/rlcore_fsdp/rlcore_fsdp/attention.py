@@ -7,20 +7,54 @@ the attention itself: a callable that knows how the one row of tokens is laid ou
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 IMPLEMENTATION = "rlcore"
+_SCORES_AT_ONCE = 2**26  # where plain torch has to hold them
 
-# (queries, keys, values, scale), each [1, heads, tokens, size], to [1, tokens, heads, size]
-Attention = Callable[[Tensor, Tensor, Tensor, float], Tensor]
-Layout = Callable[[int | None], Attention]  # from a layer's sliding window
 
-# Arguments that do not change the result. Any other, such as a soft cap or sinks, would be dropped silently.
-_HARMLESS = {"dropout", "sliding_window", "position_ids", "cache_position", "use_cache", "return_dict"}
+@dataclass(frozen=True)
+class Window:
+    """Which tokens a layer attends to. By default, a token sees itself and all earlier ones."""
+
+    size: int = 0  # of a sliding window, in tokens; 0 is no limit
+    is_chunk: bool = False  # the window does not slide: a token sees its own chunk of that size
+    whole_images: bool = False  # an image's tokens also see its later ones
+
+    def earliest(self, positions: np.ndarray) -> np.ndarray:
+        """The first position that is seen from each of these."""
+        if not self.size:
+            return np.zeros_like(positions)
+        if self.is_chunk:
+            return positions // self.size * self.size
+        return np.maximum(positions - self.size + 1, 0)
+
+
+class Softmax(NamedTuple):
+    """How a layer turns the products of queries and keys into weights."""
+
+    scale: float
+    cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
+    sinks: Tensor | None = None  # one more score for each head, which takes weight and has no value
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.cap and self.sinks is None
+
+
+# From queries, keys and values, each [1, heads, tokens, size], to [1, tokens, heads, size].
+Attention = Callable[[Tensor, Tensor, Tensor, Softmax], Tensor]
+Layout = Callable[[Window], Attention]
+
+# Arguments that do not change the result. Any other would be dropped silently.
+_HARMLESS = {"dropout", "sliding_window", "position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
 _layout: ContextVar[Layout] = ContextVar("layout")
 
 
@@ -37,22 +71,40 @@ def laid_out(layout: Layout) -> Iterator[None]:
         _layout.reset(token)
 
 
-def masked_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Tensor | None) -> Tensor:
-    """An Attention under `visible`, [queries, keys]. None is causal, where the keys are the queries' own."""
-    if visible is None:
-        out = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale, enable_gqa=True)
-        return out.transpose(1, 2)
-    # The heads that share a key head pass as more queries, since no fused kernel takes both them and a mask.
+def masked_attention(queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax, visible: Tensor) -> Tensor:
+    """An Attention in plain torch, under the mask `visible`, [queries, keys]."""
     _, heads, tokens, size = queries.shape
-    folded, visible = queries.reshape(1, keys.shape[1], -1, size), visible.repeat(heads // keys.shape[1], 1)
-    out = F.scaled_dot_product_attention(folded, keys, values, visible, scale=scale)
+    if not softmax.is_plain:
+        step = max(_SCORES_AT_ONCE // (heads * keys.shape[2]), 1)
+        pieces = zip(queries.split(step, 2), visible.split(step), strict=True)
+        return torch.cat([_unfused_attention(piece, keys, values, softmax, mask) for piece, mask in pieces], 1)
+    # The heads that share a key head pass as more queries, since no fused kernel takes both them and a mask.
+    folded = queries.reshape(1, keys.shape[1], -1, size)
+    visible = visible.repeat(heads // keys.shape[1], 1)
+    out = F.scaled_dot_product_attention(folded, keys, values, visible, scale=softmax.scale)
     return out.reshape(1, heads, tokens, -1).transpose(1, 2)
 
 
-def _mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Attention:
+def _unfused_attention(queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax, visible: Tensor) -> Tensor:
+    """torch's fused attention has neither soft caps nor sinks."""
+    _, heads, tokens, size = queries.shape
+    folded = queries.reshape(keys.shape[1], -1, size)
+    scores = (folded.float() @ keys[0].float().mT).view(heads, tokens, -1) * softmax.scale
+    if softmax.cap:
+        scores = softmax.cap * (scores / softmax.cap).tanh()
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if softmax.sinks is not None:
+        scores = torch.cat([scores, softmax.sinks.float()[:, None, None].expand(-1, tokens, 1)], 2)
+    weights = scores.softmax(2)[..., : keys.shape[2]].to(values.dtype)
+    out = weights.reshape(*folded.shape[:2], -1) @ values[0]
+    return out.view(1, heads, tokens, -1).transpose(1, 2)
+
+
+def _mask(config: Any = None, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Attention:
     if use_vmap:
         raise Unpackable("it overlays its causal mask with another")
-    return _layout.get()(local_size)
+    is_chunk = bool(local_size) and local_size == getattr(config, "attention_chunk_size", None)
+    return _layout.get()(Window(local_size or 0, is_chunk))
 
 
 def _attend(
@@ -62,12 +114,15 @@ def _attend(
     value: Tensor,
     attention_mask: Attention,
     scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     for name, option in options.items():
         if name not in _HARMLESS and option is not None and option is not False:
             raise Unpackable(f"its attention uses {name}")
-    return attention_mask(query, key, value, query.shape[-1] ** -0.5 if scaling is None else scaling), None
+    softmax = Softmax(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap or 0.0, s_aux)
+    return attention_mask(query, key, value, softmax), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -11,8 +11,9 @@ def token_budget(transformer: Transformer, free_bytes: int, recomputed: bool, co
     if not transformer.has_plain_head:
         values += 8 * widths.vocabulary
     if encoder := transformer.encoder:  # as if every token were an image's
-        width = getattr(encoder.config, "embed_dim", None) or encoder.config.hidden_size
+        config = encoder.family.config
+        width = getattr(config, "embed_dim", None) or config.hidden_size
         blocks, trains = len(encoder.layers.modules), any(p.requires_grad for p in encoder.tower.parameters())
         kept = 0 if not trains else blocks if recomputed else 26 * blocks  # widths a patch; a block has about 26
-        values += encoder.patches_per_token * width * (kept + 2 * 26)
+        values += encoder.family.patches_per_token * width * (kept + 2 * 26)
     return budget_beside_head(free_bytes, values * transformer.dtype.itemsize, widths, transformer.device.type == "cpu")

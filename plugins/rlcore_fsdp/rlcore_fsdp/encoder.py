@@ -1,6 +1,6 @@
 """Turns images and videos into features, and says which tokens take them, and at which positions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -15,20 +15,28 @@ from rlcore.batches import to_device
 from rlcore.config import ModelConfig
 from rlcore.episodes import Media
 from rlcore.vision import Vision
+from rlcore_fsdp.image_families import family_of
 from rlcore_fsdp.layers import Layers
 from rlcore_fsdp.packing import Ints
-from rlcore_fsdp.towers import QWEN, vision_tower
 from rlcore_fsdp.ulysses import Ulysses
+
+# The columns of a token's marks: its row among the features or -1, its three positions, and Tree.ahead.
+FEATURE, POSITIONS, AHEAD = 0, slice(1, 4), 4
 
 
 @dataclass
 class Item:
     """An image or a video, processed."""
 
-    pixels: Tensor  # patches, or else tiles
-    extent: Tensor  # their grid, or else their masks
+    inputs: tuple[Tensor, ...]  # of the encoder
     places: Ints  # among its tokens, of those that take a feature
     positions: Ints  # [tokens, 3], from its start
+
+    @property
+    def ahead(self) -> Ints:
+        """For each of `places`, how many more follow it without a gap."""
+        runs = self.places - np.arange(len(self.places))
+        return np.searchsorted(runs, runs, "right") - 1 - np.arange(len(runs))
 
 
 @dataclass
@@ -41,24 +49,24 @@ class MediaInputs:
 
     @classmethod
     def of(cls, marks: Ints, features: Tensor) -> "MediaInputs":
-        places = np.flatnonzero(marks[:, 0] >= 0)
-        positions, rows = (to_device(each.copy(), features.device) for each in (marks[:, 1:].T, marks[places, 0]))
+        places = np.flatnonzero(marks[:, FEATURE] >= 0)
+        positions = to_device(marks[:, POSITIONS].T.copy(), features.device)
+        rows = to_device(marks[places, FEATURE], features.device)
         taken = F.embedding(rows, features)  # indexing adds in no fixed order
         return cls(positions, to_device(places, features.device), taken)
 
 
 def text_marks(positions: Ints) -> Ints:
-    """Marks are [tokens, 4]: a token's row among the features or -1, and its three positions."""
-    return np.stack([np.full_like(positions, -1), positions, positions, positions], 1)
+    return np.stack([np.full_like(positions, -1), positions, positions, positions, np.zeros_like(positions)], 1)
 
 
 class Encoder:
     def __init__(self, model: Any, settings: ModelConfig, device: torch.device) -> None:
-        self._model, self._device, self._vision = model.model, device, Vision(settings, model.config)
-        self.config, self.has_grid = model.config.vision_config, model.config.model_type in QWEN
-        self.tower = vision_tower(model)
+        self._device = device
+        self._vision = Vision(settings, model.config)
+        self.family = family_of(model)
+        self.tower = getattr(model.model, self.family.tower_name)
         self.layers = Layers(self.tower)
-        self.patches_per_token = (self.config.spatial_merge_size if self.has_grid else model.config.scale_factor) ** 2
 
     def mark(self, sequences: Sequence[np.ndarray], media: Sequence[Sequence[Media]]) -> tuple[list[Item], list[Ints]]:
         """The distinct items, and each sequence's marks. Outside an item, even an image token is text."""
@@ -68,21 +76,33 @@ class Encoder:
         rows = dict(zip(items, np.cumsum([0, *(len(item.places) for item in items.values())]), strict=False))
         marked = [text_marks(np.arange(len(ids))) for ids in sequences]
         for marks, own in zip(marked, media, strict=True):
+            positions = marks[:, POSITIONS]
             for each in own:
                 item = items[each.key]
-                marks[each.start + item.places, 0] = rows[each.key] + np.arange(len(item.places))
-                marks[each.start : each.end, 1:] = marks[each.start, 1] + item.positions
-                marks[each.end :, 1:] += item.positions[-1, 0] + 1 - each.length  # it ends in a token of text
+                marks[each.start + item.places, FEATURE] = rows[each.key] + np.arange(len(item.places))
+                marks[each.start + item.places, AHEAD] = item.ahead
+                positions[each.start : each.end] = positions[each.start, 0] + item.positions
+                positions[each.end :] += item.positions[-1, 0] + 1 - each.length  # it ends in a token of text
         return list(items.values()), marked
 
-    def features(self, items: Sequence[Item], ulysses: Ulysses | None = None, recomputed: bool = False) -> Tensor:
-        """Of all items, from exactly one pass through the encoder, as sharded ranks need. Under Ulysses they share."""
+    def features(
+        self,
+        items: Sequence[Item],
+        ulysses: Ulysses | None = None,
+        recomputed: bool = False,
+        most: Callable[[int], int] = int,
+    ) -> Tensor:
+        """Of all items. Under Ulysses the ranks divide them. `most` gives the highest of the sharded ranks' counts."""
         counts = np.array([len(item.places) for item in items], np.int64)
         owners = (counts.cumsum() - counts // 2 - 1) * ulysses.size // max(counts.sum(), 1) if ulysses else 0 * counts
         is_own = owners == (ulysses.rank if ulysses else 0)
-        own = [item for item, taken in zip(items, is_own, strict=True) if taken]
+        own = [item.inputs for item, taken in zip(items, is_own, strict=True) if taken]
+        passes = [own] if own and self.family.encodes_together else [[inputs] for inputs in own]
         self.layers.recomputed = recomputed
-        features = self._encode(own) if own else self._encode([self._blank()])[:0]
+        parts = [self._encode(each) for each in passes]
+        for _ in range(len(passes), max(most(len(passes)), 1)):  # sharded ranks must run the encoder equally often
+            parts.append(self._encode([self.family.blank()])[:0])
+        features = torch.cat(parts)
         if len(features) != counts[is_own].sum():
             raise RunError(
                 f"The encoder gives {len(features)} features for {counts[is_own].sum()} image tokens. Every role "
@@ -95,37 +115,17 @@ class Encoder:
 
     def _process(self, media: Media, ids: np.ndarray) -> Item:
         try:
-            tensors, config = self._vision.tensors(media), self._model.config
+            processed = self._vision.tensors(media)
         except ValueError as error:
             raise RunError(f"A file has changed since the run read it: {error}") from None
-        pixels = tensors.pop("pixel_values_videos" if "pixel_values_videos" in tensors else "pixel_values")
-        takes = ids == getattr(config, f"{media.kind}_token_id", config.image_token_id)
-        if not self.has_grid:
-            positions = text_marks(np.arange(len(ids)))[:, 1:]
-            return Item(pixels[0], tensors["pixel_attention_mask"][0], np.flatnonzero(takes), positions)
-        grid = tensors[f"{media.kind}_grid_thw"]
-        if len(ids) != media.length or takes.sum() * self.patches_per_token != grid.prod():
-            raise RunError(
-                f"{takes.sum()} tokens stand for {int(grid.prod())} patches. Every role, and every stored episode, "
-                "needs the policy's processor and model.processor_kwargs."
-            )
-        kinds = torch.from_numpy(takes * (1 if media.kind == "image" else 2))[None]
-        found, _ = self._model.get_rope_index(torch.tensor(ids)[None].long(), mm_token_type_ids=kinds, **tensors)
-        return Item(pixels, grid, np.flatnonzero(takes), found[:, 0].T.numpy())
+        if len(ids) != media.length:
+            raise RunError("A trained token lies inside an image's tokens. Train only on text.")
+        config = self._vision.config
+        takes_feature = ids == getattr(config, f"{media.kind}_token_id", config.image_token_id)
+        positions = self.family.positions(ids, takes_feature, processed, media.kind)
+        return Item(self.family.inputs(processed), np.flatnonzero(takes_feature), positions)
 
-    def _encode(self, items: Sequence[Item]) -> Tensor:
-        pixels = to_device(torch.cat([item.pixels for item in items]), self._device)
-        extents = to_device(torch.cat([item.extent for item in items]), self._device)
-        inputs = (pixels, extents) if self.has_grid else (pixels[None], extents[None])
-        output = self._model.get_image_features(*inputs, return_dict=True)
+    def _encode(self, inputs: Sequence[tuple[Tensor, ...]]) -> Tensor:
+        output = self.family.encode(*(to_device(torch.cat(each), self._device) for each in zip(*inputs, strict=True)))
         levels = [output.pooler_output, *(output.get("deepstack_features") or ())]
         return torch.cat([(x if isinstance(x, Tensor) else torch.cat(list(x))).flatten(0, -2) for x in levels], 1)
-
-    def _blank(self) -> Item:
-        """The smallest input."""
-        side, patch, none = round(self.patches_per_token**0.5), self.config.patch_size, np.zeros(0, np.int64)
-        if self.has_grid:
-            pixels = torch.ones(side**2, 3 * self.config.temporal_patch_size * patch**2)
-            return Item(pixels, torch.tensor([[1, side, side]]), none, none)
-        pixels = torch.ones(1, 3, side * patch, side * patch)
-        return Item(pixels, pixels[:, 0].bool(), none, none)

@@ -16,16 +16,19 @@ from rlcore.compiling import may_compile
 from rlcore.config import Count
 from rlcore.contracts import Bucket, EngineLayout, EngineSetup, EngineState, Metrics
 from rlcore.objective import Objective
+from rlcore.tensor_files import StoredTensor
 from rlcore.weights import in_buckets
 from rlcore_fsdp import estimating, lora
 from rlcore_fsdp.budget import token_budget
 from rlcore_fsdp.loading import Loader
 from rlcore_fsdp.local_weights import LocalWeights
 from rlcore_fsdp.optimizer import Optimizer
-from rlcore_fsdp.probe import probe
+from rlcore_fsdp.probe import describe_path, probe
+from rlcore_fsdp.recurrent.choosing import recurrence_kind
 from rlcore_fsdp.routing import Routers
 from rlcore_fsdp.scoring import Scorer
 from rlcore_fsdp.sharded_weights import ShardedWeights
+from rlcore_fsdp.stand_in import stand_in
 from rlcore_fsdp.transformer import Transformer
 from rlcore_fsdp.tree_attention import attention_kind
 from rlcore_fsdp.ulysses import Ulysses
@@ -40,7 +43,7 @@ class FsdpEngine:
     param_offload: bool = False  # keeps weights, gradients and the optimiser on the host
     optimizer_offload: bool = False  # keeps the optimiser's moments on the host between steps
 
-    supports = frozenset({"kept_ids", "entropy", "lora", "values", "routing_replay", "media", "estimates"})
+    supports = frozenset({"kept_ids", "entropy", "lora", "values", "routing_replay", "media", "estimates", "trial"})
     estimate, layouts = estimating.estimate, staticmethod(estimating.layouts)
 
     def start(self, setup: EngineSetup) -> EngineLayout:
@@ -52,24 +55,28 @@ class FsdpEngine:
             loader.model.requires_grad_(False)
         self.transformer = transformer = Transformer(loader, device, setup.dtype)
         self.is_sharded = world > 1 or self.param_offload
+        self._copies = loader.copies
+        # The worker that saves them holds them from the start, in case the model's files change during the run.
+        carried = {name: tensor.to(setup.dtype) for name, tensor in loader.carried.items()} if setup.optim else {}
+        self._carried = carried if rank else {name: tensor.in_memory() for name, tensor in carried.items()}
         local = None if self.is_sharded else LocalWeights(loader)
         probe(transformer, quiet=rank > 0)  # weights that will be sharded are still the loader's stand-ins
         routers = Routers(transformer) if setup.routing_replay else None
-        self._check_ulysses()
+        self._check_ulysses(transformer)
         self._weights = local or self._sharded(loader, device.collective_backend, self.fsdp_size or world)
         if setup.optim:
             self._optimizer = Optimizer(self._weights.trained, setup.optim, self.optimizer_offload)
 
-        sizes = [min(shape.key_size, shape.value_size) for shape in transformer.attention_shapes]
-        attention = attention_kind(device, min(sizes, default=0))
+        attention = attention_kind(device, transformer.needs.attentions)
+        recurrence = recurrence_kind(transformer.needs, device, setup.dtype, split)
         compiled, ulysses = self.compile and may_compile(device), Ulysses.among_neighbours(split) if split > 1 else None
         recomputed, self._routing = self.activation_checkpointing, routers.hooked if routers else nullcontext
-        self._scorer = Scorer(transformer, attention, compiled, recomputed, ulysses, self._weights.most, routers)
+        self._scorer = Scorer(transformer, attention, recurrence, compiled, recomputed, ulysses, self._weights.most, routers)
         gradients = sum(master.nbytes for master in self._weights.trained.values()) // (self.fsdp_size or world)
         free = device.memory()[0] - (0 if self.param_offload else gradients * (3 if self.optimizer_offload else 1))
         if self.is_sharded and setup.beside_rollout:  # which may keep a whole copy of the weights
             free -= sum(parameter.numel() for parameter in loader.model.parameters()) * setup.dtype.itemsize
-        budget = token_budget(transformer, free, recomputed or not setup.optim, self._scorer.compiles_layers)
+        budget = token_budget(transformer, free, recomputed or not setup.optim, self._scorer.compiles_all_layers)
         return EngineLayout(budget * split, transformer.packs, world // split, rank // split)
 
     @torch.no_grad()
@@ -108,14 +115,25 @@ class FsdpEngine:
         gradients = ((name, whole(torch.zeros_like(m) if m.grad is None else m.grad)) for name, m in masters)
         return in_buckets(self.transformer.names.in_files(gradients), bucket_bytes)
 
+    def carried_weights(self) -> dict[str, StoredTensor]:
+        """What the model's files hold beside its weights, such as multi-token layers."""
+        return self._carried
+
+    def try_model(self, setup: EngineSetup) -> str:
+        with stand_in(setup) as transformer:
+            if setup.routing_replay:
+                Routers(transformer)
+            self._check_ulysses(transformer)
+            return describe_path(transformer)
+
     def state(self) -> EngineState:
-        return EngineState(self._weights.state, self._optimizer.state(), self.transformer.names.views)
+        return EngineState(self._weights.state, self._optimizer.state(), self.transformer.names.views, self._copies)
 
     def state_changed(self) -> None:
         self._weights.masters_changed()
 
     def close(self) -> None:
-        for name in ("transformer", "_scorer", "_routing", "_weights", "_optimizer"):
+        for name in ("transformer", "_scorer", "_routing", "_weights", "_optimizer", "_carried"):
             vars(self).pop(name, None)
         vars(self).pop("_on_close", ExitStack()).close()
 
@@ -126,8 +144,13 @@ class FsdpEngine:
     def _score(self, batch: TensorDict) -> TensorDict:
         return TensorDict(self._weights.run(functools.partial(self._scorer, batch)), batch["trained"].shape)
 
-    def _check_ulysses(self) -> None:
-        split, heads = self.ulysses_sequence_parallel_size, {s.heads for s in self.transformer.attention_shapes}
-        if split > 1 and not (heads and all(count % split == 0 for count in heads)):
-            reason = f"does not divide its {min(heads)} attention heads" if heads else "needs one that can be packed"
-            raise UsageError(f"engine.ulysses_sequence_parallel_size={split} does not fit the model: it {reason}.")
+    def _check_ulysses(self, transformer: Transformer) -> None:
+        split, needs = self.ulysses_sequence_parallel_size, transformer.needs
+        counts = {f"{shape.heads} attention heads": shape.heads for shape in needs.attentions}
+        counts |= {f"{shape.heads} recurrent heads": shape.heads for shape in needs.scans}
+        counts |= {f"{shape.channels} convolution channels": shape.channels for shape in needs.convolutions}
+        reasons = [f"does not divide its {what}" for what, count in counts.items() if count % split]
+        if split > 1 and not transformer.packs:
+            reasons.append("needs one that can be packed")
+        if reasons:
+            raise UsageError(f"engine.ulysses_sequence_parallel_size={split} does not fit the model: it {reasons[0]}.")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from rlcore import UsageError
+from rlcore.layer_shapes import LayerShape
 from rlcore.logprobs import chunk_size
 from rlcore.memory import Estimate, Job, Widths, token_budget
 
@@ -13,12 +14,17 @@ if TYPE_CHECKING:
 
 def values_a_token(widths: Widths, recomputed: bool, compiled: bool = False) -> int:
     """Those that are kept for the backward pass."""
-    w = widths
+    layers = [_kept_by(shape, widths.hidden, compiled) for shape in widths.shapes]
+    return widths.layers * widths.hidden + 2 * max(layers) if recomputed else sum(layers) + max(layers)
+
+
+def _kept_by(layer: LayerShape, hidden: int, compiled: bool) -> int:
     if compiled:
-        layer = 4 * w.hidden + 2 * (w.queries + w.keys) + w.values + w.outputs + 3 * w.inner
-    else:
-        layer = 8 * w.hidden + 3 * (w.queries + w.outputs) + 4 * w.inner
-    return w.layers * w.hidden + 2 * layer if recomputed else (w.layers + 1) * layer
+        kept = 4 * hidden + 2 * (layer.queries + layer.keys) + layer.values + layer.outputs + 3 * layer.inner
+        return kept + (0 if layer.attends else layer.convolved + 3 * layer.outputs)
+    kept = 8 * hidden + 3 * (layer.queries + layer.outputs) + 4 * layer.inner
+    # Plain torch keeps a recurrence's chunks in fp32, and its state after each 64 tokens.
+    return kept + (0 if layer.attends else 10 * (layer.convolved + layer.outputs) + layer.state // 16)
 
 
 def budget_beside_head(free: float, token: float, widths: Widths, is_cpu: bool) -> int:
@@ -38,7 +44,8 @@ def check_sizes(engine: "FsdpEngine", workers: int) -> None:
 def estimate(engine: "FsdpEngine", job: Job) -> Estimate:
     check_sizes(engine, job.workers)
     split, widths, size = engine.ulysses_sequence_parallel_size, Widths.of(job.model.config), job.dtype.itemsize
-    if (heads := getattr(job.model.config.get_text_config(), "num_attention_heads", split)) % split:
+    heads = getattr(job.model.config.get_text_config(), "num_attention_heads", split) if split > 1 else split
+    if heads % split:
         raise UsageError(
             f"engine.ulysses_sequence_parallel_size={split} must divide the model's {heads} attention heads."
         )

@@ -9,15 +9,45 @@ from torch import Tensor
 Op = Callable[..., Tensor]
 
 
-def routed(product: Op, swiglu: Op, module: Any, states: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-    """Rows are only permuted, so that no gradient is added up in an order that varies."""
+def routed(product: Op, swiglu: Op | None, module: Any, states: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    """Rows are only permuted, so that no gradient is added up in an order that varies.
+
+    Without `swiglu`, the activation is the module's own.
+    """
     places, ends = _sorted_places(experts.flatten(), len(module.down_proj))
     order = torch.empty_like(places).index_copy(0, places, torch.arange(len(places), device=places.device))
+
+    def linear(rows: Tensor, name: str) -> Tensor:
+        matrices = getattr(module, name)
+        out = product(rows, matrices if module.is_transposed else matrices.mT, ends)
+        if not module.has_bias:
+            return out
+        is_own = experts.flatten()[order, None] == torch.arange(len(matrices), device=rows.device)
+        return out + is_own.to(out.dtype) @ getattr(module, f"{name}_bias")
+
     rows = states[:, None].expand(*experts.shape, -1).flatten(0, 1)
     rows = torch.empty_like(rows).index_copy(0, places, rows)
-    rows = product(swiglu(*product(rows, module.gate_up_proj.mT, ends).chunk(2, 1)), module.down_proj.mT, ends)
+    if not module.has_gate:
+        rows = module.act_fn(linear(rows, "up_proj"))
+    elif swiglu:
+        rows = swiglu(*linear(rows, "gate_up_proj").chunk(2, 1))
+    else:
+        rows = module._apply_gate(linear(rows, "gate_up_proj"))
+    rows = linear(rows, "down_proj")
     by_token = torch.empty_like(rows).index_copy(0, order, rows).unflatten(0, experts.shape)
     return (by_token * weights[..., None]).sum(1).to(states.dtype)
+
+
+def trial_shapes(module: Any, hidden: int, inner: int) -> dict[str, tuple[int, ...]]:
+    """Of the parameters that `routed` reads, for a module of that kind and those widths."""
+    count = len(module.down_proj)
+    first = {"gate_up_proj": (2 * inner, hidden)} if module.has_gate else {"up_proj": (inner, hidden)}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, (outputs, inputs) in (first | {"down_proj": (hidden, inner)}).items():
+        shapes[name] = (count, inputs, outputs) if module.is_transposed else (count, outputs, inputs)
+        if module.has_bias:
+            shapes[f"{name}_bias"] = (count, outputs)
+    return shapes
 
 
 def _sorted_places(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -52,12 +52,12 @@ def _replacement(module: Any, ops: plain.FusedOps) -> Callable[..., Any] | None:
         linears = {name: _draw(_SIZE, _SIZE, seed=seed).__rmatmul__ for seed, name in enumerate(sorted(parts), 1)}
         if _agree(_with(module, **linears), partial(_mlp, plain.swiglu), [_rows(_SIZE)]):
             return partial(_mlp, ops.swiglu)
-    if ops.grouped_mm and inputs == 3 and parts == {"gate_up_proj", "down_proj"} and hasattr(module, "has_gate"):
-        count = len(module.down_proj)
-        routed = [_rows(_SIZE), _draw(_TOKENS, count).argsort()[:, :2], _draw(_TOKENS, 2, seed=1)]
-        shapes = {"gate_up_proj": (count, 2 * 24, _SIZE), "down_proj": (count, _SIZE, 24)}
-        if _agree(module, partial(experts.routed, plain.grouped_mm, plain.swiglu), routed, **shapes):
-            return partial(experts.routed, ops.grouped_mm, ops.swiglu or plain.swiglu)
+    if ops.grouped_mm and inputs == 3 and "down_proj" in parts and hasattr(module, "has_gate"):
+        routed = [_rows(_SIZE), _draw(_TOKENS, len(module.down_proj)).argsort()[:, :2], _draw(_TOKENS, 2, seed=1)]
+        shapes = experts.trial_shapes(module, _SIZE, 24)
+        for swiglu in (plain.swiglu, None):
+            if parts == set(shapes) and _agree(module, partial(experts.routed, plain.grouped_mm, swiglu), routed, **shapes):
+                return partial(experts.routed, ops.grouped_mm, swiglu and (ops.swiglu or swiglu))
     if ops.rotary and _ROTARY in (inner := inspect.unwrap(own)).__code__.co_names:
         rotate = inner.__globals__.get(_ROTARY)
         heads = [_draw(2, 3, _TOKENS, _SIZE, seed=seed) for seed in (0, 1)]

@@ -13,7 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("o_proj",), ("down_proj",))
+_SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+    ("in_proj_qkvz", "in_proj_ba"),
+    ("gate_proj", "up_proj"),
+    ("o_proj",),
+    ("down_proj",),
+)
 
 
 def place_side_by_side(layers: Iterable[nn.Module]) -> None:

@@ -11,6 +11,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlcore.compiling import many_variants
 from rlcore_fsdp.joined import join_linears
+from rlcore_fsdp.recurrent import mixers
+from rlcore_fsdp.recurrent.mixers import Recurrence
 
 
 class Layers:
@@ -18,15 +20,32 @@ class Layers:
         named = getattr(model, "_no_split_modules", None) or ()
         stacked = (layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack)
         self.modules = [m for m in stacked if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in named]
-        self.compiled = self.recomputed = False  # for the next forward pass
+        self.static: set[nn.Module] = set()  # those that compile into one graph
+        self._mixers = {layer: mixers.install(layer) for layer in self.modules}
+        self.has_mixers = any(self._mixers.values())
+        self.prepare(False, False, None)
         for layer in self.modules:
             layer.forward = functools.partial(self._forward, type(layer).forward, layer)
 
+    def prepare(self, compiled: bool, recomputed: bool, recurrence: Recurrence | None) -> None:
+        """For the next forward pass."""
+        self.compiled = compiled
+        self.recomputed = recomputed
+        self._recurrence = recurrence
+
     def _forward(self, forward: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(_call_compiled if self.compiled else _call, forward, layer, **kwargs)
+        recurrence = self._recurrence  # which a later pass may replace before this one is recomputed
+        can_compile = layer in self.static and (not self._mixers[layer] or getattr(recurrence, "compiles", False))
+        call = _call_compiled if self.compiled and can_compile else _call
+
+        def run(*args: Any) -> Any:
+            for mixer in self._mixers[layer]:
+                mixer.recurrence = recurrence
+            return call(forward, layer, *args, **kwargs)
+
         if self.recomputed and torch.is_grad_enabled():
-            return checkpoint(call, *args, use_reentrant=False, preserve_rng_state=False)
-        return call(*args)
+            return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+        return run(*args)
 
 
 def _call(forward: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -42,6 +61,9 @@ def _call_compiled(forward: Callable[..., Any], layer: nn.Module, *args: Any, **
     for tensor in tensors:
         if tensor.shape[:2] == row or tensor.shape == row[1:]:
             torch._dynamo.maybe_mark_dynamic(tensor, min(1, tensor.ndim - 1))
+    for shared in (kwargs.get("shared_kv_states") or {}).values():  # an earlier layer's keys and values
+        for tensor in shared:
+            torch._dynamo.maybe_mark_dynamic(tensor, 2)
     with many_variants():
         return _compiled()(forward, layer, *args, **kwargs)
 

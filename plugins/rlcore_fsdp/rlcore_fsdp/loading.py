@@ -1,9 +1,8 @@
 """Builds a transformers model without its weights, and reads those a tensor at a time."""
 
-import logging
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,115 +10,158 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, GenerationConfig
 
-from rlcore import UsageError
-from rlcore.adapters import initial_factor, is_adapter
+from rlcore import UsageError, adapters
 from rlcore.config import ModelConfig
-from rlcore.storage import Folder
-from rlcore.tensor_files import WEIGHT_FILES, StoredTensor, are_equal, model_folder, read_model
-from rlcore.vision import auto_class
-from rlcore.weights import assemble, read_value_head
+from rlcore.tensor_files import StoredTensor, are_equal
+from rlcore.tensor_names import FileLayout
+from rlcore.vision import auto_class, takes_media, tower_parameters
+from rlcore.weights import View, assemble, marking_wide, read_value_head, read_weights
 from rlcore_fsdp import lora
-from rlcore_fsdp.names import FileNames, ValueHead, head_name, stored_tensors
-from rlcore_fsdp.towers import check_family, vision_tower
+from rlcore_fsdp.names import FileNames, ValueHead, head_name
 
-log = logging.getLogger("rlcore.fsdp")
+_NOISE = 2**20 + 7  # values
 
 
 class Loader:
-    """Until `fill` gives them their own, all parameters are views into one random tensor: enough to run on."""
+    """Until `fill` gives them their own, all parameters are views into one random tensor: enough to run on.
+
+    With `trial`, no weight is read or downloaded, and the views overlap, so that even a large model takes no memory.
+    """
 
     def __init__(
-        self, settings: ModelConfig, device: torch.device, dtype: torch.dtype, seed: int = 0, value_head: bool = False
+        self,
+        settings: ModelConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        seed: int = 0,
+        value_head: bool = False,
+        trial: bool = False,
     ) -> None:
-        model, names, self._files = _open(settings, value_head)
-        self.settings, self.model, self._device, self._seed, self._views = settings, model, device, seed, names.views
+        self.settings = settings
+        self._device = device
+        self._seed = seed
+        self.model, self._files, self._layout = model, files, layout = _open(settings, value_head, trial)
         model.generation_config = GenerationConfig()  # its penalties and cut-offs would skew the samples
         kept = [re.compile(pattern.replace("*", ".*")) for pattern in model._keep_in_fp32_modules_strict or ()]
         self.kept_wide = {name for name, _ in model.named_parameters() if any(p.search(name) for p in kept)}
-        self._stand_in(dtype)
-        for name, buffer in stored_tensors(model).items():
-            if not isinstance(buffer, nn.Parameter):
-                assemble(buffer, self._views[name], self._files)
+        self._stand_in(dtype, trial)
+        for name, buffer in model.named_buffers():
+            if name in layout.views and not trial:
+                assemble(buffer, layout.views[name], files)
         model.to(device)
-        if settings.lora_rank:
-            lora.add_adapters(model, settings)
-        if settings.freeze_vision:
-            vision_tower(model).requires_grad_(False)
+        if settings.freeze_vision or not takes_media(model.config):
+            for parameter in tower_parameters(model):
+                parameter.requires_grad_(False)
         model.eval()  # dropout would make the trainer differ from the sampler
-        self._names = {parameter: name for name, parameter in model.named_parameters()}
-        self._names |= {tensor: name for name, tensor in stored_tensors(model).items() if not settings.lora_rank}
+
+        # A saved model has every tensor of these files. An adapter or a critic is another model, and has none of them.
+        is_same_model = not (settings.lora_rank or value_head)
+        self.copies = layout.copies if is_same_model else {}
+        self.carried = layout.carried if is_same_model else {}
+        self.names = FileNames(self._add_adapters() if settings.lora_rank else self._saved_views())
+        state = model.state_dict(keep_vars=True)
+        self._names = {tensor: name for name, tensor in state.items()}
+        self._names |= {tensor: name for name, tensor in state.items() if lora.base_name(name) in layout.views}
 
     def fill(self, parameter: Tensor, dtype: torch.dtype | None = None) -> None:
-        name = self._names.pop(parameter)
+        name = lora.base_name(self._names.pop(parameter))
         whole = torch.empty(parameter.shape, dtype=dtype or parameter.dtype, device=self._device)
-        if is_adapter(name):
-            parameter.data = whole.copy_(initial_factor(name, parameter.shape, self._seed))
+        if adapters.is_adapter(name):
+            parameter.data = whole.copy_(adapters.initial_factor(name, parameter.shape, self._seed))
+        elif name in self._layout.views:
+            parameter.data = assemble(whole, self._layout.views[name], self._files)
         else:
-            parameter.data = assemble(whole, self._views[lora.base_name(name)], self._files)
+            parameter.data = whole.fill_(torch.nan)  # of a tower that no token reaches, or else the loss shows it
 
-    def _stand_in(self, dtype: torch.dtype) -> None:
-        size = max(parameter.numel() for parameter in self.model.parameters())
-        noise = 0.02 * torch.randn(min(size, 2**20 + 7), generator=torch.Generator().manual_seed(0))
+    def _stand_in(self, dtype: torch.dtype, overlapping: bool) -> None:
+        noise = 0.02 * torch.randn(_NOISE, generator=torch.Generator().manual_seed(0))
+        size = max(sum(p.shape) if overlapping else p.numel() for p in self.model.parameters())
         noise = noise.to(self._device, dtype).repeat(-(-size // len(noise)))
         for name, parameter in self.model.named_parameters():
-            values = noise[: parameter.numel()].view(parameter.shape)
+            if overlapping:
+                values = noise.as_strided(parameter.shape, [1] * parameter.ndim)
+            else:
+                values = noise[: parameter.numel()].view(parameter.shape)
             values = values + 1 if parameter.ndim < 2 and "bias" not in name else values
-            torch.utils.swap_tensors(parameter, nn.Parameter(values.float() if name in self.kept_wide else values))
+            values = values.float() if name in self.kept_wide else values
+            torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+
+    def _saved_views(self) -> dict[str, dict[str, View]]:
+        """Buffers, and whatever the architecture or its files keep in fp32, are saved unrounded."""
+        wide = self.kept_wide | {name for name, _ in self.model.named_buffers()}
+        return {
+            name: {file: v._replace(keeps_dtype=name in wide or self._files[file].keeps_dtype) for file, v in own.items()}
+            for name, own in self._layout.views.items()
+        }
+
+    def _add_adapters(self) -> dict[str, dict[str, View]]:
+        lora.add_adapters(self.model, self.settings)
+        self.model.eval()
+        factors = {name: each for name, each in self.model.named_parameters() if adapters.is_adapter(name)}
+        return {name: {adapters.file_name(name): View.of(factor)} for name, factor in factors.items()}
 
 
-def _open(settings: ModelConfig, value_head: bool) -> tuple[Any, FileNames, Mapping[str, StoredTensor]]:
-    """A model with its buffers on the CPU, its tensors' names in files, and the tensors by those."""
+def _open(settings: ModelConfig, value_head: bool, trial: bool) -> tuple[Any, dict[str, StoredTensor], FileLayout]:
+    """A model with its buffers on the CPU, the tensors of its files, and where those belong in it."""
     trust = {"trust_remote_code": settings.trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(settings.path, **trust)
         if getattr(config, "quantization_config", None):
             raise UsageError(f"model.path: {settings.path} is quantised and cannot be trained. Use its full weights.")
-        check_family(config)
-        head = read_value_head(settings.path, config) if value_head else {}
-        with suppress(Exception):  # whatever stands in the way, from_pretrained deals with it or names it
-            files = read_model(Folder(model_folder(settings.path, *WEIGHT_FILES))) | head
-            with register_module_parameter_registration_hook(_on_meta):
-                model = _with_head(auto_class(config).from_config(config, dtype=torch.float32, **trust), head)
-            if _are_its_own(files, model, names := FileNames(model)):
-                return model, names, files
-        model, report = auto_class(config).from_pretrained(
-            settings.path, dtype=torch.float32, output_loading_info=True, **trust
-        )
-    except UsageError:
-        raise
+        if config.is_encoder_decoder:
+            raise UsageError(f"model.path: {settings.path} is an encoder-decoder. Choose a causal language model.")
+        with register_module_parameter_registration_hook(_on_meta):
+            model = auto_class(config).from_config(config, dtype=torch.float32, **trust)
+            if value_head:
+                model.set_output_embeddings(ValueHead(config.get_text_config().hidden_size, 1))
+                model.all_tied_weights_keys = {}
+        if trial and not Path(settings.path).is_dir():
+            return model, {}, FileLayout()
+        files = marking_wide(read_weights(settings.path))
+        layout = FileLayout.of(model, files)
+        if value_head:
+            files |= _place_value_head(model, layout, read_value_head(settings.path, config))
+        elif not trial and any(not are_equal(files[copy], files[name]) for copy, name in layout.copies.items()):
+            _untie(model)
+            layout = FileLayout.of(model, files)
+    except UsageError as error:
+        raise error if str(error).startswith("model.path") else UsageError(f"model.path: {error}") from None
     except Exception as error:
         raise UsageError(
             f"model.path: {settings.path} does not load as a causal language model. Check that its weights "
             f"are there, whole, and match its config.\n{type(error).__name__}: {error}"
         ) from error
-    model = _with_head(model, head)
-    if missing := sorted(set(report["missing_keys"]) - {f"{head_name(model)}.weight" for _ in head}):
-        raise UsageError(
-            f"model.path: {settings.path} lacks {len(missing)} of its weights, first {missing[0]}. "
-            "They would be random, so fetch or save the model again."
-        )
-    if torch.distributed.is_initialized():
-        log.warning("%s is not stored as transformers saves it today, so each worker loads it whole.", settings.path)
-    names = FileNames(model)
-    loaded = names.in_files(stored_tensors(model).items())
-    return model, names, {name: StoredTensor.of(tensor) for name, tensor in loaded} | head
-
-
-def _with_head(model: Any, head: Mapping[str, StoredTensor]) -> Any:
-    if head:
-        model.set_output_embeddings(ValueHead(head["score.weight"].shape[1], 1))
-        model.all_tied_weights_keys = {}
-    return model
+    _require_weights(model, layout, settings)
+    return model, files, layout
 
 
 def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
-def _are_its_own(files: Mapping[str, StoredTensor], model: Any, names: FileNames) -> bool:
-    views = [pair for views in names.views.values() for pair in views.items()]
-    # Where tied tensors are stored apart and differ, from_pretrained unties them.
-    twins = [(files[copy], files[source]) for copy, source in model.all_tied_weights_keys.items() if copy in files]
-    return all(name in files and files[name].shape == view.shape for name, view in views) and all(
-        are_equal(*pair) for pair in twins
-    )
+def _place_value_head(model: Any, layout: FileLayout, head: dict[str, StoredTensor]) -> Mapping[str, StoredTensor]:
+    for file, tensor in head.items():
+        name = file.replace("score", head_name(model))
+        layout.views[name] = {file: View.of(torch.empty(tensor.shape))}
+    layout.absent = [name for name in layout.absent if name not in layout.views]
+    return head
+
+
+def _untie(model: Any) -> None:
+    """As transformers does, where the files hold tied tensors twice and those differ."""
+    for name in model.all_tied_weights_keys:
+        module, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(module), attribute, nn.Parameter(torch.empty_like(model.get_parameter(name))))
+    model.all_tied_weights_keys = {}
+
+
+def _require_weights(model: Any, layout: FileLayout, settings: ModelConfig) -> None:
+    """A buffer that the files lack keeps the value that it was built with. A tower that is not used may be absent."""
+    unused = set() if takes_media(model.config) else set(tower_parameters(model))
+    needed = {name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter not in unused}
+    if missing := sorted(needed.intersection(layout.absent)):
+        raise UsageError(
+            f"model.path: {settings.path} lacks {len(missing)} of its weights, first {missing[0]}, or holds them in "
+            "a form that could not be saved again. If transformers loads the model, save it with "
+            "save_pretrained(folder, save_original_format=False). Otherwise fetch it again."
+        )

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from rlcore_fsdp.loading import Loader
-from rlcore_fsdp.names import stored_tensors
 
 
 class LocalWeights:
@@ -25,8 +24,8 @@ class LocalWeights:
                 parameter.data = parameter.data.to(dtype)
                 # Not a method: the collector cannot see a cycle through such a hook, and would never free the weights.
                 parameter.register_post_accumulate_grad_hook(functools.partial(_accumulate, self._masters[parameter]))
-        stored = stored_tensors(loader.model)
-        self._stored = stored
+        self._names = loader.names
+        self._stored = stored = loader.names.tensors(loader.model)
         self.state = {name: self._masters.get(tensor, tensor) for name, tensor in stored.items()}
         self.trained = {name: self.state[name] for name, tensor in stored.items() if tensor.requires_grad}
 
@@ -34,7 +33,7 @@ class LocalWeights:
         return forward()
 
     def weight(self, name: str) -> Tensor:
-        return self._stored[name]
+        return self.state[name] if self._names.keeps_dtype(name) else self._stored[name]
 
     def whole(self, tensor: Tensor) -> Tensor:
         return tensor

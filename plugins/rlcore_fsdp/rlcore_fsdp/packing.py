@@ -11,11 +11,12 @@ Ints = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Tree:
-    """Tokens in depth-first order. Token i attends to token j where j <= i < ends[j]."""
+    """Tokens in depth-first order. Token j is token i or one of its ancestors where j <= i < ends[j]."""
 
     ids: Ints
     positions: Ints
     ends: Ints
+    ahead: Ints | None = None  # for each token of an image, how many more of that image's follow it
 
     @classmethod
     def of_lengths(cls, lengths: Sequence[int]) -> "Tree":
@@ -31,8 +32,13 @@ class Tree:
         stops = np.flatnonzero(self.ends == np.arange(len(self)) + 1) + 1
         return np.append(0, stops[:-1]), stops
 
+    def latest(self, whole_images: bool) -> Ints:
+        """The last token that each one attends to."""
+        own = np.arange(len(self))
+        return own + self.ahead if whole_images and self.ahead is not None else own
+
     def padded(self, size: int) -> "Tree":
-        """With more tokens, each of which sees only itself."""
+        """With more tokens, each of which sees only itself. It is called before `ahead` is set."""
         zeros = np.zeros(size - len(self), np.int64)
         ends = np.arange(len(self), size) + 1
         return Tree(np.append(self.ids, zeros), np.append(self.positions, zeros), np.append(self.ends, ends))

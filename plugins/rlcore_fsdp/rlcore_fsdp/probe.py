@@ -1,7 +1,8 @@
-"""Finds out, by trying, which fast paths give a model's own results."""
+"""Finds out, by trying, which path gives a model's own results, and what its layers need there."""
 
 import functools
 import logging
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,76 +10,131 @@ from torch import Tensor, nn
 
 from rlcore import UsageError
 from rlcore.batches import to_device
-from rlcore_fsdp.attention import Attention, Unpackable
+from rlcore_fsdp.attention import Softmax, Unpackable, Window
 from rlcore_fsdp.names import ValueHead
+from rlcore_fsdp.needs import AttentionShape, ConvolutionShape, LayerNeeds, ScanShape
 from rlcore_fsdp.packing import Tree, pack
-from rlcore_fsdp.transformer import AttentionShape, Transformer
+from rlcore_fsdp.padding import pad
+from rlcore_fsdp.recurrent.plain import PlainRecurrence
+from rlcore_fsdp.transformer import Transformer
 from rlcore_fsdp.tree_attention import BlockedAttention
 
 log = logging.getLogger("rlcore.fsdp")
 
+_ATTENTION_KINDS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "moe", "mlp"}
+_RECURRENT_KINDS = {"linear_attention", "conv", "mamba"}
+
 
 def probe(transformer: Transformer, quiet: bool = False) -> None:
-    transformer.has_plain_head = _has_plain_head(transformer)
+    """Sets the transformer's path. Raises UsageError for a model that neither path can train."""
+    failure = attempt(functools.partial(_check_plain_pass, transformer))
+    if failure:
+        raise UsageError(
+            f"model.path cannot be trained as a causal language model of text, because {failure}. Choose another."
+        )
+    transformer.why_padded = attempt(functools.partial(_try_packing, transformer))
+    if transformer.packs:
+        return
+    if transformer.encoder:
+        raise UsageError(
+            f"A vision-language model must be packed, and model.path cannot be, because {transformer.why_padded}. "
+            "Choose another."
+        )
+    transformer.batchable_length = 0 if attempt(functools.partial(_try_padding, transformer)) else _rotary_limit(transformer)
+    log.log(logging.DEBUG if quiet else logging.WARNING, "%s", describe_path(transformer))
+
+
+def describe_path(transformer: Transformer) -> str:
+    name = type(transformer.model).__name__
+    if transformer.packs:
+        return f"{name} takes the fast path: packed training and continuous batching."
+    return f"{name} takes the padded path, because {transformer.why_padded}."
+
+
+def attempt(trial: Callable[[], None]) -> str | None:
+    """Why a trial fails, or None. A model's code may raise anything."""
     try:
-        _check_config(transformer)
-        transformer.attention_shapes = _try_packing(transformer)
+        trial()
     except torch.OutOfMemoryError:
         raise
+    except Unpackable as error:
+        return str(error)
     except Exception as error:
-        reason = error if isinstance(error, Unpackable) else f"it fails on a packed row with {error!r}"
-        if transformer.encoder:
-            raise UsageError(
-                f"A vision-language model must be packed, and model.path cannot be, because {reason}. Choose another."
-            ) from error
-        log.log(
-            logging.DEBUG if quiet else logging.WARNING,
-            "%s takes a slower path, without packing or continuous batching, because %s.",
-            type(transformer.model).__name__,
-            reason,
-        )
+        log.debug("A trial of the model failed.", exc_info=True)
+        return f"its code fails in a trial ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
+    return None
+
+
+def trial_ids(transformer: Transformer, count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(3, min(transformer.config.vocab_size, 256), count)
+
+
+def require_agreement(transformer: Transformer, found: Tensor, expected: Tensor, reason: str) -> None:
+    """Of two results with a row for each token."""
+    found, expected = found.detach().float(), expected.float()
+    error = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)  # a padding token's can be 0
+    # In bf16, rounding alone can send a token to other experts.
+    if not (error.max() < 1e-3 if transformer.dtype == torch.float32 else error.median() < 0.25):
+        raise Unpackable(reason)
+
+
+def _alone(transformer: Transformer, ids: np.ndarray) -> Tensor:
+    return transformer.padded(to_device(ids[None], transformer.device))[0]
 
 
 @torch.no_grad()
-def _has_plain_head(transformer: Transformer) -> bool:
+def _check_plain_pass(transformer: Transformer) -> None:
+    ids = trial_ids(transformer, 16)
+    transformer.has_plain_head = _has_plain_head(transformer, ids)
+    first, second = (_alone(transformer, np.append(ids[:4], later)) for later in (ids[4:10], ids[10:]))
+    require_agreement(transformer, first[:4], second[:4], "a token's output depends on later tokens")
+
+
+def _has_plain_head(transformer: Transformer, ids: np.ndarray) -> bool:
     """Whether Head does all that the model does to its output layer's result, tried on a wide range."""
     linear = transformer.model.get_output_embeddings()
     if type(linear) is not nn.Linear:
         return isinstance(linear, ValueHead)
     ramp = torch.linspace(-100, 100, linear.out_features, device=transformer.device)
     with linear.register_forward_hook(lambda module, args, output: ramp.expand_as(output).clone()):
-        logits = transformer.logits(torch.ones(2, dtype=torch.long, device=transformer.device))[-1]
+        logits = transformer.logits(to_device(ids[None, :2], transformer.device))[0, -1]
     return logits.shape == ramp.shape and torch.allclose(logits.float(), transformer.head.shape(ramp), 1e-5, 1e-5)
+
+
+@torch.no_grad()
+def _try_padding(transformer: Transformer) -> None:
+    short, long = np.split(trial_ids(transformer, 16), [6])
+    found = transformer.padded(*pad([long, short], transformer.device))[1, : len(short)]
+    require_agreement(transformer, found, _alone(transformer, short), "its results change in a batch")
+
+
+def _rotary_limit(transformer: Transformer) -> float:
+    """Beyond this length, the rotary embedding of a whole batch changes with its longest input."""
+    parameters = getattr(transformer.config, "rope_parameters", None) or {}
+    if "'longrope'" in str(parameters):
+        return parameters.get("original_max_position_embeddings", 0)
+    return transformer.config.max_position_embeddings if "'dynamic'" in str(parameters) else np.inf
 
 
 def _check_config(transformer: Transformer) -> None:
     """What a short trial would not show."""
-    config = transformer.config
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise Unpackable(f"it has layers of {' and '.join(sorted(others))}")
-    if getattr(config, "attention_chunk_size", None):
-        raise Unpackable("it attends in chunks")
-    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("'dynamic'", "'longrope'")):
+    known = _ATTENTION_KINDS | (_RECURRENT_KINDS if transformer.layers.has_mixers else set())
+    if others := set(getattr(transformer.config, "layer_types", None) or ()) - known:
+        raise Unpackable(f"it has its own kind of {' and '.join(sorted(others))} layers")
+    if _rotary_limit(transformer) < np.inf:
         raise Unpackable("its rotary embedding changes with the length of the input")
     if not transformer.has_plain_head:
         raise Unpackable("its output layer is not a plain linear one")
 
 
-def _try_packing(transformer: Transformer) -> list[AttentionShape]:
-    device = transformer.device
-    draw = np.random.default_rng(0).integers(3, transformer.config.vocab_size, 16)
+def _try_packing(transformer: Transformer) -> None:
+    _check_config(transformer)
+    device, draw = transformer.device, trial_ids(transformer, 16)
     tree, paths = pack([draw[:10], np.append(draw[:4], draw[10:])])
     path = max(paths, key=lambda path: path[-1])  # the branch that lies behind the other
-    shapes: list[AttentionShape] = []
 
-    def record(attend: Attention, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        shapes.append(AttentionShape(queries.shape[1], keys.shape[1], keys.shape[3], values.shape[3]))
-        return attend(queries, keys, values, scale)
-
-    def hidden(tree: Tree) -> Tensor:
-        shapes.clear()
-        ids, positions = to_device(tree.ids, device), to_device(tree.positions, device)
-        row = transformer.packed(ids, positions, lambda w: functools.partial(record, BlockedAttention(tree, device, w)))
+    def hidden(recorder: _Recorder, positions: np.ndarray) -> Tensor:
+        row = transformer.packed(to_device(tree.ids, device), to_device(positions, device), recorder.layout, recorder)
         return row[to_device(path, device)].float()
 
     embedded: list[Tensor] = []
@@ -87,20 +143,52 @@ def _try_packing(transformer: Transformer) -> list[AttentionShape]:
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()
 
+    recorder = _Recorder(tree, device)
     with torch.enable_grad(), transformer.model.get_input_embeddings().register_forward_hook(watch):
-        packed = hidden(tree)
+        packed = hidden(recorder, tree.positions)
         # Exact in any dtype: nothing may flow into a branch from the one that merely lies before it.
         (gradient,) = torch.autograd.grad(packed.sin().sum(), embedded[0])
-    if not shapes:
+    if recorder.needs == LayerNeeds():
         raise Unpackable("it does not use transformers' attention interface")
     if gradient[0, to_device(np.setdiff1d(np.arange(len(tree)), path), device)].any():
         raise Unpackable("it mixes neighbouring tokens outside attention")
     with torch.no_grad():
-        if torch.equal(hidden(Tree(tree.ids, tree.positions // 2, tree.ends)), hidden(tree)):
-            raise Unpackable("it takes no position ids")
-        alone = transformer.alone(to_device(tree.ids[path], device)).float()
-    error = (packed.detach() - alone).norm(dim=1) / alone.norm(dim=1).clamp(min=1e-30)  # a padding token's can be 0
-    # In bf16, rounding alone can send a token to other experts.
-    if not (error.max() < 1e-3 if transformer.dtype == torch.float32 else error.median() < 0.25):
-        raise Unpackable("its results change when it is packed")
-    return shapes
+        # Beside recurrent layers, which give the order, attention may do without positions.
+        if not recorder.needs.has_state:
+            halved, whole = (hidden(_Recorder(tree, device), each) for each in (tree.positions // 2, tree.positions))
+            if torch.equal(halved, whole):
+                raise Unpackable("it takes no position ids")
+        alone = _alone(transformer, tree.ids[path])
+    require_agreement(transformer, packed, alone, "its results change when it is packed")
+    transformer.needs = recorder.needs
+
+
+class _Recorder:
+    """Runs a forward pass's attention and recurrence in plain torch, and notes their shapes."""
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self.needs = LayerNeeds()
+        self._tree = tree
+        self._device = device
+        self._recurrence = PlainRecurrence(tree, device)
+        self._given: list[tuple[Tensor, Tensor, Window]] = []
+
+    def layout(self, window: Window) -> Callable[..., Tensor]:
+        return functools.partial(self._attend, window)
+
+    def _attend(self, window: Window, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+        self._given.append((keys, values, window))
+        source = [k is keys and v is values and w == window for k, v, w in self._given].index(True)
+        sizes = queries.shape[1], keys.shape[1], keys.shape[3], values.shape[3]
+        self.needs.attentions.append(AttentionShape(*sizes, window, softmax.is_plain, source))
+        return BlockedAttention(self._tree, self._device, window)(queries, keys, values, softmax)
+
+    def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        self.needs.convolutions.append(ConvolutionShape(*weight.shape))
+        return self._recurrence.convolve(inputs, weight)
+
+    def scan(self, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None) -> Tensor:
+        self.needs.scans.append(
+            ScanShape(keys.shape[1], values.shape[1], keys.shape[2], values.shape[2], betas is not None)
+        )
+        return self._recurrence.scan(queries, keys, values, log_decays, betas)

@@ -16,6 +16,7 @@ from rlcore_fsdp.packing import Ints
 from rlcore_fsdp.transformer import Transformer
 
 _Output = tuple[Tensor, Tensor, Tensor]  # of a router: logits, weights, experts
+_SCORES = ("softmax", "sigmoid", "given")  # Gemma 4's router returns probabilities in place of logits
 
 
 class Routers:
@@ -31,8 +32,8 @@ class Routers:
         with ExitStack() as hooks, torch.no_grad():
             for router in self._routers.values():
                 hooks.enter_context(router.register_forward_hook(lambda module, _, out: seen.append((module, out))))
-            transformer.alone(torch.arange(2, 10, device=self._device))
-        rules = [rule for rule in itertools.product((False, True), repeat=2) if all(_fits(*s, *rule) for s in seen)]
+            transformer.padded(torch.arange(2, 10, device=self._device)[None])
+        rules = [rule for rule in itertools.product(_SCORES, (False, True)) if all(_fits(*s, *rule) for s in seen)]
         if not (seen and rules and transformer.packs):
             raise UsageError(
                 f"engine=fsdp cannot replay the routing of {type(transformer.model).__name__}: it needs a model that "
@@ -79,15 +80,21 @@ def _replay(router: Any, *args: Any) -> _Output:
     return logits, _weights(router, logits, experts, *router.rule).to(weights.dtype), experts
 
 
-def _weights(router: Any, logits: Tensor, experts: Tensor, sigmoid: bool, normalised: bool) -> Tensor:
-    scores = (logits.float().sigmoid() if sigmoid else logits.float().softmax(-1)).gather(1, experts)
-    scores = scores / (scores.sum(1, keepdim=True) + 1e-20) if normalised else scores
+def _weights(router: Any, logits: Tensor, experts: Tensor, kind: str, normalised: bool) -> Tensor:
+    scores = logits.float()
+    if kind != "given":
+        scores = scores.sigmoid() if kind == "sigmoid" else scores.softmax(-1)
+    scores = scores.gather(1, experts)
+    if normalised:
+        scores = scores / (scores.sum(1, keepdim=True) + 1e-20)
+    if hasattr(router, "per_expert_scale"):
+        scores = scores * router.per_expert_scale.expand_as(logits).gather(1, experts)
     return scores * getattr(router, "routed_scaling_factor", 1.0)
 
 
-def _fits(router: Any, output: Any, sigmoid: bool, normalised: bool) -> bool:
+def _fits(router: Any, output: Any, kind: str, normalised: bool) -> bool:
     if not (isinstance(output, tuple) and len(output) == 3 and output[2].dtype == torch.long):
         return False
     logits, weights, experts = output
-    found = _weights(router, logits, experts, sigmoid, normalised)
+    found = _weights(router, logits, experts, kind, normalised)
     return torch.allclose(found, weights.float(), rtol=1e-5 + torch.finfo(weights.dtype).eps)

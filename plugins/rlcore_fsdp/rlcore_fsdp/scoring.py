@@ -1,7 +1,7 @@
 """From a micro-batch to the log-probabilities and entropy, or the values, of its trained tokens."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,19 +14,21 @@ from rlcore import RunError
 from rlcore.batches import media_of, targets_of, to_device
 from rlcore.episodes import Media
 from rlcore.logprobs import from_logits, logprobs_and_entropy
-from rlcore_fsdp.attention import Attention
-from rlcore_fsdp.encoder import MediaInputs, text_marks
+from rlcore_fsdp.attention import Attention, Window
+from rlcore_fsdp.encoder import AHEAD, FEATURE, MediaInputs, text_marks
 from rlcore_fsdp.names import ValueHead
 from rlcore_fsdp.packing import Ints, pack
+from rlcore_fsdp.padding import pad, similar_lengths
 from rlcore_fsdp.routing import Routers, routed_keys
 from rlcore_fsdp.transformer import Transformer
-from rlcore_fsdp.ulysses import Ulysses
+from rlcore_fsdp.ulysses import SplitRecurrence, Ulysses
 
 
 @dataclass
 class Scorer:
     transformer: Transformer
     attention: Any  # a kind from tree_attention
+    recurrence: Any  # PlainRecurrence or TritonRecurrence
     compiled: bool
     recomputed: bool
     ulysses: Ulysses | None
@@ -35,8 +37,14 @@ class Scorer:
 
     @property
     def compiles_layers(self) -> bool:
-        can = self.transformer.packs and self.transformer.is_static and getattr(self.attention, "compiles", False)
+        """Those that can be compiled."""
+        can = self.transformer.packs and getattr(self.attention, "compiles", False)
         return self.compiled and can and not self.ulysses
+
+    @property
+    def compiles_all_layers(self) -> bool:
+        has_plain_recurrence = self.transformer.needs.has_state and not self.recurrence.compiles
+        return self.compiles_layers and self.transformer.is_static and not has_plain_recurrence
 
     def __call__(self, batch: TensorDict) -> dict[str, Tensor]:
         transformer = self.transformer
@@ -53,15 +61,17 @@ class Scorer:
         inputs = [ids[places] for places in self._places]
         experts = batch["tokens", "experts"].numpy() if "experts" in batch["tokens"] else None
         routes = [] if experts is None else [experts[places] for places in self._places]
-        # Sharded ranks must run the model equally often, if only on nothing.
-        for _ in range(len(inputs), 1 if transformer.packs else max(self.most(len(inputs)), 1)):
+        if not inputs:  # sharded ranks must all run the model, if only on nothing
             inputs.append(np.zeros(2, np.int32))
             sources.append(np.zeros(0, np.int64))
             media.append([])
         if any(media) and not transformer.encoder:
             raise RunError("A model of text was given images. Give every role a vision-language model.")
-        packs = transformer.packs
-        states, own = self._packed(inputs, sources, routes, media) if packs else self._alone(inputs, sources)
+        if transformer.packs:
+            states, own = self._packed(inputs, sources, routes, media)
+        else:
+            states = self._padded(inputs, sources)
+            own = np.arange(len(states))
 
         if isinstance(head := transformer.model.get_output_embeddings(), ValueHead):
             outputs = {"values": F.linear(states.float(), head.weight.float(), head.bias.float()).sum(1)}
@@ -97,11 +107,11 @@ class Scorer:
         kind, keys = self.attention, inputs
         features, marks = self._encoded(inputs, media)
         if marks:  # equal tokens of different images differ
-            keys = [np.where(own[:, 0] < 0, ids, ~own[:, 0]) for ids, own in zip(inputs, marks, strict=True)]
+            keys = [np.where(m[:, FEATURE] < 0, ids, ~m[:, FEATURE]) for ids, m in zip(inputs, marks, strict=True)]
         tree, self._paths = pack(inputs, routed_keys(keys, routes) if routes else keys)
         tree = tree.padded(kind.padded_size(len(tree), ranks))
 
-        def layout(window: int | None) -> Attention:
+        def layout(window: Window) -> Attention:
             return ulysses.attention(kind(tree, device, window)) if ulysses else kind(tree, device, window)
 
         size = len(tree) // ranks
@@ -114,7 +124,11 @@ class Scorer:
             by_node = text_marks(tree.positions)
             by_node[np.concatenate(self._paths)] = np.concatenate(marks)
             seen = MediaInputs.of(by_node[share], features)
-        hidden = self.transformer.packed(ids, positions, layout, self.compiles_layers, self.recomputed, seen)
+            tree = replace(tree, ahead=by_node[:, AHEAD])
+        recurrence = self.recurrence(tree, device) if self.transformer.needs.has_state else None
+        if recurrence and ulysses:
+            recurrence = SplitRecurrence(recurrence, ulysses)
+        hidden = self.transformer.packed(ids, positions, layout, recurrence, self.compiles_layers, self.recomputed, seen)
         nodes = np.concatenate([path[source] for path, source in zip(self._paths, sources, strict=True)])
         own = np.flatnonzero(nodes // size == rank)
         return F.embedding(to_device(nodes[own] % size, device), hidden), own  # indexing adds in no fixed order
@@ -124,10 +138,18 @@ class Scorer:
         if not ((encoder := self.transformer.encoder) and self.most(int(any(media)))):
             return None, []
         items, marks = encoder.mark(inputs, media)
-        return encoder.features(items, self.ulysses, self.recomputed), marks
+        return encoder.features(items, self.ulysses, self.recomputed, self.most), marks
 
-    def _alone(self, inputs: list[np.ndarray], sources: list[np.ndarray]) -> tuple[Tensor, np.ndarray]:
-        device = self.transformer.device
-        states = [self.transformer.alone(to_device(ids, device).long(), self.recomputed) for ids in inputs]
-        joined = torch.cat([each[to_device(source, device)] for each, source in zip(states, sources, strict=True)])
-        return joined, np.arange(len(joined))
+    def _padded(self, inputs: list[np.ndarray], sources: list[np.ndarray]) -> Tensor:
+        """The states of the trained tokens, from batches that are padded on the right."""
+        transformer, device = self.transformer, self.transformer.device
+        batches = similar_lengths([len(ids) for ids in inputs], transformer.batchable_length)
+        states = {}
+        for batch in batches:
+            rows = transformer.padded(*pad([inputs[index] for index in batch], device), self.recomputed)
+            for index, row in zip(batch, rows, strict=True):
+                states[index] = row[to_device(sources[index], device)]
+        ordered = [states[index] for index in range(len(inputs))]
+        for _ in range(len(batches), self.most(len(batches))):  # sharded ranks must run the model equally often
+            ordered.append(transformer.padded(*pad([inputs[0][:2]], device), self.recomputed)[0, :0])
+        return torch.cat(ordered)

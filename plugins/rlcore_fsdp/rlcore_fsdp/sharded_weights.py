@@ -11,7 +11,6 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from rlcore_fsdp.loading import Loader
-from rlcore_fsdp.names import stored_tensors
 from rlcore_fsdp.transformer import Transformer
 
 
@@ -45,15 +44,16 @@ class ShardedWeights:
             fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=placement)
 
         self._root: Any = _Root(loader.model)
-        self._wide: set[str] = set()
+        wide: set[str] = set()
         for name, module in loader.model.named_modules() if self._dtype != torch.float32 else ():
-            if (own := {key for key, _ in module.named_parameters(name)}) and own <= loader.kept_wide - self._wide:
+            if (own := {key for key, _ in module.named_parameters(name)}) and own <= loader.kept_wide - wide:
                 shard(module, torch.float32)  # such as a router. FSDP gathers a unit in one dtype.
-                self._wide |= own
+                wide |= own
         blocks = transformer.encoder.layers.modules if transformer.encoder else []
         for module in (*blocks, *transformer.layers.modules, self._root):
             shard(module, self._dtype)
-        self.state = stored_tensors(loader.model)
+        self._names = loader.names
+        self.state = loader.names.tensors(loader.model)
         self.trained = {name: tensor for name, tensor in self.state.items() if tensor.requires_grad}
 
     def run(self, forward: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -64,7 +64,7 @@ class ShardedWeights:
 
     def weight(self, name: str) -> Tensor:
         tensor = self.state[name].detach()
-        return self.whole(tensor.to(self._dtype) if isinstance(tensor, DTensor) and name not in self._wide else tensor)
+        return self.whole(tensor if self._names.keeps_dtype(name) else tensor.to(self._dtype))
 
     def whole(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]

@@ -1,7 +1,8 @@
 """A transformers model as the engine and the rollout use it: tokens to hidden states, and a head apart."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,49 +10,55 @@ from torch import Tensor, nn
 
 from rlcore.contracts import Device, supports
 from rlcore.logprobs import Head
-from rlcore.vision import takes_media
-from rlcore_fsdp.attention import IMPLEMENTATION, Layout, laid_out
+from rlcore.vision import language_tower, takes_media
+from rlcore_fsdp.attention import IMPLEMENTATION, Attention, Layout, Softmax, Window, laid_out
 from rlcore_fsdp.encoder import Encoder, MediaInputs
 from rlcore_fsdp.fused import fuse
 from rlcore_fsdp.layers import Layers
 from rlcore_fsdp.loading import Loader
-from rlcore_fsdp.names import FileNames
-from rlcore_fsdp.towers import language_tower
-
-
-@dataclass(frozen=True)
-class AttentionShape:
-    heads: int
-    key_heads: int
-    key_size: int
-    value_size: int
+from rlcore_fsdp.needs import LayerNeeds
+from rlcore_fsdp.recurrent.mixers import Recurrence
 
 
 class Transformer:
     def __init__(self, loader: Loader, device: Device, dtype: torch.dtype) -> None:
-        model = loader.model
-        self.model, self.config = model, model.config.get_text_config()
-        self.device, self.dtype = device.activate(), dtype
+        self.model = model = loader.model
+        self.config = model.config.get_text_config()
+        self.device = device.activate()
+        self.dtype = dtype
+        self.names = loader.names
         self._language = language = language_tower(model)
-        self.layers, self.names = Layers(language), FileNames(model, loader.kept_wide)
         self.encoder = Encoder(model, loader.settings, self.device) if takes_media(model.config) else None
-        # What rlcore_fsdp.probe finds out:
-        self.has_plain_head = False
-        self.attention_shapes: list[AttentionShape] = []  # in the order of the calls; none if it cannot be packed
 
-        has_experts = any(hasattr(module, "has_gate") for module in model.modules())
+        # What rlcore_fsdp.probe finds out.
+        self.has_plain_head = False
+        self.needs = LayerNeeds()
+        self.why_padded: str | None = "it has not been tried"  # None on the fast path
+        self.batchable_length: float = math.inf  # on the padded path, a longer sequence goes through the model alone
+
         grouped = supports(device, "grouped_mm") and dtype == torch.bfloat16
         language.config._experts_implementation = "grouped_mm" if grouped else "eager"
         fuse(model, device, grouped)
-        # A loop over the chosen experts reads results on the host, which no graph can hold.
-        self.is_static = language._can_compile_fullgraph and (grouped or not has_experts)
+        if not getattr(self.config, "num_kv_shared_layers", 0):
+            for module in language.modules():
+                if getattr(module, "store_full_length_kv", False):  # for no reader, and its layer would compile apart
+                    module.store_full_length_kv = False
+        self.layers = Layers(language)
+        if language._can_compile_fullgraph:
+            # A loop over the chosen experts reads results on the host, which no graph can hold.
+            self.layers.static = {layer for layer in self.layers.modules if grouped or not _has_experts(layer)}
         softcapped = getattr(self.config, "attn_logit_softcapping", None)  # which torch's fused attention lacks
         self._own_attention = "eager" if softcapped else language.config._attn_implementation
         self.unpack()
 
     @property
     def packs(self) -> bool:
-        return bool(self.attention_shapes)
+        return self.why_padded is None
+
+    @property
+    def is_static(self) -> bool:
+        """Whether a CUDA graph can hold a whole forward pass."""
+        return 0 < len(self.layers.static) == len(self.layers.modules)
 
     @property
     def head(self) -> Head:
@@ -64,56 +71,93 @@ class Transformer:
         ids: Tensor,
         positions: Tensor,
         layout: Layout,
+        recurrence: Recurrence | None,
         compiled: bool = False,
         recomputed: bool = False,
         media: MediaInputs | None = None,
     ) -> Tensor:
         """The hidden states, [tokens, hidden], of a row of many sequences."""
         self._language.config._attn_implementation = IMPLEMENTATION  # and stays so, for a recomputation
-        self.layers.compiled, self.layers.recomputed = compiled and self.is_static, recomputed
-        # Without a mask, transformers would wait for the device to search the positions for restarts.
+        self.layers.prepare(compiled, recomputed, recurrence)
+        # Without a mask, transformers would wait for the device to search the positions for restarts. For recurrent
+        # layers it would wait to search a mask of two dimensions for padding.
         mask = torch.ones_like(ids[None], dtype=torch.bool)
-        with laid_out(layout):
+        inputs: dict[str, Any] = {"attention_mask": mask[None] if self.layers.has_mixers else mask}
+        if getattr(self.config, "num_kv_shared_layers", 0):
+            inputs["logits_to_keep"] = slice(None)  # for a number, Gemma 4 would cut the masks, which are no tensors
+        with laid_out(lambda window: self._attention(layout, window, positions)):
             if self.encoder:
-                return self._with_media(ids, media.positions if media else positions.expand(3, -1), mask, media)
-            return self._hidden(lambda: self.logits(ids, position_ids=positions[None], attention_mask=mask))
+                return self._with_media(ids, media.positions if media else positions.expand(3, -1), media, inputs)
+            return self._hidden(lambda: self.logits(ids[None], position_ids=positions[None], **inputs))[0]
 
-    def alone(self, ids: Tensor, recomputed: bool = False) -> Tensor:
-        """One sequence through the model's own attention: hidden states if the head is plain, else logits."""
+    def padded(self, ids: Tensor, mask: Tensor | None = None, recomputed: bool = False) -> Tensor:
+        """Rows of ids through transformers' own code. Gives hidden states if the head is plain, and else logits."""
         self.unpack(recomputed)
-        return self._hidden(lambda: self.logits(ids)) if self.has_plain_head else self.logits(ids)
+        mask = torch.ones_like(ids) if mask is None else mask
+        if self.has_plain_head:
+            return self._hidden(lambda: self.logits(ids, attention_mask=mask))
+        return self.logits(ids, attention_mask=mask)
 
     def unpack(self, recomputed: bool = False) -> None:
         """Lets the model run as transformers has it."""
         self._language.config._attn_implementation = self._own_attention
-        self.layers.compiled, self.layers.recomputed = False, recomputed
+        self.layers.prepare(False, recomputed, None)
 
-    def logits(self, ids: Tensor, **inputs: Tensor) -> Tensor:
-        return self.model(input_ids=ids[None], use_cache=False, **inputs).logits[0]
+    def logits(self, ids: Tensor, **inputs: Any) -> Tensor:
+        return self.model(input_ids=ids, use_cache=False, **inputs).logits
 
-    def _with_media(self, ids: Tensor, positions: Tensor, mask: Tensor, media: MediaInputs | None) -> Tensor:
+    def _attention(self, layout: Layout, window: Window, positions: Tensor) -> Attention:
+        if self.encoder:
+            window = replace(window, whole_images=self.encoder.family.sees_whole_images(window))
+        if getattr(self.config, "attn_temperature_tuning", False) and not window.size:
+            return _RescaledQueries.for_llama4(layout(window), positions, self.config)
+        return layout(window)
+
+    def _with_media(self, ids: Tensor, positions: Tensor, media: MediaInputs | None, inputs: dict[str, Any]) -> Tensor:
         """Not through the whole model, which would take every image token for a part of an image."""
         assert self.encoder
-        embedded, inputs = self.model.get_input_embeddings()(ids[None]), dict[str, Any]()
+        embedded, more = self.encoder.family.embed(ids[None])
         if media:
             features, *deep = media.features.to(embedded.dtype).split(embedded.shape[2], 1)
             embedded = embedded.index_copy(1, media.places, features[None])
             if deep:
-                inputs = {
-                    "visual_pos_masks": (~mask).index_fill(1, media.places, True),
-                    "deepstack_visual_embeds": deep,
-                }
-        inputs["position_ids"] = positions[:, None] if self.encoder.has_grid else positions[:1]
-        return self._language(inputs_embeds=embedded, attention_mask=mask, use_cache=False, **inputs)[0][0]
+                more["visual_pos_masks"] = torch.zeros_like(ids[None], dtype=torch.bool).index_fill(1, media.places, 1)
+                more["deepstack_visual_embeds"] = deep
+        more["position_ids"] = positions[:, None] if self.encoder.family.has_grid else positions[:1]
+        return self._language(inputs_embeds=embedded, use_cache=False, **inputs, **more)[0][0]
 
     def _hidden(self, forward: Callable[[], Tensor]) -> Tensor:
         """What the output layer is given. It computes on no token."""
         taken = []
 
         def take(module: nn.Module, args: tuple[Tensor]) -> Tensor:
-            taken.append(args[0][0])
+            taken.append(args[0])
             return args[0][:, :0]
 
         with self.model.get_output_embeddings().register_forward_pre_hook(take):
             forward()
         return taken[0]
+
+
+@dataclass
+class _RescaledQueries:
+    inner: Attention
+    factors: Tensor  # [tokens]
+
+    @classmethod
+    def for_llama4(cls, inner: Attention, positions: Tensor, config: Any) -> "_RescaledQueries":
+        """Its global layers scale a query by the token's index in the row, where the position is meant."""
+
+        def scale(places: Tensor) -> Tensor:
+            return ((places + 1) // config.floor_scale).float().log1p() * config.attn_scale + 1
+
+        factors = scale(positions) / scale(torch.arange(len(positions), device=positions.device))
+        torch._dynamo.maybe_mark_dynamic(factors, 0)
+        return cls(inner, factors)
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+        return self.inner((queries * self.factors[:, None]).to(queries.dtype), keys, values, softmax)
+
+
+def _has_experts(layer: nn.Module) -> bool:
+    return any(hasattr(module, "has_gate") for module in layer.modules())

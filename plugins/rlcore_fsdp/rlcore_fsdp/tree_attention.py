@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,8 @@ from rlcore.batches import to_device
 from rlcore.compiling import many_variants
 from rlcore.contracts import Device, supports
 from rlcore.fused_ops import fused_ops_of
-from rlcore_fsdp.attention import Attention, masked_attention
+from rlcore_fsdp.attention import Attention, Softmax, Window, masked_attention
+from rlcore_fsdp.needs import AttentionShape
 from rlcore_fsdp.packing import Tree
 
 _BLOCK = 128  # tokens
@@ -29,20 +30,21 @@ class BlockedAttention:
     def padded_size(tokens: int, ranks: int) -> int:
         return -(-tokens // ranks) * ranks
 
-    def __init__(self, tree: Tree, device: torch.device, window: int | None) -> None:
+    def __init__(self, tree: Tree, device: torch.device, window: Window) -> None:
         self.blocks = []
+        earliest = window.earliest(tree.positions)
+        latest = tree.latest(window.whole_images)
         for start in range(0, len(tree), _BLOCK):
             queries = np.arange(start, min(start + _BLOCK, len(tree)))[:, None]
-            keys = np.flatnonzero(tree.ends[: start + _BLOCK] > start)
-            visible = (keys <= queries) & (queries < tree.ends[keys])
-            if window:
-                visible &= tree.positions[queries] - tree.positions[keys] < window
+            keys = np.flatnonzero(tree.ends[: latest[queries].max() + 1] > start)
+            visible = (keys <= latest[queries]) & (queries < tree.ends[keys])
+            visible &= tree.positions[keys] >= earliest[queries]
             seen = visible.any(0)
             self.blocks.append((to_device(keys[seen], device), to_device(visible[:, seen], device)))
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
         parts = [
-            masked_attention(block, keys.index_select(2, seen), values.index_select(2, seen), scale, visible)
+            masked_attention(block, keys.index_select(2, seen), values.index_select(2, seen), softmax, visible)
             for block, (seen, visible) in zip(queries.split(_BLOCK, 2), self.blocks, strict=True)
         ]
         return torch.cat(parts, 1)
@@ -56,17 +58,17 @@ class SegmentedAttention:
 
     padded_size = staticmethod(BlockedAttention.padded_size)
 
-    def __call__(self, tree: Tree, device: torch.device, window: int | None) -> Attention:
+    def __call__(self, tree: Tree, device: torch.device, window: Window) -> Attention:
         starts, stops = tree.segments()
         paths = [np.flatnonzero(tree.ends[:stop] >= stop) for stop in stops]
         counts = (stops - starts).tolist(), [len(path) for path in paths]
-        if window and window < max(counts[1]):
+        if 0 < window.size < max(counts[1]):
             return BlockedAttention(tree, device, window)
         seen = to_device(np.concatenate(paths), device)
 
-        def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        def attend(queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
             q, k, v = (heads[0].transpose(0, 1) for heads in (queries, keys, values))
-            return self.op(q, k.index_select(0, seen), v.index_select(0, seen), scale, *counts)[None]
+            return self.op(q, k.index_select(0, seen), v.index_select(0, seen), softmax.scale, *counts)[None]
 
         if len(seen) == len(tree):
             return attend
@@ -84,15 +86,14 @@ class FlexAttention:
         unit = math.lcm(_BLOCK, ranks)
         return -(-max(tokens, _BLOCK + 1) // unit) * unit  # a single block would compile apart
 
-    def __init__(self, tree: Tree, device: torch.device, window: int | None) -> None:
+    def __init__(self, tree: Tree, device: torch.device, window: Window) -> None:
         ends, positions = tree.ends.reshape(-1, _BLOCK), tree.positions.reshape(-1, _BLOCK)
         key = np.arange(len(ends))
         query = key[:, None]
         some = (key <= query) & (ends.max(1) > query * _BLOCK)
         full = (key < query) & (ends.min(1) >= (query + 1) * _BLOCK)
-        if window:
-            some &= positions.min(1)[:, None] - positions.max(1) < window
-            full &= positions.max(1)[:, None] - positions.min(1) < window
+        some &= positions.max(1) >= window.earliest(positions.min(1))[:, None]
+        full &= positions.min(1) >= window.earliest(positions.max(1))[:, None]
 
         def dynamic(array: np.ndarray, *dims: int) -> Tensor:
             tensor = to_device(np.ascontiguousarray(array, np.int32), device)
@@ -100,19 +101,19 @@ class FlexAttention:
                 torch._dynamo.maybe_mark_dynamic(tensor, dim)
             return tensor
 
-        self.window, self.ends, self.positions = window, dynamic(tree.ends, 0), dynamic(tree.positions, 0)
+        self.window, self.ends, self.positions = window.size, dynamic(tree.ends, 0), dynamic(tree.positions, 0)
         self.tables: list[Tensor] = []  # in the order of BlockMask's arguments
         for blocks in (some & ~full, full, (some & ~full).T, full.T):
             listed = np.argsort(~blocks, axis=1, kind="stable")
             self.tables += [dynamic(blocks.sum(1)[None, None], 2), dynamic(listed[None, None], 2, 3)]
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
         if torch.compiler.is_compiling():
-            return self._attend(queries, keys, values, scale)
+            return self._attend(queries, keys, values, softmax.scale)
         for tensor in (queries, keys, values):
             torch._dynamo.maybe_mark_dynamic(tensor, 2)
         with many_variants():  # flex_attention has no kernel until it is compiled
-            return _compiled()(self, queries, keys, values, scale)
+            return _compiled()(self, queries, keys, values, softmax.scale)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         window, ends, positions = self.window, self.ends, self.positions
@@ -132,11 +133,17 @@ def _compiled() -> Any:
     return torch.compile(FlexAttention._attend, dynamic=False)
 
 
-def attention_kind(device: Device, smallest_head: int) -> Any:
-    if op := fused_ops_of(device).packed_attention:
+def attention_kind(device: Device, shapes: Sequence[AttentionShape]) -> Any:
+    """The fastest kind on this device that does all that these layers need."""
+    windows = [shape.window for shape in shapes]
+    is_plain = all(shape.has_plain_softmax for shape in shapes) and not any(w.whole_images for w in windows)
+    if is_plain and (op := fused_ops_of(device).packed_attention):
         return SegmentedAttention(op)
     if supports(device, "triton"):
         from rlcore_fsdp.triton_attention import TritonAttention
 
         return TritonAttention
-    return FlexAttention if supports(device, "flex_attention") and smallest_head >= 16 else BlockedAttention
+    has_flex_heads = all(16 <= size <= 256 for shape in shapes for size in (shape.key_size, shape.value_size))
+    if is_plain and has_flex_heads and not any(w.is_chunk for w in windows) and supports(device, "flex_attention"):
+        return FlexAttention
+    return BlockedAttention

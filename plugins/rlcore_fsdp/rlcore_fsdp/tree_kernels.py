@@ -1,16 +1,18 @@
 """Triton kernels for attention over a prefix tree and for its gradients, after FlashAttention-2 (Dao, 2023).
 
 A program has a tile of tokens in one segment, and nothing is added atomically, so results repeat. `nodes` has the
-columns of triton_attention's table. Scores are in base 2. A WINDOW of 0 is none.
+columns of triton_attention's table. Scores are in base 2. Under LIMITED, a token sees only the range that its
+columns give, and otherwise itself and all its ancestors. A CAP of 0 is none.
 """
 # mypy: allow-untyped-defs
 
 import triton
 import triton.language as tl
 
-from rlcore_fsdp.triton_rows import load_rows, store_rows
+from rlcore_fsdp.triton_rows import capped, load_rows, store_rows
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_POSITION, _END, _FIRST, _PARENT, _EARLIEST, _LATEST, _COLUMNS = (tl.constexpr(index) for index in range(7))
 
 
 @triton.jit
@@ -24,45 +26,60 @@ def _query_tile(tiles, HEADS: tl.constexpr, PACK: tl.constexpr, TILE: tl.constex
 
 
 @triton.jit
-def _seen(nodes, last, token, valid, WINDOW: tl.constexpr):
-    """In the segment that is seen up to `last`: the first key to read, each line's first, and the parent."""
-    begin = tl.load(nodes + last * 4 + 2)
-    parent, earliest = tl.load(nodes + last * 4 + 3), token * 0
-    if WINDOW:
-        earliest = tl.load(nodes + token * 4, valid, 2**30) - WINDOW + 1 + last - tl.load(nodes + last * 4)
-        begin = tl.maximum(begin, tl.min(earliest))
-    return begin, earliest, parent
+def _latest(nodes, token, valid, last, LIMITED: tl.constexpr):
+    """The last key that each line sees, and the last that any does."""
+    if LIMITED:
+        token = tl.load(nodes + token * _COLUMNS + _LATEST, valid, -1)
+        last = tl.max(token)
+    return token, last
 
 
 @triton.jit
-def _scores(q, k, key, latest, earliest, WINDOW: tl.constexpr):
+def _seen(nodes, last, token, valid, LIMITED: tl.constexpr):
+    """In the segment that is seen up to `last`: the first key to read, each line's first, and the parent."""
+    node = nodes + last * _COLUMNS
+    begin, earliest = tl.load(node + _FIRST), token * 0
+    if LIMITED:
+        earliest = tl.load(nodes + token * _COLUMNS + _EARLIEST, valid, 2**30) + last - tl.load(node + _POSITION)
+        begin = tl.maximum(begin, tl.min(earliest))
+    return begin, earliest, tl.load(node + _PARENT)
+
+
+@triton.jit
+def _scores(q, k, key, latest, earliest, scale, LIMITED: tl.constexpr, CAP: tl.constexpr):
+    """Before they are scaled, and the cap's derivative."""
     visible = key[None, :] <= latest[:, None]
-    if WINDOW:
+    if LIMITED:
         visible &= key[None, :] >= earliest[:, None]
-    return tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee"), float("-inf"))
+    scores, slope = capped(tl.dot(q, tl.trans(k), input_precision="ieee"), scale, CAP)
+    return tl.where(visible, scores, float("-inf")), slope
 
 
 @triton.jit
 def attend(
-    queries, keys, values, out, normalizers, nodes, tiles, scale, WINDOW: tl.constexpr, HEADS: tl.constexpr,
-    GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    TILE: tl.constexpr, STEP: tl.constexpr, PACK: tl.constexpr,
+    queries, keys, values, sinks, out, normalizers, nodes, tiles, scale, LIMITED: tl.constexpr, CAP: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PACK: tl.constexpr,
 ):  # fmt: skip
     token, valid, at, last = _query_tile(tiles, HEADS, PACK, TILE)
+    latest, last = _latest(nodes, token, valid, last, LIMITED)
     q, head = load_rows(queries + at * KEY, valid, KEY, KEY_WIDTH), tl.program_id(0) * PACK // GROUP
-    scale = scale * _LOG2_E
+    factor = scale * _LOG2_E
     top, total = tl.full([PACK * TILE], -1e30, tl.float32), tl.zeros([PACK * TILE], tl.float32)
+    if sinks is not None:
+        top = tl.load(sinks + at % HEADS).to(tl.float32) * _LOG2_E
+        total += 1.0
     sums = tl.zeros([PACK * TILE, VALUE_WIDTH], tl.float32)
     while last >= 0:
-        begin, earliest, parent = _seen(nodes, last, token, valid, WINDOW)
+        begin, earliest, parent = _seen(nodes, last, token, valid, LIMITED)
         for start in range(begin, last + 1, STEP):
             key = start + tl.arange(0, STEP)
             slot = key.to(tl.int64) * (HEADS // GROUP) + head
             k = load_rows(keys + slot * KEY, key <= last, KEY, KEY_WIDTH)
             v = load_rows(values + slot * VALUE, key <= last, VALUE, VALUE_WIDTH)
-            scores = _scores(q, k, key, tl.minimum(token, last), earliest, WINDOW)
-            higher = tl.maximum(top, tl.max(scores, 1) * scale)
-            weights, shrink = tl.exp2(scores * scale - higher[:, None]), tl.exp2(top - higher)
+            scores = _scores(q, k, key, tl.minimum(latest, last), earliest, scale, LIMITED, CAP)[0]
+            higher = tl.maximum(top, tl.max(scores, 1) * factor)
+            weights, shrink = tl.exp2(scores * factor - higher[:, None]), tl.exp2(top - higher)
             total = total * shrink + tl.sum(weights, 1)
             sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
             top = higher
@@ -74,27 +91,28 @@ def attend(
 
 @triton.jit
 def query_gradients(
-    queries, keys, values, out, normalizers, d_out, d_queries, means, nodes, tiles, scale, WINDOW: tl.constexpr,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PACK: tl.constexpr,
+    queries, keys, values, out, normalizers, d_out, d_queries, means, nodes, tiles, scale, LIMITED: tl.constexpr,
+    CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr,
+    VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PACK: tl.constexpr,
 ):  # fmt: skip
     """Also `means`: the gradients of each line's weights, averaged under those weights."""
     token, valid, at, last = _query_tile(tiles, HEADS, PACK, TILE)
+    latest, last = _latest(nodes, token, valid, last, LIMITED)
     q, head = load_rows(queries + at * KEY, valid, KEY, KEY_WIDTH), tl.program_id(0) * PACK // GROUP
     d, normalizer = load_rows(d_out + at * VALUE, valid, VALUE, VALUE_WIDTH), tl.load(normalizers + at, valid, 0.0)
     mean = tl.sum(d.to(tl.float32) * load_rows(out + at * VALUE, valid, VALUE, VALUE_WIDTH).to(tl.float32), 1)
     tl.store(means + at, mean, valid)
     d_q = tl.zeros([PACK * TILE, KEY_WIDTH], tl.float32)
     while last >= 0:
-        begin, earliest, parent = _seen(nodes, last, token, valid, WINDOW)
+        begin, earliest, parent = _seen(nodes, last, token, valid, LIMITED)
         for start in range(begin, last + 1, STEP):
             key = start + tl.arange(0, STEP)
             slot = key.to(tl.int64) * (HEADS // GROUP) + head
             k = load_rows(keys + slot * KEY, key <= last, KEY, KEY_WIDTH)
             v = load_rows(values + slot * VALUE, key <= last, VALUE, VALUE_WIDTH)
-            scores = _scores(q, k, key, tl.minimum(token, last), earliest, WINDOW)
+            scores, slope = _scores(q, k, key, tl.minimum(latest, last), earliest, scale, LIMITED, CAP)
             weights = tl.exp2(scores * (scale * _LOG2_E) - normalizer[:, None])
-            d_scores = weights * (tl.dot(d, tl.trans(v), input_precision="ieee") - mean[:, None])
+            d_scores = weights * (tl.dot(d, tl.trans(v), input_precision="ieee") - mean[:, None]) * slope
             d_q = tl.dot(d_scores.to(k.dtype), k, d_q, input_precision="ieee")
         last = parent
     store_rows(d_queries + at * KEY, valid, d_q * scale, KEY, KEY_WIDTH)
@@ -103,8 +121,8 @@ def query_gradients(
 @triton.jit
 def key_gradients(
     queries, keys, values, normalizers, d_out, means, d_keys, d_values, key_parts, value_parts, nodes, jobs, scale,
-    WINDOW: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr,
-    VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+    LIMITED: tl.constexpr, CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr,
+    KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Of keys and values. A job is a tile, a range of the queries that see it, and its part's first row or -1."""
     head, job = tl.program_id(0), jobs + tl.program_id(1) * 5
@@ -113,8 +131,9 @@ def key_gradients(
     valid, slot = key < tl.load(job + 1), key.to(tl.int64) * (HEADS // GROUP) + head
     k = load_rows(keys + slot * KEY, valid, KEY, KEY_WIDTH)
     v = load_rows(values + slot * VALUE, valid, VALUE, VALUE_WIDTH)
-    seen_by = (tl.maximum(tl.minimum(tl.load(nodes + key * 4 + 1, valid, 0), end) - key, 0)).to(tl.uint32)
-    reach = tl.load(nodes + key * 4, valid, 0) + WINDOW
+    stop = tl.minimum(tl.load(nodes + key * _COLUMNS + _END, valid, 0), end)
+    seen_by = tl.maximum(stop - key, 0).to(tl.uint32)
+    position = tl.load(nodes + key * _COLUMNS + _POSITION, valid, 0)
     d_k, d_v = tl.zeros([TILE, KEY_WIDTH], tl.float32), tl.zeros([TILE, VALUE_WIDTH], tl.float32)
     for index in range(tl.cdiv(end - begin, STEP) * GROUP):
         token = begin + index // GROUP * STEP + tl.arange(0, STEP)
@@ -122,13 +141,16 @@ def key_gradients(
         q = load_rows(queries + at * KEY, token < end, KEY, KEY_WIDTH)
         d = load_rows(d_out + at * VALUE, token < end, VALUE, VALUE_WIDTH)
         normalizer, mean = tl.load(normalizers + at, token < end, 0.0), tl.load(means + at, token < end, 0.0)
-        visible = (token[None, :] - key[:, None]).to(tl.uint32) < seen_by[:, None]  # an earlier token wraps around
-        if WINDOW:
-            visible &= tl.load(nodes + token * 4, token < end, 0)[None, :] < reach[:, None]
-        scores = tl.where(visible, tl.dot(k, tl.trans(q), input_precision="ieee"), float("-inf"))
-        weights = tl.exp2(scores * (scale * _LOG2_E) - normalizer[None, :])
+        if LIMITED:
+            visible = token[None, :] < stop[:, None]
+            visible &= tl.load(nodes + token * _COLUMNS + _LATEST, token < end, 0)[None, :] >= key[:, None]
+            visible &= tl.load(nodes + token * _COLUMNS + _EARLIEST, token < end, 0)[None, :] <= position[:, None]
+        else:
+            visible = (token[None, :] - key[:, None]).to(tl.uint32) < seen_by[:, None]  # an earlier token wraps around
+        scores, slope = capped(tl.dot(k, tl.trans(q), input_precision="ieee"), scale, CAP)
+        weights = tl.exp2(tl.where(visible, scores, float("-inf")) * (scale * _LOG2_E) - normalizer[None, :])
         d_v = tl.dot(weights.to(d.dtype), d, d_v, input_precision="ieee")
-        d_scores = weights * (tl.dot(v, tl.trans(d), input_precision="ieee") - mean[None, :])
+        d_scores = weights * (tl.dot(v, tl.trans(d), input_precision="ieee") - mean[None, :]) * slope
         d_k = tl.dot(d_scores.to(q.dtype), q, d_k, input_precision="ieee")
     if part < 0:
         store_rows(d_keys + slot * KEY, valid, d_k * scale, KEY, KEY_WIDTH)

@@ -1,5 +1,6 @@
 """Attention over a prefix tree on the Triton kernels, as an operator that a compiled layer can call."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from rlcore.batches import to_device
 from rlcore_fsdp import tree_kernels as kernels
+from rlcore_fsdp.attention import Softmax, Window
 from rlcore_fsdp.packing import Ints, Tree
 from rlcore_fsdp.triton_rows import width_of
 
@@ -24,7 +26,7 @@ class TritonAttention:
     def padded_size(tokens: int, ranks: int) -> int:
         return -(-max(tokens, 2) // ranks) * ranks  # a single token would compile apart
 
-    def __init__(self, tree: Tree, device: torch.device, window: int | None) -> None:
+    def __init__(self, tree: Tree, device: torch.device, window: Window) -> None:
         starts, stops = tree.segments()
         # In depth-first order, a token's parent is the last one before it whose position is lower.
         parents, path = [], np.zeros(len(tree) + 1, np.int64) - 1
@@ -32,18 +34,22 @@ class TritonAttention:
             depth = tree.positions[start]
             parents.append(path[depth])
             path[depth + 1 : depth + 1 + stop - start] = np.arange(start, stop)
-        # position, end, the segment's first token, and that one's parent or -1
-        nodes = np.column_stack([tree.positions, tree.ends, *np.repeat([starts, parents], stops - starts, 1)])
+        earliest = window.earliest(tree.positions)
+        latest = tree.latest(window.whole_images)
+        # A token's position and end, its segment's first token, that one's parent or -1, and the range that it sees.
+        segments = np.repeat([starts, parents], stops - starts, 1)
+        nodes = np.column_stack([tree.positions, tree.ends, *segments, earliest, latest])
         tiles = _cut(starts, stops, _TILE)[1]
-        self.window, self.tables = window or 0, list[Tensor]()
-        for table in (nodes, tiles, *_jobs(tree, tiles, window)):
+        self.is_limited = window != Window()
+        self.tables: list[Tensor] = []
+        for table in (nodes, tiles, *_jobs(tree, tiles, earliest, latest)):
             # Flat, and so never of size 0 or 1, which the compiler treats as cases of their own.
             self.tables.append(to_device(table.astype(np.int32).ravel(), device))
             torch._dynamo.maybe_mark_dynamic(self.tables[-1], 0)
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
         q, k, v = (heads[0].transpose(0, 1).contiguous() for heads in (queries, keys, values))
-        return _attend(q, k, v, self.tables, scale, self.window)[0][None]
+        return _attend(q, k, v, softmax.sinks, self.tables, softmax.scale, softmax.cap, self.is_limited)[0][None]
 
 
 def _cut(starts: Ints, stops: Ints, size: int) -> tuple[Ints, Ints]:
@@ -54,12 +60,14 @@ def _cut(starts: Ints, stops: Ints, size: int) -> tuple[Ints, Ints]:
     return owners, np.column_stack([begins, np.minimum(begins + size, stops[owners])])
 
 
-def _jobs(tree: Tree, tiles: Ints, window: int | None) -> tuple[Ints, Ints]:
+def _jobs(tree: Tree, tiles: Ints, earliest: Ints, latest: Ints) -> tuple[Ints, Ints]:
     """For key_gradients, and the sums for add_parts."""
-    starts, ends = tiles[:, 0], tree.ends[tiles[:, 0]]
-    for index, (start, stop) in enumerate(tiles if window else ()):
-        near = tree.positions[start : ends[index]] - tree.positions[stop - 1] < window
-        ends[index] = start + np.flatnonzero(near)[-1] + 1
+    starts = np.searchsorted(latest, tiles[:, 0])  # of the queries that see each tile
+    ends = tree.ends[tiles[:, 0]]
+    if earliest.any():
+        for index, (start, stop) in enumerate(tiles):
+            is_near = earliest[start : ends[index]] <= tree.positions[stop - 1]
+            ends[index] = start + np.flatnonzero(is_near)[-1] + 1
     owners, queries = _cut(starts, ends, max((ends - starts).sum() // _JOBS // _TILE * _TILE, _SHORTEST_JOB))
     counts = np.bincount(owners)
     is_part = counts[owners] > 1
@@ -71,12 +79,20 @@ def _jobs(tree: Tree, tiles: Ints, window: int | None) -> tuple[Ints, Ints]:
 
 @torch.library.custom_op("rlcore_fsdp::tree_attention", mutates_args=())
 def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, tables: list[Tensor], scale: float, window: int
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    sinks: Tensor | None,
+    tables: list[Tensor],
+    scale: float,
+    cap: float,
+    is_limited: bool,
 ) -> tuple[Tensor, Tensor]:
-    (nodes, tiles, *_), (out, normalizers) = tables, _outputs(queries, keys, values)
-    options = _options(queries, values, window)[0]
+    nodes, tiles, *_ = tables
+    out, normalizers = _outputs(queries, keys, values)
+    options = _options(queries, values, cap, is_limited)[0]
     grid = queries.shape[1] // options["PACK"], len(tiles) // 2, _TILE // options["TILE"]
-    kernels.attend[grid](queries, keys, values, out, normalizers, nodes, tiles, scale, **options)
+    kernels.attend[grid](queries, keys, values, sinks, out, normalizers, nodes, tiles, scale, **options)
     return out, normalizers
 
 
@@ -88,12 +104,20 @@ def _outputs(queries: Tensor, keys: Tensor, values: Tensor, *_: Any) -> tuple[Te
 
 @torch.library.custom_op("rlcore_fsdp::tree_attention_gradients", mutates_args=())
 def _gradients(
-    queries: Tensor, keys: Tensor, values: Tensor, saved: list[Tensor], d_out: Tensor, scale: float, window: int
-) -> tuple[Tensor, Tensor, Tensor]:
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    saved: list[Tensor],
+    d_out: Tensor,
+    scale: float,
+    cap: float,
+    is_limited: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Of the queries, keys and values, and the `means` of tree_kernels.query_gradients."""
     out, normalizers, nodes, tiles, jobs, sums = saved
-    inputs, means = (queries, keys, values), torch.empty_like(normalizers)
-    d_queries, *gradients = _like(*inputs)
-    _, for_queries, for_keys = _options(queries, values, window)
+    inputs = queries, keys, values
+    d_queries, *gradients, means = _like(*inputs)
+    _, for_queries, for_keys = _options(queries, values, cap, is_limited)
     grid = queries.shape[1] // for_queries["PACK"], len(tiles) // 2, _TILE // for_queries["TILE"]
     kernels.query_gradients[grid](
         *inputs, out, normalizers, d_out, d_queries, means, nodes, tiles, scale, **for_queries
@@ -106,38 +130,51 @@ def _gradients(
     for gradient, part in zip(gradients, parts, strict=True) if cut else ():
         size = gradient.stride(0)
         kernels.add_parts[cut, _TILE, -(-size // 512)](gradient, part, sums, size, 512)
-    return d_queries, gradients[0], gradients[1]
+    return d_queries, gradients[0], gradients[1], means
 
 
 @_gradients.register_fake
 def _like(queries: Tensor, keys: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return tuple(each.new_empty(each.shape) for each in (queries, keys, values))
+    means = queries.new_empty(queries.shape[:2], dtype=torch.float32)
+    return *(each.new_empty(each.shape) for each in (queries, keys, values)), means
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *heads, tables, ctx.scale, ctx.window = inputs
-    ctx.save_for_backward(*heads, *output, *tables)
+    ctx.save_for_backward(*inputs[:4], *output, *inputs[4])
+    ctx.settings = inputs[5:]
     ctx.mark_non_differentiable(output[1])
 
 
 def _backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Any, ...]:
-    queries, keys, values, *saved = ctx.saved_tensors
-    gradients = _gradients(queries, keys, values, saved, d_out.contiguous(), ctx.scale, ctx.window)
-    return *gradients, [None] * 4, None, None
+    queries, keys, values, sinks, *saved = ctx.saved_tensors
+    *gradients, means = _gradients(queries, keys, values, saved, d_out.contiguous(), *ctx.settings)
+    d_sinks = None
+    if sinks is not None:
+        weights = (sinks.float() - saved[1] * math.log(2)).exp()  # the normalizers are in base 2
+        d_sinks = -(weights * means).sum(0).to(sinks.dtype)
+    return *gradients, d_sinks, [None] * 4, None, None, None
 
 
 _attend.register_autograd(_backward, setup_context=_save)
 
 
-def _options(queries: Tensor, values: Tensor, window: int) -> list[dict[str, int]]:
+def _options(queries: Tensor, values: Tensor, cap: float, is_limited: bool) -> list[dict[str, Any]]:
     """For attend, query_gradients and key_gradients."""
     (_, heads, key), (_, key_heads, value) = queries.shape, values.shape
     group = heads // key_heads
-    shape = {"WINDOW": window, "HEADS": heads, "GROUP": group, "KEY": key, "KEY_WIDTH": width_of(key)}
-    shape |= {"VALUE": value, "VALUE_WIDTH": width_of(value)}
-    if max(key, value) <= 128 and queries.itemsize == 2:  # tuned on an H100, within any GPU's shared memory
-        chosen, pack = [(64, 32, 8, 4), (32, 32, 4, 3), (64, 32, 4, 4)], 2 - group % 2
+    shape = {"LIMITED": is_limited, "CAP": cap, "HEADS": heads, "GROUP": group}
+    shape |= {"KEY": key, "KEY_WIDTH": width_of(key), "VALUE": value, "VALUE_WIDTH": width_of(value)}
+    row_bytes = width_of(max(key, value)) * queries.itemsize
+    pack = 1
+    # Each fits into any GPU's shared memory, but for heads of 512 in fp32.
+    if queries.itemsize == 2 and row_bytes <= 256:  # tuned on an H100
+        chosen = [(64, 32, 8, 4), (32, 32, 4, 3), (64, 32, 4, 4)]
+        pack = 2 - group % 2
+    elif queries.itemsize == 2 and row_bytes == 512:
+        chosen = [(64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 8, 2)]
+    elif row_bytes >= 1024:
+        chosen = [(32, 16, 8, 2), (16, 16, 4, 2), (16, 16, 8, 2)] if queries.itemsize == 2 else [(16, 16, 8, 1)] * 3
     else:
-        chosen, pack = [(32, 16, 4, 1)] * 3, 1
+        chosen = [(32, 16, 4, 1)] * 3
     options = [shape | dict(zip(("TILE", "STEP", "num_warps", "num_stages"), each, strict=True)) for each in chosen]
     return [options[0] | {"PACK": pack}, options[1] | {"PACK": pack}, options[2]]

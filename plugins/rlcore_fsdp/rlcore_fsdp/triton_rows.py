@@ -22,3 +22,13 @@ def load_rows(rows, valid, SIZE: tl.constexpr, WIDTH: tl.constexpr):
 def store_rows(rows, valid, data, SIZE: tl.constexpr, WIDTH: tl.constexpr):
     columns = tl.arange(0, WIDTH)[None, :]
     tl.store(rows[:, None] + columns, data, valid[:, None] & (columns < SIZE))
+
+
+@triton.jit
+def capped(products, scale, CAP: tl.constexpr):
+    """Products of queries and keys, such that times `scale` they are soft-capped scores, and the derivative of that."""
+    if CAP > 0:
+        tanh = 2 * tl.sigmoid(products * (2 * scale / CAP)) - 1
+        return tanh * (CAP / scale), 1 - tanh * tanh
+    else:
+        return products, tl.full([], 1.0, tl.float32)

@@ -17,7 +17,7 @@ from rlcore.config import Config
 from rlcore.contracts import Metrics, RolloutSetup
 from rlcore.model import Model
 from rlcore.servers import MOST_KEPT_IDS, ServerRollout
-from rlcore.vision import takes_media
+from rlcore.vision import IMAGE_TYPES
 
 _LOADER = "sglang_receiver.load"
 _CONTEXT_MARGIN = 8  # tokens at the end of its context that it will not use
@@ -27,6 +27,7 @@ _CONTEXT_MARGIN = 8  # tokens at the end of its context that it will not use
 class SglangRollout(ServerRollout):
     package, release, inside = "sglang", "1.0", Path(__file__).with_name("inside")
     supports = ServerRollout.supports | {"top_p_of_all", "media"}
+    image_types = tuple(kind for kind in IMAGE_TYPES if kind.startswith("qwen"))
     reserved = {  # noqa: RUF012
         **dict.fromkeys(("host", "port", "api_key", "admin_api_key", "custom_weight_loader", "pp_size"), ""),
         **dict.fromkeys(("tp_size", "tensor_parallel_size"), "rollout.tensor_parallel_size"),
@@ -39,8 +40,6 @@ class SglangRollout(ServerRollout):
     def prepare(self, config: Config, model: Model, training: bool) -> None:
         if config.rollout.top_k > self.options.get("sampling_mask_max_tokens", MOST_KEPT_IDS):
             raise UsageError("Lower rollout.top_k, or raise rollout.options.sampling_mask_max_tokens above it.")
-        if takes_media(model.config) and not model.config.model_type.startswith("qwen"):
-            raise UsageError("rollout=sglang takes images only for the Qwen-VL family. Set rollout=native or vllm.")
         super().prepare(config, model, training)
 
     async def start(self, setup: RolloutSetup) -> None:
@@ -75,7 +74,7 @@ class SglangRollout(ServerRollout):
             targets = sorted({name.rpartition(".")[2] for name in setup.model.adapter_config.target_modules})
             flags |= {"enable_lora": True, "max_lora_rank": settings.lora_rank, "lora_target_modules": targets}
             flags |= {"max_loras_per_batch": 2}  # the base model counts as one
-        if takes_media(setup.model.config):  # it counts an image's tokens by the processor's files alone
+        if settings.processor_kwargs:  # it counts an image's tokens by the processor's files alone
             for part in (setup.model.config, setup.model.vision.processor):
                 part.save_pretrained(scratch / "processor")
             flags["tokenizer_path"] = scratch / "processor"

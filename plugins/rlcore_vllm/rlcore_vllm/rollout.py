@@ -15,7 +15,7 @@ from rlcore.config import Config
 from rlcore.contracts import Metrics
 from rlcore.model import Model
 from rlcore.servers import MOST_KEPT_IDS, ServerRollout
-from rlcore.vision import takes_media
+from rlcore.vision import IMAGE_TYPES, takes_media
 from rlcore_vllm.features import features_of
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -30,6 +30,8 @@ _COUNTERS = {
 class VllmRollout(ServerRollout):
     package, release, inside = "vllm", "0.35", Path(__file__).with_name("inside")
     supports = ServerRollout.supports | {"media", "video"}
+    # It would write the blank lines around Gemma 3's images a second time.
+    image_types = tuple(kind for kind in IMAGE_TYPES if kind != "gemma3")
     reserved = {  # noqa: RUF012
         **dict.fromkeys(("host", "port", "uds", "api_key", "middleware", "logprobs_mode", "disable_log_stats"), ""),
         **dict.fromkeys(

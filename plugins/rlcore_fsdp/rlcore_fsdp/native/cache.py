@@ -1,11 +1,16 @@
-"""Keys and values, in pages."""
+"""The paged KV cache, and the state of recurrent layers beside it."""
 
+import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rlcore.batches import to_device
+from rlcore_fsdp.attention import Window
 from rlcore_fsdp.transformer import Transformer
 
 PAGE = 64  # tokens
@@ -17,52 +22,145 @@ class Span:
 
     start: int  # the first one's position
     length: int = 0
-    pages: list[int] = field(default_factory=list)
+    pages: dict["Pool", list[int]] = field(default_factory=lambda: defaultdict(list))
     shift: int = 0  # of the rotary positions after a prompt, since an image can take fewer positions than tokens
-
-    def slots(self) -> np.ndarray:
-        return (np.array(self.pages, np.int64)[:, None] * PAGE + np.arange(PAGE)).ravel()[: self.length]
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
+class Pool:
+    """The pages of layers that keep the same tokens. Page 0 takes the writes of rows that pad a batch."""
+
+    def __init__(self, window: Window | None) -> None:
+        self.window = window  # None for recurrent state, of which a span has one page
+        # Under a window, a span's pages are a ring, in which new tokens overwrite those that are out of sight.
+        self.ring = 1 if window is None else pages_for(window.size or 2**30)
+        self.tensors: list[Tensor] = []  # each has a row for each page
+        self.size = 0
+        self.free: list[int] = []
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(tensor[0].nbytes for tensor in self.tensors)
+
+    def pages_for(self, tokens: int) -> int:
+        return 1 if self.window is None else min(pages_for(tokens), self.ring)
+
+    def slots(self, span: Span, indices: np.ndarray) -> np.ndarray:
+        """Where some of a span's tokens are, in tensors whose pages are joined."""
+        return np.array(span.pages[self], np.int64)[indices // PAGE % self.ring] * PAGE + indices % PAGE
+
+    def resize(self, size: int) -> None:
+        """Grows to `size` pages, or drops them all for a size of 0."""
+        for index, old in enumerate(self.tensors):
+            self.tensors[index] = old.new_empty(size + 1, *old.shape[1:])
+            self.tensors[index][: len(old)] = old[: size + 1]
+        self.free = [*range(size, self.size, -1), *self.free] if size else []
+        self.size = size
+
+
+@dataclass(eq=False)
+class Entry:
+    """One layer's tensors in a pool: keys and values, or a recurrent state."""
+
+    pool: Pool
+    place: slice  # among the pool's tensors
+    distances: Tensor  # of those from the cache's anchor, in bytes
+    readers: int = 1  # layers that attend to it
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.pool.tensors[self.place]
+
+
 class Cache:
-    """Holds memory only while it is in use. Page 0 takes the writes of rows that pad a batch."""
+    """Holds memory only while it is in use."""
 
     def __init__(self, transformer: Transformer) -> None:
-        shapes, device = transformer.attention_shapes, transformer.device
-        self._shapes = [(shape.key_heads, size) for shape in shapes for size in (shape.key_size, shape.value_size)]
-        self.page_bytes = PAGE * transformer.dtype.itemsize * sum(heads * size for heads, size in self._shapes)
-        # Kernels find each pool by its distance from `anchor`, so a captured graph outlives the pools.
-        self.anchor = torch.zeros(16, dtype=transformer.dtype, device=device)
-        self.distances = torch.zeros(len(shapes), 2, dtype=torch.int64, device=device)
-        self.clear()
+        needs, dtype = transformer.needs, transformer.dtype
+        # Kernels find each tensor by its distance from `anchor`, so a captured graph outlives the tensors.
+        self.anchor = torch.zeros(16, dtype=dtype, device=transformer.device)
+        self._distances = self.anchor.new_zeros(len(needs.attentions + needs.convolutions + needs.scans), 2).long()
+        self._entries: list[Entry] = []
+        by_window = {shape.window: Pool(shape.window) for shape in needs.attentions}
+        self.token_pools = list(by_window.values())
+        self.states = Pool(None)
+        self.pools = [*self.token_pools, self.states] if needs.has_state else self.token_pools
+
+        self.attentions: list[Entry] = []
+        for index, shape in enumerate(needs.attentions):
+            if shape.source < index:
+                self.attentions.append(self.attentions[shape.source])
+                self.attentions[-1].readers += 1
+            else:
+                pages = [(PAGE, shape.key_heads, size) for size in (shape.key_size, shape.value_size)]
+                self.attentions.append(self._add(by_window[shape.window], pages, dtype))
+        self.convolutions = [self._add(self.states, [(s.width - 1, s.channels)], dtype) for s in needs.convolutions]
+        self.scans = [self._add(self.states, [(s.heads, s.key_size, s.value_size)], torch.float32) for s in needs.scans]
+
+    @property
+    def page_bytes(self) -> int:
+        """Of one page in every pool, which is the unit of the cache's budget."""
+        return sum(pool.page_bytes for pool in self.pools)
 
     def clear(self) -> None:
-        self.size, self.free = 0, list[int]()
-        self._pools = [self.anchor.new_empty(PAGE, *shape) for shape in self._shapes]
+        for pool in self.pools:
+            pool.resize(0)
 
-    def pools(self, layer: int) -> list[Tensor]:
-        """Keys and values, each [slots, heads, size]."""
-        return self._pools[2 * layer : 2 * layer + 2]
-
-    def grow(self, size: int) -> None:
-        """To `size` pages."""
-        for index, pool in enumerate(self._pools):
-            self._pools[index] = pool.new_empty((size + 1) * PAGE, *pool.shape[1:])
-            self._pools[index][: len(pool)] = pool
-        self.free = [*range(size, self.size, -1), *self.free]
-        self.size = size
-        distances = [(pool.data_ptr() - self.anchor.data_ptr()) // pool.itemsize for pool in self._pools]
-        self.distances.copy_(torch.tensor(distances).view(-1, 2))
+    def grow(self, wanted: dict[Pool, int], least: dict[Pool, int], page_budget: int) -> None:
+        """To the pages that are wanted. Within a smaller budget, each pool gets its least, and a share of the rest."""
+        room = page_budget * self.page_bytes - sum(pool.size * pool.page_bytes for pool in self.pools)
+        sizes = {pool: pool.size for pool in self.pools}
+        for goal in (least, wanted):
+            lacking = {pool: max(goal[pool] - sizes[pool], 0) for pool in self.pools}
+            share = min(room / max(sum(count * pool.page_bytes for pool, count in lacking.items()), 1), 1)
+            for pool, count in lacking.items():
+                added = max(math.floor(share * count + 1e-6), 0)
+                sizes[pool] += added
+                room -= added * pool.page_bytes
+        growing = [pool for pool in self.pools if sizes[pool] > pool.size]
+        for pool in growing:
+            pool.resize(sizes[pool])
+        if growing:
+            addresses = [[entry.tensors[index].data_ptr() for index in (0, -1)] for entry in self._entries]
+            self._distances[: len(addresses)].copy_(torch.tensor(addresses) - self.anchor.data_ptr())
 
     def extend(self, span: Span, tokens: int) -> None:
+        had = span.length
         span.length += tokens
-        while len(span.pages) * PAGE < span.length:
-            span.pages.append(self.free.pop())
+        if (had - 1) // PAGE == (span.length - 1) // PAGE:  # as for most decoded tokens
+            return
+        for pool in self.token_pools:
+            while len(span.pages[pool]) < pool.pages_for(span.length):
+                span.pages[pool].append(pool.free.pop())
+
+    def start_states(self, spans: Sequence[Span], parents: Sequence[Span] | None = None) -> None:
+        """Gives each span a recurrent state: a copy of its parent's, or else zeros."""
+        if not (self.states.tensors and spans):
+            return
+        for span in spans:
+            span.pages[self.states].append(self.states.free.pop())
+        targets = to_device(self.state_slots(spans), self.anchor.device)
+        sources = to_device(self.state_slots(parents), self.anchor.device) if parents else None
+        for tensor in self.states.tensors:
+            if sources is None:
+                tensor.index_fill_(0, targets, 0)
+            else:
+                tensor.index_copy_(0, targets, tensor.index_select(0, sources))
+
+    def state_slots(self, spans: Sequence[Span]) -> np.ndarray:
+        return np.array([span.pages[self.states][0] for span in spans], np.int64)
 
     def release(self, span: Span) -> None:
-        self.free += reversed(span.pages)
-        span.length, span.pages = 0, []
+        for pool, pages in span.pages.items():
+            pool.free += reversed(pages)
+        span.length = 0
+        span.pages.clear()
+
+    def _add(self, pool: Pool, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> Entry:
+        place = slice(len(pool.tensors), len(pool.tensors) + len(shapes))
+        pool.tensors += [self.anchor.new_zeros(1, *shape, dtype=dtype) for shape in shapes]
+        self._entries.append(Entry(pool, place, self._distances[len(self._entries)]))
+        return self._entries[-1]

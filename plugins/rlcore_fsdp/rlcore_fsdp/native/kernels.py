@@ -2,35 +2,39 @@
 
 Both keep a running softmax as (top, total, sums): the highest score so far, and the weights and the
 weighted values, each added up relative to that score. With OVERLAP, which needs Hopper, the second kernel starts
-beside the first, and waits for it only to read its results.
+beside the first, and waits for it only to read its results. A span's pages are a ring of `ring` pages.
 """
 # mypy: allow-untyped-defs
 
 import triton
 import triton.language as tl
 
-from rlcore_fsdp.triton_rows import load_rows, store_rows
+from rlcore_fsdp.triton_rows import capped, load_rows, store_rows
 
 
 @triton.jit
 def _pools(anchor, distances):
-    return anchor + tl.multiple_of(tl.load(distances), 8), anchor + tl.multiple_of(tl.load(distances + 1), 8)
+    ITEM: tl.constexpr = anchor.dtype.element_ty.primitive_bitwidth // 8
+    keys = anchor + tl.multiple_of(tl.load(distances) // ITEM, 16 // ITEM)
+    return keys, anchor + tl.multiple_of(tl.load(distances + 1) // ITEM, 16 // ITEM)
 
 
 @triton.jit
 def _scan(
-    q, top, total, sums, keys, values, pages, begin, end, earliest, scale, HEADS: tl.constexpr,
+    q, top, total, sums, keys, values, pages, ring, begin, end, earliest, scale, CAP: tl.constexpr, HEADS: tl.constexpr,
     KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr,
     STEP: tl.constexpr,
 ):  # fmt: skip
     """Adds tokens `begin` to `end` of a span, STEP at a time. Each row of `q` sees none before its `earliest`."""
     for start in range(begin // STEP * STEP, end, STEP):
         index = start + tl.arange(0, STEP)
-        slots = (tl.load(pages + start // PAGE).to(tl.int64) * PAGE + start % PAGE + tl.arange(0, STEP)) * HEADS
+        page = tl.load(pages + start // PAGE % ring)
+        slots = (page.to(tl.int64) * PAGE + start % PAGE + tl.arange(0, STEP)) * HEADS
         k = load_rows(keys + slots * KEY, index < end, KEY, KEY_WIDTH)
         v = load_rows(values + slots * VALUE, index < end, VALUE, VALUE_WIDTH)
         visible = (index[None, :] < end) & (index[None, :] >= earliest[:, None])
-        scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, float("-inf"))
+        products = capped(tl.dot(q, tl.trans(k), input_precision="ieee"), scale, CAP)[0]
+        scores = tl.where(visible, products * scale, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
         total = total * shrink + tl.sum(weights, 1)
@@ -39,9 +43,9 @@ def _scan(
     return top, total, sums
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["ring"])
 def attend_to_prompts(
-    queries, part_sums, part_stats, anchor, distances, rows, tiles, tile_count, pages, scale, window,
+    queries, part_sums, part_stats, anchor, distances, rows, tiles, tile_count, pages, ring, scale, CAP: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -55,14 +59,14 @@ def attend_to_prompts(
         line = tl.arange(0, LINES)
         valid, row = line < tl.load(tile + 1) * GROUP, tl.load(tile) + line // GROUP
         at = (row * HEADS + head) * GROUP + line % GROUP
-        earliest = tl.load(rows + row * 6, valid, 2**30) - window + 1
+        earliest = tl.load(rows + row * 6, valid, 2**30)
         keys, values = _pools(anchor, distances)
         top, total, sums = _scan(
             load_rows(queries + at * KEY, valid, KEY, KEY_WIDTH), tl.full([LINES], -1e30, tl.float32),
             tl.zeros([LINES], tl.float32), tl.zeros([LINES, VALUE_WIDTH], tl.float32),
-            keys + head * KEY, values + head * VALUE, pages + tl.load(tile + 2),
+            keys + head * KEY, values + head * VALUE, pages + tl.load(tile + 2), ring,
             tl.maximum(tl.load(tile + 3), tl.min(earliest)), tl.load(tile + 4), earliest, scale,
-            HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE, STEP,
+            CAP, HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE, STEP,
         )  # fmt: skip
         at = at * PARTS + tl.load(tile + 5)
         store_rows(part_sums + at * VALUE, valid, sums, VALUE, VALUE_WIDTH)
@@ -70,12 +74,12 @@ def attend_to_prompts(
         tl.store(part_stats + at * 2 + 1, total, valid)
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["ring"])
 def attend_to_own(
-    queries, new_keys, new_values, out, part_sums, part_stats, anchor, distances, rows, pages, scale, window,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    queries, new_keys, new_values, sinks, out, part_sums, part_stats, anchor, distances, rows, pages, ring, scale,
+    CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr,
+    VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr,
+    STEP: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program for each key head and row. It stores the new token, and joins the prompt's parts in."""
     head, row = tl.program_id(0), tl.program_id(1)
@@ -86,13 +90,14 @@ def attend_to_own(
     k = load_rows(new_keys + (row * HEADS + head + once) * KEY, once == 0, KEY, KEY_WIDTH)
     v = load_rows(new_values + (row * HEADS + head + once) * VALUE, once == 0, VALUE, VALUE_WIDTH)
     keys, values = _pools(anchor, distances)
-    keys, values, page = keys + head * KEY, values + head * VALUE, tl.load(pages + table + earlier // PAGE)
+    keys, values, page = keys + head * KEY, values + head * VALUE, tl.load(pages + table + earlier // PAGE % ring)
 
-    earliest = tl.maximum(earlier - window + 1, 0)
+    earliest = tl.load(rows + row * 6 + 4)
+    own_score = capped(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1), scale, CAP)[0] * scale
     top, total, sums = _scan(
-        q, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, tl.full([LINES], 1.0, tl.float32),
-        tl.zeros([LINES, VALUE_WIDTH], tl.float32) + v.to(tl.float32), keys, values, pages + table, earliest, earlier,
-        tl.full([LINES], 0, tl.int32) + earliest, scale, HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE, STEP,
+        q, own_score, tl.full([LINES], 1.0, tl.float32), tl.zeros([LINES, VALUE_WIDTH], tl.float32) + v.to(tl.float32),
+        keys, values, pages + table, ring, earliest, earlier, tl.full([LINES], 0, tl.int32) + earliest, scale,
+        CAP, HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE, STEP,
     )  # fmt: skip
     slot = (page.to(tl.int64) * PAGE + earlier % PAGE + once) * HEADS
     store_rows(keys + slot * KEY, once == 0, k, KEY, KEY_WIDTH)
@@ -108,4 +113,6 @@ def attend_to_own(
         added = load_rows(part_sums + (at * PARTS + part) * VALUE, valid, VALUE, VALUE_WIDTH)
         sums = sums * shrink[:, None] + weight[:, None] * added
         top = higher
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + head * GROUP + line, valid, 0.0).to(tl.float32) - top)
     store_rows(out + at * VALUE, valid, (sums / total[:, None]).to(out.dtype.element_ty), VALUE, VALUE_WIDTH)

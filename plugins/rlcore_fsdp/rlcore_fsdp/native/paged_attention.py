@@ -1,124 +1,100 @@
-"""Attention over the cache in plain torch, and the operator through which a compiled layer reaches it."""
+"""Attention over the paged KV cache in plain torch."""
 
-import functools
-import itertools
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rlcore.batches import to_device
-from rlcore_fsdp.attention import Layout, masked_attention
-from rlcore_fsdp.encoder import MediaInputs
-from rlcore_fsdp.native.cache import Cache, Span
-from rlcore_fsdp.packing import Tree
-from rlcore_fsdp.transformer import Transformer
-
-# (layer, queries, keys, values, scale, window or 0), each [tokens, heads, size], to [tokens, heads, size]
-PagedAttention = Callable[[int, Tensor, Tensor, Tensor, float, int], Tensor]
-
-_current = threading.local()
+from rlcore_fsdp.attention import Softmax, masked_attention
+from rlcore_fsdp.native.cache import PAGE, Entry, Pool
+from rlcore_fsdp.native.cached_pass import Block
+from rlcore_fsdp.packing import Ints, Tree
 
 
-def forward(
-    transformer: Transformer,
-    ids: Tensor,
-    positions: Tensor,
-    attend: PagedAttention,
-    compiled: bool,
-    media: MediaInputs | None = None,
-) -> Tensor:
-    """The hidden states of new tokens, whose keys and values `attend` stores."""
-    _current.attend, _current.layers = attend, itertools.count()
-    try:
-        return transformer.packed(ids, positions, _Opaque, compiled, media=media)
-    finally:
-        _current.attend = None
+class PagedAttention:
+    """For one pool's layers, and blocks that lie one after another in the row. Each block reads its prompt once."""
 
+    def __init__(self, pool: Pool, blocks: list[Block], device: torch.device, tree_attention: Any = None) -> None:
+        """`tree_attention` is a kind that takes many prompts in one call."""
+        sizes = [block.new * len(block.spans) for block in blocks]
+        self._sizes = sizes
+        self._calls: Counter[Entry] = Counter()
+        self._at_once = None
+        if tree_attention and all(map(_starts_afresh, blocks)):
+            ahead = np.concatenate([_ahead(block) for block in blocks])
+            self._at_once = tree_attention(replace(Tree.of_lengths(sizes), ahead=ahead), device, pool.window)
+        else:
+            self._readers = [_Reader(pool, block, device) for block in blocks]
 
-@dataclass
-class Block:
-    """Spans after a common prompt, the last `new` tokens of each of which are computed now."""
+        # Of more new tokens than a ring holds, only the last are stored.
+        rows, slots, end = [], [], 0
+        for block in blocks:
+            back = np.arange(-min(block.new, pool.ring * PAGE), 0)
+            for span in block.spans:
+                end += block.new
+                rows.append(end + back)
+                slots.append(pool.slots(span, span.length + back))
+        self._slots = to_device(np.concatenate(slots), device)
+        self._rows = to_device(np.concatenate(rows), device) if len(self._slots) < end else None
 
-    prompt: Span
-    spans: list[Span]
-    new: int
-
-
-class TorchAttention:
-    """For blocks that lie one after another in the row. Each reads its prompt once."""
-
-    def __init__(self, cache: Cache, blocks: list[Block], tree_attention: Any = None) -> None:
-        self._cache, self._device = cache, cache.anchor.device
-        self._blocks = [_Keys(block) for block in blocks]
-        self._masks: dict[int, list[tuple[Tensor, Tensor] | None]] = {}
-        self._slots = to_device(np.concatenate([keys.slots[keys.new] for keys in self._blocks]), self._device)
-        rotary = [keys.positions[keys.new] + b.prompt.shift for keys, b in zip(self._blocks, blocks, strict=True)]
-        self.positions = to_device(np.concatenate(rotary), self._device)
-        self._at_once: Layout | None = None
-        if tree_attention and all(keys.are_all_new for keys in self._blocks):
-            tree = Tree.of_lengths([len(keys.new) for keys in self._blocks])
-            self._at_once = functools.cache(functools.partial(tree_attention, tree, self._device))
-
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
-        pools = self._cache.pools(layer)
-        for pool, new in zip(pools, (keys, values), strict=True):
-            pool.index_copy_(0, self._slots, new.to(pool.dtype))
+    def __call__(self, entry: Entry, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+        """The new tokens' heads are [tokens, heads, size]."""
+        cached = [pages.flatten(0, 1) for pages in entry.tensors]
+        keys, values = keys.to(cached[0].dtype), values.to(cached[1].dtype)
         if self._at_once:
-            q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
-            return self._at_once(window)(q, k, v, scale)[0]
-        if window not in self._masks:
-            self._masks[window] = [block.mask(window, self._device) for block in self._blocks]
-        sizes, parts = [len(block.new) for block in self._blocks], []
-        for mask, *inputs in zip(self._masks[window], *(x.split(sizes) for x in (queries, keys, values)), strict=True):
-            if mask:
-                inputs[1:] = (pool.index_select(0, mask[0]) for pool in pools)
-            q, k, v = (x.transpose(0, 1)[None] for x in inputs)
-            parts.append(masked_attention(q, k, v, scale, mask[1] if mask else None)[0])
-        return torch.cat(parts).contiguous()
+            out = self._at_once(*(x.transpose(0, 1)[None] for x in (queries, keys, values)), softmax)[0]
+        else:
+            parts = zip(self._readers, *(x.split(self._sizes) for x in (queries, keys, values)), strict=True)
+            out = torch.cat([reader.attend(cached, *heads, softmax) for reader, *heads in parts])
+        self._calls[entry] += 1
+        if self._calls[entry] == entry.readers:  # in a ring, the new tokens may overwrite what a layer has to read
+            for slots, new in zip(cached, (keys, values), strict=True):
+                slots.index_copy_(0, self._slots, new if self._rows is None else new.index_select(0, self._rows))
+        return out.contiguous()
 
 
-class _Keys:
-    def __init__(self, block: Block) -> None:
+class _Reader:
+    """What one block's new tokens see of the cache, and of each other."""
+
+    def __init__(self, pool: Pool, block: Block, device: torch.device) -> None:
+        assert pool.window
         spans = [block.prompt, *block.spans]
-        lengths = [span.length for span in spans]
-        self.slots = np.concatenate([span.slots() for span in spans])
-        self.positions = np.concatenate([span.start + np.arange(span.length) for span in spans])
-        self.owners = np.repeat(np.arange(len(spans)), lengths)
-        self.new = (np.cumsum(lengths)[1:, None] + np.arange(-block.new, 0)).ravel()
-        self.are_all_new = len(self.new) == len(self.slots) and self.owners[-1] == 1  # and of one span
+        lengths = np.array([span.length for span in spans])
+        indices = [np.arange(length) for length in lengths]
+        positions = np.concatenate([span.start + own for span, own in zip(spans, indices, strict=True)])
+        slots = np.concatenate([pool.slots(span, own) for span, own in zip(spans, indices, strict=True)])
+        owners = np.repeat(np.arange(len(spans)), lengths)
+        new = (lengths.cumsum()[1:, None] + np.arange(-block.new, 0)).ravel()
 
-    def mask(self, window: int, device: torch.device) -> tuple[Tensor, Tensor] | None:
-        """The slots to read, and who sees them. None where that is plain causal attention among the new tokens."""
-        if self.are_all_new and not 0 < window < len(self.new):
-            return None
-        distance = self.positions[self.new, None] - self.positions
-        visible = (distance >= 0) & ((self.owners == 0) | (self.owners == self.owners[self.new, None]))
-        if window:
-            visible &= distance < window
+        earliest = pool.window.earliest(positions[new])
+        latest = positions[new] + _ahead(block) * pool.window.whole_images
+        self._is_causal = _starts_afresh(block) and not earliest.any() and np.array_equal(latest, positions)
+        visible = (earliest[:, None] <= positions) & (positions <= latest[:, None])
+        visible &= (owners == 0) | (owners == owners[new, None])
         seen = visible.any(0)
-        return to_device(self.slots[seen], device), to_device(visible[:, seen], device)
+        self._slots = to_device(slots[seen], device)
+        self._new = to_device(seen.cumsum()[new] - 1, device)  # among those
+        self._visible = to_device(visible[:, seen], device)
+
+    def attend(self, cached: list[Tensor], queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+        if self._is_causal and softmax.is_plain:
+            q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=softmax.scale, enable_gqa=True)
+            return out[0].transpose(0, 1)
+        keys = cached[0].index_select(0, self._slots).index_copy_(0, self._new, keys)
+        values = cached[1].index_select(0, self._slots).index_copy_(0, self._new, values)
+        q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
+        return masked_attention(q, k, v, softmax, self._visible)[0]
 
 
-class _Opaque:
-    def __init__(self, window: int | None) -> None:
-        self.window = window or 0
-
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        q, k, v = (x[0].transpose(0, 1).contiguous() for x in (queries, keys, values))
-        return _attend(q, k, v, scale, self.window)[None]
+def _starts_afresh(block: Block) -> bool:
+    return not block.prompt.length and [span.length for span in block.spans] == [block.new]
 
 
-@torch.library.custom_op("rlcore_fsdp::paged_attention", mutates_args=())
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
-    # Layers are told apart by the order of their calls, since an index would compile each one anew.
-    return _current.attend(next(_current.layers), queries, keys, values, scale, window)
-
-
-@_attend.register_fake
-def _(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
-    return queries.new_empty(*queries.shape[:2], values.shape[2])
+def _ahead(block: Block) -> Ints:
+    return np.zeros(block.new * len(block.spans), np.int64) if block.ahead is None else block.ahead

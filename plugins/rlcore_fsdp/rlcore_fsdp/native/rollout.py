@@ -15,25 +15,27 @@ from rlcore import Generation, Request, RunError
 from rlcore.compiling import may_compile, taking_turns
 from rlcore.config import Count, Fraction
 from rlcore.contracts import Bucket, RolloutSetup, supports
+from rlcore.memory import Widths
 from rlcore_fsdp.engine import FsdpEngine
 from rlcore_fsdp.joined import place_side_by_side
 from rlcore_fsdp.loading import Loader
-from rlcore_fsdp.native.cache import Cache, pages_for
+from rlcore_fsdp.native.cache import PAGE, Cache, pages_for
+from rlcore_fsdp.native.padded import PaddedScheduler
 from rlcore_fsdp.native.runner import Decoder, TorchRunner
 from rlcore_fsdp.native.scheduler import Scheduler
 from rlcore_fsdp.native.sequence import Sequence
-from rlcore_fsdp.native.unpacked import UnpackedScheduler
 from rlcore_fsdp.probe import probe
+from rlcore_fsdp.recurrent.choosing import kernels_are_right
 from rlcore_fsdp.transformer import Transformer
 
 
 @dataclass
 class NativeRollout:
     max_sequences: Count = 512  # decoded at once
-    memory_fraction: Fraction = 0.7  # of the device's free memory, for keys and values at most
+    memory_fraction: Fraction = 0.7  # of the device's free memory, for the KV cache and recurrent states at most
     max_cache_tokens: Count | None = None  # takes the place of memory_fraction
     compile: bool = True  # where the device can
-    cuda_graphs: bool = True  # likewise
+    cuda_graphs: bool = True  # captures decoding in CUDA graphs; ignored on a CPU
 
     supports = frozenset({"embedded", "kept_ids", "lora", "media", "video"})
 
@@ -93,10 +95,10 @@ class NativeRollout:
     def state(self) -> Any:
         """Where the cache is too small for a batch, its size decides what is decoded together, and so the rounding."""
         sizing = [self.memory_fraction, self.max_cache_tokens, self._setup.device.memory()[1]]
-        return {"sizing": sizing, "pages": getattr(self._scheduler, "page_budget", None)}
+        return {"sizing": sizing, "pages": self._scheduler.page_budget}
 
     def restore(self, state: Any) -> None:
-        if isinstance(self._scheduler, Scheduler) and state["sizing"] == self.state()["sizing"]:
+        if state["pages"] and state["sizing"] == self.state()["sizing"]:
             self._scheduler.page_budget = state["pages"]
 
     def _load(self) -> None:
@@ -112,9 +114,11 @@ class NativeRollout:
             probe(self._transformer, quiet=isinstance(engine, FsdpEngine))
         self._scheduler = self._new_scheduler(self._transformer)
 
-    def _new_scheduler(self, transformer: Transformer) -> Scheduler | UnpackedScheduler:
+    def _new_scheduler(self, transformer: Transformer) -> Scheduler | PaddedScheduler:
         if not transformer.packs:
-            return UnpackedScheduler(transformer, self.max_sequences, self._interrupted)
+            page_bytes = Widths.of(transformer.config).cache_bytes(PAGE, transformer.dtype.itemsize)
+            pages = self._page_budget(2 * page_bytes)  # transformers copies its cache as that grows
+            return PaddedScheduler(transformer, self.max_sequences, pages, self._interrupted)
         device, cache = self._setup.device, Cache(transformer)
         compiled = self.compile and may_compile(device)
         if compiled:
@@ -123,16 +127,22 @@ class NativeRollout:
         decode: Decoder = prefill
         if supports(device, "triton"):
             from rlcore_fsdp.native.triton_decoder import TritonDecoder
+            from rlcore_fsdp.recurrent.triton_ops import TritonCachedRecurrence
             from rlcore_fsdp.triton_attention import TritonAttention
 
             prefill = TorchRunner(transformer, cache, compiled, TritonAttention)
+            if kernels_are_right(transformer.needs, device, transformer.dtype):
+                prefill.recurrence = TritonCachedRecurrence
             graphs = self.cuda_graphs and supports(device, "cuda_graphs") and transformer.is_static
             decode = TritonDecoder(transformer, cache, self.max_sequences, compiled, graphs)
-
-        free = device.memory()[0] // (2 if self._setup.overlaps else 1)  # training then needs the other half
-        pages = int(self.memory_fraction * free / cache.page_bytes)
-        pages = pages_for(self.max_cache_tokens) if self.max_cache_tokens else pages
+        pages = self._page_budget(cache.page_bytes)
         return Scheduler(transformer, cache, prefill, decode, pages, self.max_sequences, compiled)
+
+    def _page_budget(self, page_bytes: float) -> int:
+        if self.max_cache_tokens:
+            return pages_for(self.max_cache_tokens)
+        free = self._setup.device.memory()[0] // (2 if self._setup.overlaps else 1)  # training needs the other half
+        return int(self.memory_fraction * free / page_bytes)
 
     def _check(self, request: Request) -> None:
         if self._failure:

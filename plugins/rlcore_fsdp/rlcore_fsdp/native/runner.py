@@ -1,5 +1,6 @@
 """Runs the model on what the scheduler has chosen."""
 
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -7,10 +8,13 @@ import torch
 from torch import Tensor
 
 from rlcore.batches import to_device
+from rlcore_fsdp.attention import Softmax
 from rlcore_fsdp.encoder import MediaInputs
-from rlcore_fsdp.native.cache import Cache
-from rlcore_fsdp.native.paged_attention import Block, TorchAttention, forward
+from rlcore_fsdp.native.cache import Cache, Entry, Pool
+from rlcore_fsdp.native.cached_pass import Block, forward
+from rlcore_fsdp.native.paged_attention import PagedAttention
 from rlcore_fsdp.native.sampling import Samples
+from rlcore_fsdp.recurrent.plain import PlainCachedRecurrence
 from rlcore_fsdp.transformer import Transformer
 
 
@@ -20,18 +24,43 @@ class Decoder(Protocol):
     def __call__(self, ids: Tensor, blocks: list[Block]) -> Tensor: ...
 
 
+@dataclass
 class TorchRunner:
     """Prefills on every device, and decodes where there is no kernel for that."""
 
+    transformer: Transformer
+    cache: Cache
+    compiled: bool
+    tree_attention: Any = None  # a kind that takes many prompts in one call
+    recurrence: Any = PlainCachedRecurrence  # or its twin on the Triton kernels
+
     rows_per_block = 16
 
-    def __init__(self, transformer: Transformer, cache: Cache, compiled: bool, tree_attention: Any = None) -> None:
-        self._transformer, self._cache, self._compiled = transformer, cache, compiled
-        self._tree_attention = tree_attention  # a kind that takes many prompts in one call
-
     def __call__(self, ids: Tensor, blocks: list[Block], media: MediaInputs | None = None) -> Tensor:
-        attend = TorchAttention(self._cache, blocks, self._tree_attention)
-        return forward(self._transformer, ids, attend.positions, attend, self._compiled, media)
+        device = self.transformer.device
+        runs = [(block, span) for block in blocks for span in block.spans]
+        positions = [span.start + block.prompt.shift + np.arange(span.length - block.new, span.length) for block, span in runs]
+        access = _TorchAccess({pool: PagedAttention(pool, blocks, device, self.tree_attention) for pool in self.cache.token_pools})
+        if self.transformer.needs.has_state:
+            slots = self.cache.state_slots([span for _, span in runs])
+            access.recurrence = self.recurrence(slots, np.array([block.new for block, _ in runs]), device)
+        rotary = to_device(np.concatenate(positions), device)
+        return forward(self.transformer, self.cache, ids, rotary, access, self.compiled, media)
+
+
+@dataclass
+class _TorchAccess:
+    attentions: dict[Pool, PagedAttention]
+    recurrence: Any = None
+
+    def attend(self, entry: Entry, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+        return self.attentions[entry.pool](entry, queries, keys, values, softmax)
+
+    def convolve(self, entry: Entry, inputs: Tensor, weight: Tensor) -> Tensor:
+        return self.recurrence.convolve(*entry.tensors, inputs, weight)
+
+    def scan(self, entry: Entry, *inputs: Tensor | None) -> Tensor:
+        return self.recurrence.scan(*entry.tensors, *inputs)
 
 
 class Flight:

@@ -1,6 +1,6 @@
 """Continuous batching: each step admits what fits, decodes a token for every sequence, and lets finished ones go."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from rlcore import Request, RunError
 from rlcore.batches import to_device
-from rlcore_fsdp.encoder import MediaInputs, text_marks
-from rlcore_fsdp.native.cache import PAGE, Cache, Span, pages_for
-from rlcore_fsdp.native.paged_attention import Block
+from rlcore_fsdp.encoder import AHEAD, POSITIONS, MediaInputs, text_marks
+from rlcore_fsdp.native.cache import PAGE, Cache, Pool, Span
+from rlcore_fsdp.native.cached_pass import Block
 from rlcore_fsdp.native.runner import Decoder, Flight, TorchRunner
 from rlcore_fsdp.native.sampling import sample
 from rlcore_fsdp.native.sequence import Sequence
@@ -45,6 +45,7 @@ class Scheduler:
         self._flying: dict[Sequence, int] = {}  # with their rows in the flight
         self._flight: Flight | None = None
         self._head = self.transformer.head
+        self._sees_whole_images = any(shape.window.whole_images for shape in self.transformer.needs.attentions)
         # An accelerator would finish a narrow model's pass in half the time that the host takes to launch it.
         is_narrow = self._head.weight.shape[1] <= 1024 and self.transformer.device.type != "cpu"
         self._prefill_tokens = _PREFILL_TOKENS * (2 if is_narrow else 1)
@@ -56,15 +57,7 @@ class Scheduler:
     def add(self, sequences: list[Sequence]) -> None:
         """Grows the cache to what all could need at their longest, within the budget."""
         self._waiting += sequences
-        everyone = [*self._running, *self._waiting]
-        prompts = {_key(sequence): len(sequence.request.token_ids) - 1 for sequence in everyone}
-        own = sorted(pages_for(sequence.sampling.max_new_tokens) for sequence in everyone)
-        shared = sorted(map(pages_for, prompts.values()))
-        needed = sum(own[-self.max_sequences :]) + sum(shared[-self.max_sequences :])
-        if needed > self.cache.size:
-            size = min(max(needed, self.cache.size * 3 // 2), self.page_budget)
-            if size > self.cache.size:
-                self.cache.grow(size)
+        self._grow()
 
     def step(self) -> list[Sequence]:
         """Returns the sequences that are done."""
@@ -90,15 +83,39 @@ class Scheduler:
     def release_memory(self) -> None:
         self.cache.clear()
 
+    def _grow(self) -> None:
+        everyone = [*self._running, *self._waiting]
+        prompts = {_key(sequence): len(sequence.request.token_ids) - 1 for sequence in everyone}
+        longest_prompts = sorted(prompts.values())[-self.max_sequences :]
+        longest_samples = sorted(sequence.sampling.max_new_tokens for sequence in everyone)[-self.max_sequences :]
+        wanted, least = {}, {}
+        for pool in self.cache.pools:
+            needed = sum(map(pool.pages_for, longest_prompts + longest_samples))
+            wanted[pool] = max(needed, pool.size * 3 // 2) if needed > pool.size else needed
+            least[pool] = sum(map(pool.pages_for, longest_prompts[-1:] + longest_samples[-1:]))
+        self.cache.grow(wanted, least, self.page_budget)
+
     def _lacks_pages(self) -> bool:
         """For the next token of every running sequence."""
-        free = len(self.cache.free)
-        pairs = (pair for group in self._groups.values() for pair in group.own.items())
-        return free < len(self._running) and free < sum(s.length % PAGE == 0 and _goes_on(q, s) for q, s in pairs)
+        for pool in self.cache.token_pools:
+            if len(pool.free) < len(self._running):
+                pairs = (pair for group in self._groups.values() for pair in group.own.items())
+                growing = [span for sequence, span in pairs if _goes_on(sequence, span) and span.length % PAGE == 0]
+                if len(pool.free) < sum(len(span.pages[pool]) < pool.ring for span in growing):
+                    return True
+        return False
 
     def _admit(self) -> list[Sequence]:
         """Returns the sequences that were cancelled while they waited."""
-        cancelled, work, taken, with_media = [], [], 0, dict[Span, Request]()
+        if not self._waiting or len(self._running) >= self.max_sequences:
+            return []
+        cancelled: list[Sequence] = []
+        prompts: list[_Job] = []
+        samples: list[_Job] = []  # with the tokens that each had drawn before it was preempted
+        # A page to spare for each sequence that still grows keeps a newcomer from pushing another out at once.
+        spans = [span for group in self._groups.values() for span in group.own.values()]
+        taken = Counter({pool: sum(len(span.pages[pool]) < pool.ring for span in spans) for pool in self.cache.pools})
+        with_media: dict[Span, Request] = {}
         while self._waiting and len(self._running) < self.max_sequences:
             sequence = self._waiting[0]
             if sequence.done:
@@ -106,28 +123,46 @@ class Scheduler:
                 continue
             ids, key = sequence.request.token_ids, _key(sequence)
             own = np.append(ids[-1], sequence.output.token_ids[:-1])[: len(sequence.output.token_ids)]
-            prompt = ids[:0] if key in self._groups else ids[:-1]
-            # A page to spare for each keeps a newcomer from pushing another out at once.
-            if pages_for(len(prompt)) + pages_for(len(own) + 1) + len(self._running) + taken > len(self.cache.free):
+            lengths = [len(own) + 1] if key in self._groups else [len(own) + 1, len(ids) - 1]
+            if not self._has_room(lengths, taken):
                 if self._running:
                     break
-                raise RunError(
-                    f"A sequence of {len(ids) + len(own)} tokens does not fit into the rollout's cache of "
-                    f"{self.cache.size * PAGE}. Raise rollout.memory_fraction, or lower rollout.max_new_tokens."
-                )
-            group = self._groups.setdefault(key, _Group(Span(0)))
+                self._make_room(lengths)
+            taken.update({pool: sum(map(pool.pages_for, lengths)) for pool in self.cache.pools})
+            if key not in self._groups:
+                self._groups[key] = _Group(Span(0))
+                prompts.append((Span(0), self._groups[key].prompt, ids[:-1]))
+            group = self._groups[key]
             group.own[self._waiting.popleft()] = span = Span(len(ids) - 1)
             self._running[sequence] = key
-            taken += pages_for(len(prompt)) + pages_for(len(own))
-            work += [job for job in ((Span(0), group.prompt, prompt), (group.prompt, span, own)) if len(job[2])]
+            samples.append((group.prompt, span, own))
             if sequence.request.media:
                 with_media[group.prompt] = sequence.request
-        while with_media and work:  # a pass at a time, which bounds the pixels and features in memory
-            count = max(int((np.cumsum([len(job[2]) for job in work]) <= _PREFILL_TOKENS).sum()), 1)
-            self._fill(*self._encoded(work[:count], with_media))
-            del work[:count]
-        self._fill(work)
+        self.cache.start_states([span for _, span, _ in prompts])
+        while with_media and prompts:  # a pass at a time, which bounds the pixels and features in memory
+            count = max(int((np.cumsum([len(job[2]) for job in prompts]) <= _PREFILL_TOKENS).sum()), 1)
+            self._fill(*self._encoded(prompts[:count], with_media))
+            del prompts[:count]
+        self._fill(prompts)
+        self.cache.start_states([span for _, span, _ in samples], [prompt for prompt, _, _ in samples])
+        self._fill(samples)
         return cancelled
+
+    def _has_room(self, lengths: list[int], taken: Counter[Pool]) -> bool:
+        """For new spans of these lengths, beside the pages that are promised already."""
+        return all(sum(map(pool.pages_for, lengths)) + taken[pool] <= len(pool.free) for pool in self.cache.pools)
+
+    def _make_room(self, lengths: list[int]) -> None:
+        """While nothing runs. Earlier requests may have divided the budget between the pools in another way."""
+        self.cache.clear()
+        needed = {pool: sum(map(pool.pages_for, lengths)) for pool in self.cache.pools}
+        self.cache.grow(needed, needed, self.page_budget)
+        self._grow()
+        if not self._has_room(lengths, Counter()):
+            raise RunError(
+                f"A sequence of {sum(lengths)} tokens does not fit into the rollout's cache of "
+                f"{self.page_budget * PAGE}. Raise rollout.memory_fraction, or lower rollout.max_new_tokens."
+            )
 
     def _encoded(self, work: list[_Job], with_media: dict[Span, Request]) -> tuple[list[_Job], Tensor | None]:
         """The jobs with marks beside their tokens, and the features of their images."""
@@ -137,34 +172,36 @@ class Scheduler:
         items, marks = encoder.mark([r.token_ids for r in requests.values()], [r.media for r in requests.values()])
         prompts, marked = dict(zip(requests, marks, strict=True)), []
         for before, span, tokens in work:
+            own = text_marks(np.arange(len(tokens)))
             if span in prompts:
-                span.shift = int(prompts[span][-1, 1]) - len(tokens)
-            own = (
-                prompts[span][:-1]
-                if span in prompts
-                else text_marks(span.start + before.shift + np.arange(len(tokens)))
-            )
-            marked.append((before, span, np.column_stack([tokens, own])))
+                own = prompts[span][:-1]
+                span.shift = int(prompts[span][-1, POSITIONS][0]) - len(tokens)
+            marked.append((before, span, np.column_stack([own, tokens])))
         return marked, encoder.features(items)
 
     def _fill(self, work: list[_Job], features: Tensor | None = None) -> None:
-        """Caches the tokens of each span."""
-        pending = deque(work)
+        """Caches the tokens of each span. With `features`, each token has its marks before it."""
+        pending = deque(job for job in work if len(job[2]))
         while pending:
             blocks, parts, room = list[Block](), [], self._prefill_tokens
             while pending and (not blocks or len(pending[0][2]) <= room):
                 before, span, tokens = pending.popleft()
-                if len(tokens) > room:
-                    pending.appendleft((before, span, tokens[room:]))
-                parts.append(tokens[:room])
-                self.cache.extend(span, len(parts[-1]))
-                blocks.append(Block(before, [span], len(parts[-1])))
-                room -= len(parts[-1])
+                count = min(len(tokens), room)
+                ahead = None
+                if features is not None and self._sees_whole_images:
+                    count += int(tokens[count - 1, AHEAD])  # a pass cannot end inside an image
+                    ahead = tokens[:count, AHEAD]
+                if count < len(tokens):
+                    pending.appendleft((before, span, tokens[count:]))
+                parts.append(tokens[:count])
+                self.cache.extend(span, count)
+                blocks.append(Block(before, [span], count, ahead))
+                room -= count
             row, device = np.concatenate(parts).astype(np.int64), self.transformer.device
             if features is None:
                 self.prefill(to_device(row, device), blocks)
             else:
-                self.prefill(to_device(row[:, 0].copy(), device), blocks, MediaInputs.of(row[:, 1:], features))
+                self.prefill(to_device(row[:, -1].copy(), device), blocks, MediaInputs.of(row, features))
 
     def _launch(self) -> tuple[dict[Sequence, int], Flight | None]:
         rows: list[Sequence] = []

@@ -1,0 +1,174 @@
+"""How each family of vision-language models encodes images, and what its language model takes beside them."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlcore import RunError
+from rlcore_fsdp.attention import Window
+from rlcore_fsdp.packing import Ints
+
+Processed = dict[str, Tensor]  # what the processor gives for one image or video
+
+
+class Family(ABC):
+    """`model` is the transformers model without its output layer."""
+
+    tower_name = "vision_tower"
+    encodes_together = True  # several images in one pass
+    has_grid = False  # a token has a position in each of time, height and width
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.config = model.config.vision_config
+
+    @property
+    @abstractmethod
+    def patches_per_token(self) -> int: ...
+
+    @abstractmethod
+    def inputs(self, processed: Processed) -> tuple[Tensor, ...]:
+        """The arguments of `encode`. Those of several images are joined along their first dimension."""
+
+    @abstractmethod
+    def blank(self) -> tuple[Tensor, ...]:
+        """The smallest such arguments."""
+
+    def encode(self, *inputs: Tensor) -> Any:
+        return self.model.get_image_features(*inputs, return_dict=True)
+
+    def positions(self, ids: np.ndarray, takes_feature: np.ndarray, processed: Processed, kind: str) -> Ints:
+        """[tokens, 3], counted from the first of an image's tokens."""
+        return np.repeat(np.arange(len(ids))[:, None], 3, 1)
+
+    def sees_whole_images(self, window: Window) -> bool:
+        """Whether an image's tokens attend to its later ones, in the language model's layers with that window."""
+        return False
+
+    def embed(self, ids: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """The embeddings of ids of shape [1, tokens], and any other input of the language model."""
+        embeddings = self.model.get_input_embeddings()
+        return embeddings(ids.masked_fill(ids >= embeddings.num_embeddings, 0)), {}
+
+
+class Qwen(Family):
+    tower_name = "visual"
+    has_grid = True
+
+    @property
+    def patches_per_token(self) -> int:
+        return self.config.spatial_merge_size**2
+
+    def inputs(self, processed: Processed) -> tuple[Tensor, ...]:
+        if "pixel_values_videos" in processed:
+            return processed["pixel_values_videos"], processed["video_grid_thw"]
+        return processed["pixel_values"], processed["image_grid_thw"]
+
+    def blank(self) -> tuple[Tensor, ...]:
+        side = self.config.spatial_merge_size
+        pixels = torch.ones(side**2, 3 * self.config.temporal_patch_size * self.config.patch_size**2)
+        return pixels, torch.tensor([[1, side, side]])
+
+    def positions(self, ids: np.ndarray, takes_feature: np.ndarray, processed: Processed, kind: str) -> Ints:
+        patches = int(self.inputs(processed)[1].prod())
+        if takes_feature.sum() * self.patches_per_token != patches:
+            raise RunError(
+                f"{takes_feature.sum()} tokens stand for {patches} patches. Every role, and every stored episode, "
+                "needs the policy's processor and model.processor_kwargs."
+            )
+        kinds = torch.from_numpy(takes_feature * (1 if kind == "image" else 2))[None]
+        grids = {name: value for name, value in processed.items() if not name.startswith("pixel_values")}
+        found, _ = self.model.get_rope_index(torch.tensor(ids)[None].long(), mm_token_type_ids=kinds, **grids)
+        return found[:, 0].T.numpy()
+
+
+class SmolVlm(Family):
+    tower_name = "vision_model"
+
+    @property
+    def patches_per_token(self) -> int:
+        return self.model.config.scale_factor**2
+
+    def inputs(self, processed: Processed) -> tuple[Tensor, ...]:
+        return processed["pixel_values"][0], processed["pixel_attention_mask"][0]
+
+    def blank(self) -> tuple[Tensor, ...]:
+        side = self.model.config.scale_factor * self.config.patch_size
+        pixels = torch.ones(1, 3, side, side)
+        return pixels, pixels[:, 0].bool()
+
+    def encode(self, *inputs: Tensor) -> Any:
+        return super().encode(*(tiles[None] for tiles in inputs))
+
+
+class Gemma3(Family):
+    @property
+    def patches_per_token(self) -> int:
+        return (self.config.image_size // self.config.patch_size) ** 2 // self.model.config.mm_tokens_per_image
+
+    def inputs(self, processed: Processed) -> tuple[Tensor, ...]:
+        return (processed["pixel_values"],)
+
+    def blank(self) -> tuple[Tensor, ...]:
+        return (torch.ones(1, 3, self.config.image_size, self.config.image_size),)
+
+    def sees_whole_images(self, window: Window) -> bool:
+        return True
+
+
+class Gemma4(Family):
+    @property
+    def patches_per_token(self) -> int:
+        return self.config.pooling_kernel_size**2
+
+    def inputs(self, processed: Processed) -> tuple[Tensor, ...]:
+        return processed["pixel_values"], processed["image_position_ids"]
+
+    def blank(self) -> tuple[Tensor, ...]:
+        side = torch.arange(self.config.pooling_kernel_size)
+        pixels = torch.ones(1, self.patches_per_token, 3 * self.config.patch_size**2)
+        return pixels, torch.cartesian_prod(side, side)[None]
+
+    def sees_whole_images(self, window: Window) -> bool:
+        return bool(window.size) and self.model.config.text_config.use_bidirectional_attention == "vision"
+
+    def embed(self, ids: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """Tokens that stand for images or sound are embedded as padding, also in each layer's own embedding."""
+        config = self.model.config
+        stands_in = (ids == config.image_token_id) | (ids == config.video_token_id) | (ids == config.audio_token_id)
+        ids = ids.masked_fill(stands_in, config.text_config.pad_token_id)
+        embedded, inputs = super().embed(ids)
+        if config.text_config.hidden_size_per_layer_input:
+            inputs["per_layer_inputs"] = self.model.language_model.get_per_layer_inputs(ids, None)
+        return embedded, inputs
+
+
+class Mistral3(Family):
+    encodes_together = False  # its encoder would make one mask over the patches of all images
+
+    @property
+    def patches_per_token(self) -> int:
+        return self.model.config.spatial_merge_size**2
+
+    def inputs(self, processed: Processed) -> tuple[Tensor, ...]:
+        return processed["pixel_values"], processed["image_sizes"]
+
+    def blank(self) -> tuple[Tensor, ...]:
+        side = 2 * self.model.config.spatial_merge_size * self.config.patch_size
+        return torch.ones(1, 3, side, side), torch.tensor([[side, side]])
+
+
+def family_of(model: Any) -> Family:
+    """Of a model that rlcore.vision.takes_media."""
+    others: dict[str, type[Family]] = {
+        "idefics3": SmolVlm,
+        "smolvlm": SmolVlm,
+        "gemma3": Gemma3,
+        "gemma4": Gemma4,
+        "mistral3": Mistral3,
+    }
+    kind = model.config.model_type
+    return Qwen(model.model) if kind.startswith("qwen") else others[kind](model.model)

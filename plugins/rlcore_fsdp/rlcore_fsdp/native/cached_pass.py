@@ -1,0 +1,106 @@
+"""A forward pass over new tokens, and the operators through which its compiled layers reach the cache.
+
+Layers are told apart by the order of their calls, since an index would compile each one anew.
+"""
+
+import threading
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from rlcore_fsdp.attention import Softmax
+from rlcore_fsdp.encoder import MediaInputs
+from rlcore_fsdp.native.cache import Cache, Entry, Span
+from rlcore_fsdp.packing import Ints
+from rlcore_fsdp.transformer import Transformer
+
+_current = threading.local()
+
+
+@dataclass
+class Block:
+    """Spans after a common prompt, the last `new` tokens of each of which are computed now."""
+
+    prompt: Span
+    spans: list[Span]
+    new: int
+    ahead: Ints | None = None  # as Tree.ahead, of the new tokens of a single span
+
+
+class CacheAccess(Protocol):
+    """Computes a layer's new tokens from its entry, and stores them there. Heads are [tokens, heads, size]."""
+
+    def attend(self, entry: Entry, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor: ...
+
+    def convolve(self, entry: Entry, inputs: Tensor, weight: Tensor) -> Tensor: ...
+
+    def scan(self, entry: Entry, *inputs: Tensor | None) -> Tensor:
+        """The inputs are those of Recurrence.scan."""
+
+
+def forward(
+    transformer: Transformer,
+    cache: Cache,
+    ids: Tensor,
+    positions: Tensor,
+    access: CacheAccess,
+    compiled: bool,
+    media: MediaInputs | None = None,
+) -> Tensor:
+    """The hidden states of the new tokens."""
+    _current.access = access
+    _current.attentions = iter(cache.attentions)
+    _current.convolutions = iter(cache.convolutions)
+    _current.scans = iter(cache.scans)
+    try:
+        return transformer.packed(ids, positions, lambda window: _Operators(), _Operators(), compiled, media=media)
+    finally:
+        vars(_current).clear()
+
+
+class _Operators:
+    """An Attention and a Recurrence."""
+
+    compiles = True
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+        q, k, v = (x[0].transpose(0, 1).contiguous() for x in (queries, keys, values))
+        return _attend(q, k, v, *softmax)[None]
+
+    def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        return _convolve(inputs, weight)
+
+    def scan(self, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None) -> Tensor:
+        return _scan(queries, keys, values, log_decays, betas)
+
+
+@torch.library.custom_op("rlcore_fsdp::paged_attention", mutates_args=())
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
+    return _current.access.attend(next(_current.attentions), queries, keys, values, Softmax(scale, cap, sinks))
+
+
+@_attend.register_fake
+def _(queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
+    return queries.new_empty(*queries.shape[:2], values.shape[2])
+
+
+@torch.library.custom_op("rlcore_fsdp::cached_convolution", mutates_args=())
+def _convolve(inputs: Tensor, weight: Tensor) -> Tensor:
+    return _current.access.convolve(next(_current.convolutions), inputs, weight).contiguous()
+
+
+@_convolve.register_fake
+def _(inputs: Tensor, weight: Tensor) -> Tensor:
+    return inputs.new_empty(inputs.shape)
+
+
+@torch.library.custom_op("rlcore_fsdp::cached_scan", mutates_args=())
+def _scan(queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None) -> Tensor:
+    return _current.access.scan(next(_current.scans), queries, keys, values, log_decays, betas).contiguous()
+
+
+@_scan.register_fake
+def _(queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None) -> Tensor:
+    return values.new_empty(values.shape)

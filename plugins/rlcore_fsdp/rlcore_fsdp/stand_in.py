@@ -1,0 +1,41 @@
+"""A model's own code on made-up weights, so that `rlcore check` can try it in seconds and in little memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from rlcore.contracts import EngineSetup
+from rlcore_fsdp.loading import Loader
+from rlcore_fsdp.probe import probe
+from rlcore_fsdp.transformer import Transformer
+
+_TERMS = 32  # of each sum in a product with a weight
+
+
+@contextmanager
+def stand_in(setup: EngineSetup) -> Iterator[Transformer]:
+    """After its trial. Raises the UsageError that the model would raise with its weights."""
+    loader = Loader(setup.model, setup.device.activate(), setup.dtype, value_head=setup.value_head, trial=True)
+    loader.model.requires_grad_(False)
+    transformer = Transformer(loader, setup.device, setup.dtype)
+    with _ShortSums():
+        probe(transformer, quiet=True)
+        yield transformer
+
+
+class _ShortSums(TorchFunctionMode):
+    """A linear layer reads only some of its inputs. Which tokens reach which others stays as it is."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and len(args) > 1:
+            inputs, weight, *rest = args
+            step = max(weight.shape[-1] // _TERMS, 1)
+            args = inputs[..., ::step], weight[..., ::step], *rest
+        elif func in (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__) and args[1].stride() == (1, 1):
+            step = max(len(args[1]) // _TERMS, 1)
+            args = args[0][..., ::step], args[1][::step]
+        return func(*args, **kwargs or {})

@@ -1,0 +1,48 @@
+"""The parts of a multimodal model, and the class that holds them all."""
+
+from functools import cache
+from typing import Any
+
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+VIDEO_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "smolvlm")
+IMAGE_TYPES = (*VIDEO_TYPES, "idefics3", "gemma3", "gemma4", "mistral3")
+
+
+def auto_class(config: Any) -> Any:
+    """The one of transformers that loads every tensor of the model, also where another loads its text alone."""
+    causal, multimodal = _classes(type(config))
+    if multimodal and not (causal and causal != multimodal and causal in (config.architectures or ())):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def is_multimodal(config: Any) -> bool:
+    """Whether it has towers for images or sound beside its language model."""
+    is_text_alone = auto_class(config) is AutoModelForCausalLM and _classes(type(config))[1]
+    return config.get_text_config() is not config and not is_text_alone
+
+
+def takes_media(config: Any) -> bool:
+    """Whether rlcore gives it images. Any other multimodal model trains on text."""
+    return config.model_type in IMAGE_TYPES and is_multimodal(config) and config.vision_config is not None
+
+
+def language_tower(model: Any) -> Any:
+    """Of a model of text, all of it."""
+    return model.get_decoder() if is_multimodal(model.config) else model
+
+
+def tower_parameters(model: Any) -> list[nn.Parameter]:
+    """Those of the other towers, and of their projections into the text's space."""
+    text = nn.ModuleList([language_tower(model), model.get_input_embeddings(), model.get_output_embeddings()])
+    own = set(text.parameters())
+    return [parameter for parameter in model.parameters() if parameter not in own]
+
+
+@cache
+def _classes(kind: type) -> list[str | None]:
+    """The names of its causal class and its image-text class."""
+    mappings = AutoModelForCausalLM._model_mapping, AutoModelForImageTextToText._model_mapping
+    return [mapping[kind].__name__ if kind in mapping else None for mapping in mappings]

@@ -1,0 +1,111 @@
+"""Recurrent layers and today's kinds of attention on the fast path, against transformers' plain padded pass."""
+
+import numpy as np
+import pytest
+import torch
+from families import FAMILIES
+
+from rlcore import Sampling, testing
+from rlcore.builtin.devices import Cpu
+from rlcore.testing.base import ModelSuite, ragged_groups
+from rlcore.testing.engines import _batch
+from rlcore.testing.rollouts import requests_for
+from rlcore_fsdp.engine import FsdpEngine
+from rlcore_fsdp.native import scheduler
+from rlcore_fsdp.native.rollout import NativeRollout
+
+
+class TestEngine(ModelSuite):
+    component, architectures, suite = FsdpEngine(), FAMILIES, testing.EngineSuite
+    started, _compare, _tolerance = suite.started, suite._compare, suite._tolerance
+    _objective, _oracle_loss = suite._objective, suite._oracle_loss
+    test_gradient = suite.test_gradient_is_that_of_a_padded_forward_pass
+    test_routing_replay = suite.test_replayed_experts_take_the_place_of_the_routers_choice
+
+    def test_shared_prefix_is_computed_once_and_nothing_flows_between_sequences(self, each_model):
+        groups, embedded = ragged_groups((70, 5), (3, 9)), []
+        with self.started(each_model) as engine:
+            embeddings = engine.transformer.model.get_input_embeddings()
+            embeddings.register_forward_hook(lambda _, __, out: embedded.append(out) or out.retain_grad())
+            engine.forward_backward([_batch(groups)], lambda _, outputs: (outputs["logprobs"][-1], {}))
+        ((gradient,),) = (each.grad for each in embedded)
+        # A prompt, the two tokens with which its responses start, and the rest of the longer one but its last.
+        assert len(gradient) == (70 + 12) + (5 + 12)
+        assert gradient.any(1).sum() == 5 + 12
+
+
+class TestRecomputed(ModelSuite):
+    component, suite = FsdpEngine(activation_checkpointing=True, param_offload=True), testing.EngineSuite
+    architectures = {name: FAMILIES[name] for name in ("qwen3_5_text", "gemma4_text")}
+    started, _compare, _tolerance = suite.started, suite._compare, suite._tolerance
+    _objective, _oracle_loss = suite._objective, suite._oracle_loss
+    test_gradient = suite.test_gradient_is_that_of_a_padded_forward_pass
+
+
+class Rollouts(ModelSuite):
+    started, assert_sampled_from = testing.RolloutSuite.started, testing.RolloutSuite.assert_sampled_from
+
+
+class TestRollout(Rollouts):
+    component, architectures = NativeRollout(max_sequences=7), FAMILIES
+
+    def test_logprobs_with_prompts_in_pieces_and_samples_that_join_later(self, each_model, monkeypatch):
+        monkeypatch.setattr(scheduler, "_PREFILL_TOKENS", 80)
+        requests = requests_for(Sampling(70, temperature=0.6), (190, 1, 2, 65))
+        with self.started(each_model) as driver:
+            self.assert_sampled_from(each_model, requests, driver.generate(requests))
+            assert isinstance(driver.rollout._scheduler, scheduler.Scheduler)
+
+
+class TestCache(Rollouts):
+    component = NativeRollout(max_cache_tokens=8 * 64)
+    architectures = {name: FAMILIES[name] for name in ("qwen3_5_text", "gemma4_text")}
+
+    def test_preempted_samples_are_computed_again(self, each_model, monkeypatch):
+        again, fill = [], scheduler.Scheduler._fill
+
+        def spy(self, work):
+            again.extend(len(tokens) for _, span, tokens in work if span.start)
+            fill(self, work)
+
+        monkeypatch.setattr(scheduler.Scheduler, "_fill", spy)
+        requests = requests_for(Sampling(330), (10, 30, 20, 5), samples=1)
+        with self.started(each_model) as driver:
+            self.assert_sampled_from(each_model, requests, driver.generate(requests))
+        assert max(again) >= 64
+
+    def test_window_layers_keep_one_page_and_shared_layers_none(self, tmp_path):
+        with self.started(self.write_model(tmp_path, "gemma4_text")) as driver:
+            driver.generate(requests_for(Sampling(2), [400], samples=1))
+            pools = driver.rollout._scheduler.cache.pools
+        assert [(pool.window.size, pool.size, len(pool.tensors)) for pool in pools] == [(24, 1 + 1, 2), (0, 7 + 1, 2)]
+
+    def test_budget_is_divided_again_for_a_long_prompt_after_many_short_ones(self, tmp_path):
+        model = self.write_model(tmp_path, "gemma4_text")
+        with self.started(model) as driver:
+            driver.generate(requests_for(Sampling(2), [3] * 12, samples=1))
+            long = requests_for(Sampling(2), [400], samples=1)
+            self.assert_sampled_from(model, long, driver.generate(long))
+
+
+class Interpreted(Cpu):
+    supports = {"triton"}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is then not interpreted")
+class TestKernels(Rollouts):
+    component, device = NativeRollout(), Interpreted()
+    narrow = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    architectures = {
+        "qwen3_5_text": FAMILIES["qwen3_5_text"] | narrow | {"linear_num_key_heads": 1, "linear_num_value_heads": 1},
+        "gpt_oss": FAMILIES["gpt_oss"] | narrow,
+        "gemma2": FAMILIES["gemma2"] | narrow,
+        "llama4_text": FAMILIES["llama4_text"] | narrow,
+    }
+
+    def test_logprobs(self, each_model):
+        requests = requests_for(Sampling(4), [71, 1], samples=2)
+        with self.started(each_model) as driver:
+            outputs = driver.generate(requests)
+        self.assert_sampled_from(each_model, requests, outputs)
+        assert np.sum([len(output.token_ids) for output in outputs]) == 12

@@ -1,0 +1,55 @@
+"""Architectures that cannot be packed pass the same suites, in batches."""
+
+import pytest
+from families import PADDED
+
+from rlcore import Sampling, testing
+from rlcore.testing.base import ragged_groups
+from rlcore.testing.engines import _batch
+from rlcore.testing.rollouts import requests_for
+from rlcore_fsdp.engine import FsdpEngine
+from rlcore_fsdp.native.padded import Abilities
+from rlcore_fsdp.native.rollout import NativeRollout
+from rlcore_fsdp.padding import similar_lengths
+
+ARCHITECTURES = dict(reversed(PADDED.items()))
+
+
+def batches_of(transformer):
+    """Collects the shapes of the ids that the model is given."""
+    shapes = []
+    transformer.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    return shapes
+
+
+class TestEngine(testing.EngineSuite):
+    component = FsdpEngine()
+    architectures = ARCHITECTURES
+
+    def test_says_so_and_batches_similar_lengths(self, each_model, caplog):
+        with self.started(each_model) as engine:
+            shapes = batches_of(engine.transformer)
+            engine.forward([_batch(ragged_groups((150, 20), (1, 2, 3)))])
+        assert "takes the padded path, because" in caplog.text
+        assert shapes == [(3, 152), (3, 22)]
+
+
+class TestRollout(testing.RolloutSuite):
+    component = NativeRollout()
+    architectures = ARCHITECTURES
+
+    @pytest.mark.parametrize(
+        ("abilities", "rows"), [(None, [6] * 4), (Abilities(True, False), [3] * 8), (Abilities(False, False), [6] * 4)]
+    )
+    def test_prompts_are_sampled_together(self, model, monkeypatch, abilities, rows):
+        if abilities:
+            monkeypatch.setattr(Abilities, "of", lambda _: abilities)
+        requests = requests_for(Sampling(4), (30, 7))
+        with self.started(model) as driver:
+            shapes = batches_of(driver.rollout._transformer)
+            self.assert_sampled_from(model, requests, driver.generate(requests))
+        assert [shape[0] for shape in shapes] == rows
+
+
+def test_sequence_beyond_a_rotary_embeddings_first_range_goes_alone():
+    assert similar_lengths([60, 66, 64, 65], batchable_length=64) == [[1], [3], [2, 0]]
