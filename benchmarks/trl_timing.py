@@ -18,7 +18,8 @@ DEVICE = Cuda() if Cuda.available() else Cpu()
 def fast_settings(folder: Path) -> dict[str, Any]:
     """No recomputation, no saving, and bf16 weights on a GPU."""
     quiet = {"output_dir": str(folder), "report_to": "none", "save_strategy": "no", "logging_strategy": "no"}
-    precision = {"bf16": DEVICE.dtype == torch.bfloat16, "model_init_kwargs": {"dtype": DEVICE.dtype}}
+    loading = {"dtype": DEVICE.dtype, "use_kernels": False}  # which would be downloaded
+    precision = {"bf16": DEVICE.dtype == torch.bfloat16, "model_init_kwargs": loading}
     return {**quiet, **precision, "use_cpu": not Cuda.available(), "gradient_checkpointing": False}
 
 

@@ -119,7 +119,12 @@ def write_model(shape: dict[str, Any], folder: Path) -> Path:
         config = transformers.AutoConfig.for_model(**shape, bos_token_id=None, eos_token_id=end, pad_token_id=end - 1)
         transformers.set_seed(0)
         with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        for name, weight in model.named_parameters():
+            if shape is GEMMA4 and "k_norm" in name:  # it does not scale its scores, and leaves that to this weight
+                weight.data *= len(weight) ** -0.5
+        model.save_pretrained(folder)
+        del model
         torch.cuda.empty_cache()
     return folder
 

@@ -104,6 +104,8 @@ def check_media(config: Config, cast: Cast, model: Model) -> None:
 
 
 def check_predicts_tokens(model: Model) -> None:
+    if model.config.is_encoder_decoder:
+        raise UsageError("model.path is an encoder-decoder. Choose a causal language model.")
     classes = model.config.architectures or []
     if classifier := next((name for name in classes if name.endswith("Classification")), None):
         raise UsageError(

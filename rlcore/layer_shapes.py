@@ -140,7 +140,8 @@ def _add_feed_forward(shape: LayerShape, config: Any, may_have_experts: bool) ->
     if _get(config, "enable_moe_block") or _get(config, "intermediate_size_mlp"):  # beside the experts, a dense part
         shared = inner
     shape.inner = chosen * (width + hidden) + max(shared, width) + hidden
-    shape.weights += hidden * (experts + matrices * (chosen * width + shared))
+    gates = experts + bool(_get(config, "shared_expert_intermediate_size"))  # Qwen's shared expert has one too
+    shape.weights += hidden * (gates + matrices * (chosen * width + shared))
 
 
 def _dense_width(config: Any, inner: int, shares_keys: bool) -> int:

@@ -31,7 +31,7 @@ class Widths:
     @classmethod
     def of(cls, model_config: Any) -> "Widths":
         config = model_config.get_text_config()
-        return cls(getattr(config, "hidden_size", 0), getattr(config, "vocab_size", 0), layer_shapes(model_config))
+        return cls(getattr(config, "hidden_size", 1), getattr(config, "vocab_size", 1), layer_shapes(model_config))
 
     @property
     def layers(self) -> int:

@@ -50,6 +50,7 @@ class Model:
             )
         try:
             config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
+            config.get_text_config()  # which fails for a model with several
             model = cls(settings, config, AutoTokenizer.from_pretrained(path, trust_remote_code=trust))
         except Exception as error:
             remedy = (
@@ -186,5 +187,12 @@ class Model:
         return config
 
     def _shell(self) -> Any:
-        with torch.device("meta"):
-            return auto_class(self.config).from_config(self.config, trust_remote_code=self.settings.trust_remote_code)
+        trust = self.settings.trust_remote_code
+        try:
+            with torch.device("meta"):
+                return auto_class(self.config).from_config(self.config, trust_remote_code=trust)
+        except Exception as error:
+            raise UsageError(
+                f"model.path: {self.settings.path} does not load as a causal language model. Choose another.\n"
+                f"{type(error).__name__}: {str(error)[:300]}"
+            ) from error

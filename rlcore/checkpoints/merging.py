@@ -66,6 +66,8 @@ def merged(
             tensors[file] = change.applied(base[file], view)
     for source, *others in (names for names in ties if changes.keys() & names):
         # peft changes only the layer that it names, so the two are tied no longer.
+        if len(others) > 1 or "head" not in others[0]:
+            raise UsageError(f"The adapter changes {source}, which several layers share. It cannot be merged.")
         ((file, view),) = views[source].items()
         for name in others:
             own = changes.get(name, _Change()).applied(base[file], view)

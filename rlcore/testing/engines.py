@@ -87,7 +87,7 @@ class EngineSuite(ModelSuite):
 
     def test_replayed_experts_take_the_place_of_the_routers_choice(self, each_model: Path) -> None:
         groups, oracle, draw = ragged_groups(), Oracle(each_model), np.random.default_rng(0)
-        if not (supports(self.component, "routing_replay") and hasattr(oracle.model.config, "num_experts_per_tok")):
+        if not (supports(self.component, "routing_replay") and oracle.routers):
             pytest.skip("routing_replay is not declared, or the model is dense")
         rows, count = _rows(groups), next(iter(oracle.routers.values())).num_experts
         own = torch.cat([oracle.experts(row.ids) for row in rows])

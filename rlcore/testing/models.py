@@ -68,9 +68,13 @@ def _save_random(auto_class: Any, config: Any, seed: int, folder: Path) -> None:
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(seed)
         model = auto_class.from_config(config)
-        for tensor in model.state_dict().values():
+        for name, tensor in model.state_dict().items():
             if tensor.ndim == 1:  # norms and biases start out all alike
                 tensor += 0.05 * torch.randn_like(tensor)
+            if name.endswith("mm_input_projection_weight"):  # Gemma 3's starts at zero, which would hide every image
+                tensor.normal_(0, 0.1)
+            if "gemma4" in config.model_type and "k_norm" in name:  # it leaves the scale of its scores to this weight
+                tensor *= len(tensor) ** -0.5
     model.save_pretrained(folder)
 
 

@@ -47,9 +47,10 @@ class Oracle:
 
     @property
     def routers(self) -> dict[int, Any]:
-        """By layer."""
+        """By layer, of those that return their logits, their weights and their experts."""
         layers = enumerate(m for m in language_tower(self.model).modules() if isinstance(m, GradientCheckpointingLayer))
-        return {index: m for index, layer in layers for m in layer.modules() if type(m).__name__.endswith("Router")}
+        modules = ((index, module) for index, layer in layers for module in layer.modules())
+        return {i: m for i, m in modules if type(m).__name__.endswith("Router") and not isinstance(m, torch.nn.Linear)}
 
     def experts(self, ids: Any) -> Tensor:
         """[tokens, layers, top-k], sorted, and -1 in dense layers."""

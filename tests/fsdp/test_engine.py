@@ -79,7 +79,7 @@ def test_probe_finds_a_recurrence_that_the_config_does_not_declare(tmp_path, cap
     monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: forward(self, x + 1e-6 * x.cumsum(1)))
     with caplog.at_level(logging.WARNING):
         assert not start(testing.tiny_model(tmp_path)).shares_prefixes
-    assert "slower path" in caplog.text
+    assert "padded path" in caplog.text
     assert "mixes neighbouring tokens" in caplog.text
 
 

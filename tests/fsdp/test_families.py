@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from families import FAMILIES
+from families import FAMILIES, PADDED
+from runs import SUPPORT, finish, python, start
+from torch.overrides import TorchFunctionMode
 
 from rlcore import Sampling, testing
 from rlcore.builtin.devices import Cpu
@@ -15,12 +17,32 @@ from rlcore_fsdp.native import scheduler
 from rlcore_fsdp.native.rollout import NativeRollout
 
 
-class TestEngine(ModelSuite):
-    component, architectures, suite = FsdpEngine(), FAMILIES, testing.EngineSuite
-    started, _compare, _tolerance = suite.started, suite._compare, suite._tolerance
-    _objective, _oracle_loss = suite._objective, suite._oracle_loss
+class InFloat64(TorchFunctionMode):
+    """Also where a model's code asks for fp32."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        def widened(value):
+            return torch.float64 if value is torch.float32 else value
+
+        func = torch.Tensor.double if func is torch.Tensor.float else func
+        return func(*map(widened, args), **{name: widened(value) for name, value in (kwargs or {}).items()})
+
+
+class Engines(ModelSuite):
+    suite = testing.EngineSuite
+    started, _compare, _tolerance, _objective = suite.started, suite._compare, suite._tolerance, suite._objective
     test_gradient = suite.test_gradient_is_that_of_a_padded_forward_pass
-    test_routing_replay = suite.test_replayed_experts_take_the_place_of_the_routers_choice
+
+    def _oracle_loss(self, oracle, groups):
+        """In fp32, transformers' own gradient of a Gated DeltaNet's decay rates is off by up to 5e-5."""
+        oracle.model.double().set_experts_implementation("eager")
+        with InFloat64():
+            return self.suite._oracle_loss(self, oracle, groups)
+
+
+class TestEngine(Engines):
+    component, architectures = FsdpEngine(), FAMILIES
+    test_routing_replay = Engines.suite.test_replayed_experts_take_the_place_of_the_routers_choice
 
     def test_shared_prefix_is_computed_once_and_nothing_flows_between_sequences(self, each_model):
         groups, embedded = ragged_groups((70, 5), (3, 9)), []
@@ -34,12 +56,9 @@ class TestEngine(ModelSuite):
         assert gradient.any(1).sum() == 5 + 12
 
 
-class TestRecomputed(ModelSuite):
-    component, suite = FsdpEngine(activation_checkpointing=True, param_offload=True), testing.EngineSuite
+class TestRecomputedUnderFsdp(Engines):
+    component = FsdpEngine(activation_checkpointing=True, param_offload=True)
     architectures = {name: FAMILIES[name] for name in ("qwen3_5_text", "gemma4_text")}
-    started, _compare, _tolerance = suite.started, suite._compare, suite._tolerance
-    _objective, _oracle_loss = suite._objective, suite._oracle_loss
-    test_gradient = suite.test_gradient_is_that_of_a_padded_forward_pass
 
 
 class Rollouts(ModelSuite):
@@ -58,7 +77,7 @@ class TestRollout(Rollouts):
 
 
 class TestCache(Rollouts):
-    component = NativeRollout(max_cache_tokens=8 * 64)
+    component = NativeRollout(max_cache_tokens=10 * 64)
     architectures = {name: FAMILIES[name] for name in ("qwen3_5_text", "gemma4_text")}
 
     def test_preempted_samples_are_computed_again(self, each_model, monkeypatch):
@@ -69,7 +88,7 @@ class TestCache(Rollouts):
             fill(self, work)
 
         monkeypatch.setattr(scheduler.Scheduler, "_fill", spy)
-        requests = requests_for(Sampling(330), (10, 30, 20, 5), samples=1)
+        requests = requests_for(Sampling(330), (10, 30), samples=3)
         with self.started(each_model) as driver:
             self.assert_sampled_from(each_model, requests, driver.generate(requests))
         assert max(again) >= 64
@@ -83,8 +102,8 @@ class TestCache(Rollouts):
     def test_budget_is_divided_again_for_a_long_prompt_after_many_short_ones(self, tmp_path):
         model = self.write_model(tmp_path, "gemma4_text")
         with self.started(model) as driver:
-            driver.generate(requests_for(Sampling(2), [3] * 12, samples=1))
-            long = requests_for(Sampling(2), [400], samples=1)
+            driver.generate(requests_for(Sampling(2), [3] * 30, samples=1))
+            long = requests_for(Sampling(2), [700], samples=1)
             self.assert_sampled_from(model, long, driver.generate(long))
 
 
@@ -109,3 +128,11 @@ class TestKernels(Rollouts):
             outputs = driver.generate(requests)
         self.assert_sampled_from(each_model, requests, outputs)
         assert np.sum([len(output.token_ids) for output in outputs]) == 12
+
+
+def test_two_ranks_have_the_gradient_of_one_under_fsdp_and_under_ulysses(tmp_path):
+    chosen = {name: FAMILIES[name] for name in ("qwen3_5_moe_text", "nemotron_h", "lfm2", "gpt_oss", "gemma4_text")}
+    chosen["nemotron_h"] = chosen["nemotron_h"] | {"n_groups": 1}  # fewer than ranks
+    folders = [testing.tiny_model(tmp_path / name, name, **settings) for name, settings in (chosen | PADDED).items()]
+    status, output = finish(start(python(SUPPORT / "family_ranks.py", *folders, ranks=2)), 200)
+    assert status == 0, output

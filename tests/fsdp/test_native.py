@@ -51,7 +51,7 @@ class TestNative(testing.RolloutSuite):
 
 class TestUnderMemoryPressure(testing.RolloutSuite):
     component = NativeRollout(max_cache_tokens=1024, max_sequences=7)
-    architectures = {"gemma3_text": {}}
+    architectures = {"gemma3_text": {"sliding_window": 700}}
 
     def test_preempted_samples_go_on_as_if_undisturbed(self, model, passes):
         requests = requests_for(Sampling(600), [100, 30], samples=3)
@@ -64,7 +64,7 @@ class TestUnderMemoryPressure(testing.RolloutSuite):
 
     def test_sequence_that_can_never_fit_is_an_error(self, model):
         with self.started(model) as driver, pytest.raises(rlcore.RunError, match="memory_fraction"):
-            driver.generate(requests_for(Sampling(64), [1000], 1))
+            driver.generate(requests_for(Sampling(64), [1400], 1))
 
 
 @pytest.mark.parametrize("sampling", [Sampling(1, 0.7), Sampling(1, 1.0, top_k=3), Sampling(1, 1.0, top_p=0.8)])

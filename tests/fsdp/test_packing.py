@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from rlcore_fsdp.attention import Window
 from rlcore_fsdp.packing import pack
 from rlcore_fsdp.tree_attention import FlexAttention
 
@@ -40,7 +41,7 @@ def test_flex_tables_miss_no_visible_pair_and_call_no_masked_block_full(window):
     tree = tree.padded(FlexAttention.padded_size(len(tree), 1))
     visible = ancestors(tree) & (tree.positions[:, None] - tree.positions < (window or 10**6))
     blocks = visible.reshape(len(tree) // 128, 128, -1, 128)
-    tables = [table[0, 0].numpy() for table in FlexAttention(tree, torch.device("cpu"), window).tables]
+    tables = [table[0, 0].numpy() for table in FlexAttention(tree, torch.device("cpu"), Window(window or 0)).tables]
     listed = []
     for counts, indices in zip(tables[::2], tables[1::2], strict=True):
         listed.append(np.array([np.isin(np.arange(len(row)), row[:n]) for n, row in zip(counts, indices, strict=True)]))

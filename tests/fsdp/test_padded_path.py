@@ -3,7 +3,7 @@
 import pytest
 from families import PADDED
 
-from rlcore import Sampling, testing
+from rlcore import Sampling, UsageError, testing
 from rlcore.testing.base import ragged_groups
 from rlcore.testing.engines import _batch
 from rlcore.testing.rollouts import requests_for
@@ -12,7 +12,7 @@ from rlcore_fsdp.native.padded import Abilities
 from rlcore_fsdp.native.rollout import NativeRollout
 from rlcore_fsdp.padding import similar_lengths
 
-ARCHITECTURES = dict(reversed(PADDED.items()))
+ARCHITECTURES = {"llama": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}} | PADDED
 
 
 def batches_of(transformer):
@@ -25,6 +25,11 @@ def batches_of(transformer):
 class TestEngine(testing.EngineSuite):
     component = FsdpEngine()
     architectures = ARCHITECTURES
+
+    def test_replayed_experts_take_the_place_of_the_routers_choice(self, tmp_path):
+        model = self.write_model(tmp_path, "glm_moe_dsa")
+        with pytest.raises(UsageError, match="cannot replay the routing"), self.started(model, routing_replay=True):
+            pass
 
     def test_says_so_and_batches_similar_lengths(self, each_model, caplog):
         with self.started(each_model) as engine:

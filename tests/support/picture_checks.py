@@ -86,7 +86,8 @@ def check_ranks(folder, groups, expected, split=1, **options):
         engine.forward_backward(micro_batches(made, [[4, 5]]), OBJECTIVE)  # no image on any rank
         engine.step(0.01)
         for name, tensor in joined(engine.weights(2**20)).items():
-            assert torch.equal(tensor, before[name]) == ("vis" in name or "connector" in name), name
+            stays = name not in found or any(part in name for part in ("vis", "connector", "projector"))
+            assert torch.equal(tensor, before[name]) == stays, name
 
 
 if __name__ == "__main__":

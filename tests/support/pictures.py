@@ -12,6 +12,7 @@ from rlcore.episodes import Episode, Group, Prompt, Trajectory
 from rlcore.model import Model
 from rlcore.objective import Objective
 from rlcore.testing.oracle import Oracle
+from rlcore.vision.towers import VIDEO_TYPES
 
 
 def picture(seed, height=24, width=32):
@@ -38,7 +39,7 @@ class VisionOracle(Oracle):
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
         self.processor = AutoProcessor.from_pretrained(folder, **processor_kwargs)
         self.ours = Model.open(ModelConfig(str(folder), processor_kwargs=processor_kwargs))
-        self.takes_video, self.inputs = hasattr(self.processor, "video_processor"), {}
+        self.takes_video, self.inputs = self.model.config.model_type in VIDEO_TYPES, {}
 
     def prompt(self, parts):
         """By rlcore, whose tokens must be the processor's."""
@@ -53,7 +54,7 @@ class VisionOracle(Oracle):
             given |= {"videos": [[np.stack(v) for v in videos]], "video_metadata": about, "do_sample_frames": False}
         inputs = self.processor(text=[text], **given, return_tensors="pt")
         media = [self.ours.vision.read(kind, part) for kind, part in zip(kinds, parts, strict=True) if kind != "text"]
-        ids, media, _ = self.ours.vision.expand(self.ours.tokenizer.encode(text), media)
+        ids, media, _ = self.ours.vision.expand(self.ours.tokenizer.encode(self.ours.vision.spaced(text)), media)
         assert ids.tolist() == inputs["input_ids"][0].tolist()
         self.inputs[media] = {name: value for name, value in inputs.items() if name != "video_metadata"}
         return Prompt(ids, media=media)
@@ -95,7 +96,8 @@ class VisionOracle(Oracle):
 
     def backward(self, groups):
         """Of the loss that OBJECTIVE has on `rows(groups)`. Returns the log-probabilities."""
-        each = [self.logprobs(episode.trajectories[0]) for group in groups for episode in group.episodes]
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):  # the cache overwrites its states
+            each = [self.logprobs(episode.trajectories[0]) for group in groups for episode in group.episodes]
         sum(-0.1 * row.advantage * own.sum() for row, own in zip(rows(groups), each, strict=True)).backward()
         return torch.cat(each).detach()
 

@@ -122,6 +122,7 @@ OVERRIDES = {
         "image_token_offset": VOCABULARY,
         "audio_token_offset": VOCABULARY + 16,
     },
+    "minicpm3": {"scale_emb": 1, "dim_model_base": 64},
     "bamba": {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 64, **_each({"hidden_size_global": 64}, "encoder_config decoder_config")},
     "chameleon": {"vocabulary_map": {"<image>": 258, "IMGIMGAZ": 259}},

@@ -3,14 +3,13 @@ import torch
 from picture_checks import check_engine, check_ranks, engine_on, expectation, joined
 from pictures import OBJECTIVE, VisionOracle, rows
 from runs import SUPPORT, finish, python, start
-from transformers import LlavaConfig
 
-from rlcore import UsageError
 from rlcore.testing.base import micro_batches
 from rlcore.testing.oracle import assert_tensors_agree
+from rlcore.vision import IMAGE_TYPES
 
 
-@pytest.mark.parametrize("architecture", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3", "smolvlm"])
+@pytest.mark.parametrize("architecture", IMAGE_TYPES)
 def test_packed_rows_have_the_logprobs_and_gradients_of_each_alone(tiny, architecture):
     check_engine(tiny(architecture))
 
@@ -43,12 +42,6 @@ def test_adapters_and_a_frozen_encoder_under_fsdp_in_bfloat16(tiny):
 
 
 def test_rank_without_an_image_and_ulysses_give_the_single_process_gradient(tiny):
-    folders = map(tiny, ["qwen2_5_vl", "qwen3_vl", "idefics3"])
+    folders = map(tiny, ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen3_5", "gemma3", "gemma4", "mistral3"])
     status, output = finish(start(python(SUPPORT / "picture_checks.py", *folders, ranks=2)), 300)
     assert status == 0, output
-
-
-def test_other_families_are_refused(tmp_path):
-    LlavaConfig().save_pretrained(tmp_path)
-    with pytest.raises(UsageError, match=r"type llava.*qwen2_5_vl"), engine_on(tmp_path):
-        pass

@@ -19,14 +19,18 @@ def test_engine_in_float32(tiny):
     check_engine(tiny("qwen2_5_vl"), Cuda())
 
 
-def test_engine_in_bfloat16_with_recomputation(tiny):
-    check_engine(tiny("qwen3_vl"), Cuda(), torch.bfloat16, activation_checkpointing=True)
+@pytest.mark.parametrize("architecture", ["qwen3_vl", "gemma3"])
+def test_engine_in_bfloat16_with_recomputation(tiny, architecture):
+    check_engine(tiny(architecture), Cuda(), torch.bfloat16, activation_checkpointing=True)
 
 
 def test_sharded_engine(tiny):
     check_ranks(*expectation(tiny("idefics3")), device=Cuda(), param_offload=True, compile=False)
 
 
-@pytest.mark.parametrize(("architecture", "dtype"), [("qwen2_5_vl", torch.float32), ("qwen3_vl", torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [("qwen2_5_vl", torch.float32), ("qwen3_vl", torch.bfloat16), ("qwen3_5", torch.float32), ("gemma4", torch.float32)],
+)
 def test_rollout(tiny, architecture, dtype):
     check_rollout(tiny(architecture), NativeRollout(), Cuda(), dtype)

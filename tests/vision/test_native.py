@@ -14,7 +14,7 @@ class Interpreted(Cpu):
     supports = {"triton"}
 
 
-@pytest.mark.parametrize("architecture", ["qwen2_5_vl", "qwen3_vl", "idefics3"])
+@pytest.mark.parametrize("architecture", ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen3_5", "gemma3", "gemma4", "mistral3"])
 def test_logprobs_are_those_of_each_prompt_alone(tiny, architecture):
     check_rollout(tiny(architecture), NativeRollout())
 
@@ -23,16 +23,17 @@ def test_triton_decoder_shifts_positions(tiny):
     check_rollout(tiny(), NativeRollout(), Interpreted(), tokens=2, chosen=slice(2, 4))
 
 
-def test_prefill_in_pieces_that_cut_through_images(tiny, monkeypatch):
+@pytest.mark.parametrize("architecture", ["qwen3_vl", "qwen3_5", "gemma3"])
+def test_prefill_in_pieces_that_cut_through_images(tiny, monkeypatch, architecture):
     monkeypatch.setattr(scheduler, "_PREFILL_TOKENS", 11)
-    check_rollout(tiny("qwen3_vl"), NativeRollout(), tokens=2)
+    check_rollout(tiny(architecture), NativeRollout(), tokens=2)
 
 
 def test_preempted_sequences_are_prefilled_again(tiny, monkeypatch):
     again, fill = [], scheduler.Scheduler._fill
 
     def spy(self, work, *features):
-        again.extend(span for _, span, _ in work if span.start)
+        again.extend(span for _, span, tokens in work if span.start and len(tokens))
         fill(self, work, *features)
 
     monkeypatch.setattr(scheduler.Scheduler, "_fill", spy)

@@ -99,9 +99,9 @@ class Encoder:
         own = [item.inputs for item, taken in zip(items, is_own, strict=True) if taken]
         passes = [own] if own and self.family.encodes_together else [[inputs] for inputs in own]
         self.layers.recomputed = recomputed
+        idle_passes = max(most(len(passes)), 1) - len(passes)  # sharded ranks must run the encoder equally often
         parts = [self._encode(each) for each in passes]
-        for _ in range(len(passes), max(most(len(passes)), 1)):  # sharded ranks must run the encoder equally often
-            parts.append(self._encode([self.family.blank()])[:0])
+        parts += [self._encode([self.family.blank()])[:0] for _ in range(idle_passes)]
         features = torch.cat(parts)
         if len(features) != counts[is_own].sum():
             raise RunError(

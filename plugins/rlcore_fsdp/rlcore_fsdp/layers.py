@@ -14,6 +14,10 @@ from rlcore_fsdp.joined import join_linears
 from rlcore_fsdp.recurrent import mixers
 from rlcore_fsdp.recurrent.mixers import Recurrence
 
+# Inductor sums a norm's weight gradient over blocks of up to 16 tokens, and does not mask a partial block's idle rows.
+# Gemma 4's norm is infinite there, so a compiled row has to fill its blocks.
+ROW_MULTIPLE = 16
+
 
 class Layers:
     def __init__(self, model: Any) -> None:
@@ -77,4 +81,6 @@ def _inductor(graph: fx.GraphModule, inputs: list[Any]) -> Any:
     if not torch.is_grad_enabled():
         join_linears(graph, inputs)
     # In strict mode, that fusion depends on the number of tokens, and a layer would compile again as that changes.
-    return torch._inductor.compile(graph, inputs, {"triton.mix_order_reduction_non_strict_mode": True})
+    # So does the padding of matrix products.
+    options = {"triton.mix_order_reduction_non_strict_mode": True, "shape_padding": False}
+    return torch._inductor.compile(graph, inputs, options)

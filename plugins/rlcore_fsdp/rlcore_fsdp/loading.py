@@ -77,6 +77,7 @@ class Loader:
         noise = 0.02 * torch.randn(_NOISE, generator=torch.Generator().manual_seed(0))
         size = max(sum(p.shape) if overlapping else p.numel() for p in self.model.parameters())
         noise = noise.to(self._device, dtype).repeat(-(-size // len(noise)))
+        stand_ins = {}
         for name, parameter in self.model.named_parameters():
             if overlapping:
                 values = noise.as_strided(parameter.shape, [1] * parameter.ndim)
@@ -84,7 +85,10 @@ class Loader:
                 values = noise[: parameter.numel()].view(parameter.shape)
             values = values + 1 if parameter.ndim < 2 and "bias" not in name else values
             values = values.float() if name in self.kept_wide else values
-            torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+            stand_ins[parameter] = nn.Parameter(values, parameter.requires_grad)
+        for module in self.model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, stand_ins[parameter])
 
     def _saved_views(self) -> dict[str, dict[str, View]]:
         """Buffers, and whatever the architecture or its files keep in fp32, are saved unrounded."""
@@ -108,8 +112,6 @@ def _open(settings: ModelConfig, value_head: bool, trial: bool) -> tuple[Any, di
         config = AutoConfig.from_pretrained(settings.path, **trust)
         if getattr(config, "quantization_config", None):
             raise UsageError(f"model.path: {settings.path} is quantised and cannot be trained. Use its full weights.")
-        if config.is_encoder_decoder:
-            raise UsageError(f"model.path: {settings.path} is an encoder-decoder. Choose a causal language model.")
         with register_module_parameter_registration_hook(_on_meta):
             model = auto_class(config).from_config(config, dtype=torch.float32, **trust)
             if value_head:

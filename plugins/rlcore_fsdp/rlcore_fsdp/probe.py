@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -23,16 +24,19 @@ log = logging.getLogger("rlcore.fsdp")
 
 _ATTENTION_KINDS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "moe", "mlp"}
 _RECURRENT_KINDS = {"linear_attention", "conv", "mamba"}
+_OWN_ATTENTION = "it does not use transformers' attention interface"
 
 
 def probe(transformer: Transformer, quiet: bool = False) -> None:
     """Sets the transformer's path. Raises UsageError for a model that neither path can train."""
-    failure = attempt(functools.partial(_check_plain_pass, transformer))
-    if failure:
-        raise UsageError(
-            f"model.path cannot be trained as a causal language model of text, because {failure}. Choose another."
-        )
-    transformer.why_padded = attempt(functools.partial(_try_packing, transformer))
+    # transformers would advise kernels for its own recurrent layers, which run only in this trial.
+    advice = logging.getLogger("transformers.integrations.hub_kernels")
+    was_disabled, advice.disabled = advice.disabled, advice.disabled or transformer.layers.has_mixers
+    try:
+        _require(functools.partial(_check_plain_pass, transformer))
+        transformer.why_padded = attempt(functools.partial(_try_packing, transformer))
+    finally:
+        advice.disabled = was_disabled
     if transformer.packs:
         return
     if transformer.encoder:
@@ -40,7 +44,9 @@ def probe(transformer: Transformer, quiet: bool = False) -> None:
             f"A vision-language model must be packed, and model.path cannot be, because {transformer.why_padded}. "
             "Choose another."
         )
-    transformer.batchable_length = 0 if attempt(functools.partial(_try_padding, transformer)) else _rotary_limit(transformer)
+    _require(functools.partial(_check_backward_pass, transformer))
+    can_batch = not attempt(functools.partial(_try_padding, transformer))
+    transformer.batchable_length = _rotary_limit(transformer) if can_batch else 0
     log.log(logging.DEBUG if quiet else logging.WARNING, "%s", describe_path(transformer))
 
 
@@ -78,16 +84,45 @@ def require_agreement(transformer: Transformer, found: Tensor, expected: Tensor,
         raise Unpackable(reason)
 
 
+def _require(trial: Callable[[], None]) -> None:
+    if failure := attempt(trial):
+        raise UsageError(
+            f"model.path cannot be trained as a causal language model of text, because {failure}. Choose another."
+        )
+
+
+@contextmanager
+def _watching_embeddings(transformer: Transformer) -> Iterator[list[Tensor]]:
+    """Collects them as leaves of the graph, so that a gradient can be taken though every weight is frozen."""
+    embedded: list[Tensor] = []
+
+    def watch(module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with torch.enable_grad(), transformer.model.get_input_embeddings().register_forward_hook(watch):
+        yield embedded
+
+
 def _alone(transformer: Transformer, ids: np.ndarray) -> Tensor:
     return transformer.padded(to_device(ids[None], transformer.device))[0]
 
 
 @torch.no_grad()
 def _check_plain_pass(transformer: Transformer) -> None:
+    if "reference_sliding_attention" in (getattr(transformer.config, "layer_types", None) or ()):
+        raise Unpackable("it attends in one way as it generates, and in another in a forward pass")
     ids = trial_ids(transformer, 16)
     transformer.has_plain_head = _has_plain_head(transformer, ids)
     first, second = (_alone(transformer, np.append(ids[:4], later)) for later in (ids[4:10], ids[10:]))
     require_agreement(transformer, first[:4], second[:4], "a token's output depends on later tokens")
+
+
+def _check_backward_pass(transformer: Transformer) -> None:
+    with _watching_embeddings(transformer) as embedded:
+        outputs = _alone(transformer, trial_ids(transformer, 8))
+        if embedded:
+            torch.autograd.grad(outputs.sum(), embedded[0])
 
 
 def _has_plain_head(transformer: Transformer, ids: np.ndarray) -> bool:
@@ -120,7 +155,7 @@ def _check_config(transformer: Transformer) -> None:
     """What a short trial would not show."""
     known = _ATTENTION_KINDS | (_RECURRENT_KINDS if transformer.layers.has_mixers else set())
     if others := set(getattr(transformer.config, "layer_types", None) or ()) - known:
-        raise Unpackable(f"it has its own kind of {' and '.join(sorted(others))} layers")
+        raise Unpackable(f"it has {' and '.join(sorted(others))} layers of a kind that cannot be packed")
     if _rotary_limit(transformer) < np.inf:
         raise Unpackable("its rotary embedding changes with the length of the input")
     if not transformer.has_plain_head:
@@ -137,19 +172,18 @@ def _try_packing(transformer: Transformer) -> None:
         row = transformer.packed(to_device(tree.ids, device), to_device(positions, device), recorder.layout, recorder)
         return row[to_device(path, device)].float()
 
-    embedded: list[Tensor] = []
-
-    def watch(module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
-
     recorder = _Recorder(tree, device)
-    with torch.enable_grad(), transformer.model.get_input_embeddings().register_forward_hook(watch):
-        packed = hidden(recorder, tree.positions)
+    with _watching_embeddings(transformer) as embedded:
+        try:
+            packed = hidden(recorder, tree.positions)
+        except (AttributeError, TypeError):
+            if recorder.needs.attentions:
+                raise
+            raise Unpackable(_OWN_ATTENTION) from None  # it has taken our attention for a mask
         # Exact in any dtype: nothing may flow into a branch from the one that merely lies before it.
         (gradient,) = torch.autograd.grad(packed.sin().sum(), embedded[0])
     if recorder.needs == LayerNeeds():
-        raise Unpackable("it does not use transformers' attention interface")
+        raise Unpackable(_OWN_ATTENTION)
     if gradient[0, to_device(np.setdiff1d(np.arange(len(tree)), path), device)].any():
         raise Unpackable("it mixes neighbouring tokens outside attention")
     with torch.no_grad():

@@ -144,12 +144,13 @@ class Scorer:
         """The states of the trained tokens, from batches that are padded on the right."""
         transformer, device = self.transformer, self.transformer.device
         batches = similar_lengths([len(ids) for ids in inputs], transformer.batchable_length)
+        idle_passes = self.most(len(batches)) - len(batches)  # sharded ranks must run the model equally often
         states = {}
         for batch in batches:
             rows = transformer.padded(*pad([inputs[index] for index in batch], device), self.recomputed)
             for index, row in zip(batch, rows, strict=True):
                 states[index] = row[to_device(sources[index], device)]
         ordered = [states[index] for index in range(len(inputs))]
-        for _ in range(len(batches), self.most(len(batches))):  # sharded ranks must run the model equally often
+        for _ in range(idle_passes):
             ordered.append(transformer.padded(*pad([inputs[0][:2]], device), self.recomputed)[0, :0])
         return torch.cat(ordered)

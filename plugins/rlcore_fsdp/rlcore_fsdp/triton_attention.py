@@ -10,6 +10,7 @@ from torch import Tensor
 from rlcore.batches import to_device
 from rlcore_fsdp import tree_kernels as kernels
 from rlcore_fsdp.attention import Softmax, Window
+from rlcore_fsdp.layers import ROW_MULTIPLE
 from rlcore_fsdp.packing import Ints, Tree
 from rlcore_fsdp.triton_rows import width_of
 
@@ -24,7 +25,8 @@ class TritonAttention:
 
     @staticmethod
     def padded_size(tokens: int, ranks: int) -> int:
-        return -(-max(tokens, 2) // ranks) * ranks  # a single token would compile apart
+        unit = math.lcm(ROW_MULTIPLE, ranks)
+        return -(-tokens // unit) * unit
 
     def __init__(self, tree: Tree, device: torch.device, window: Window) -> None:
         starts, stops = tree.segments()

@@ -109,11 +109,11 @@ class Cache:
         for pool in self.pools:
             pool.resize(0)
 
-    def grow(self, wanted: dict[Pool, int], least: dict[Pool, int], page_budget: int) -> None:
-        """To the pages that are wanted. Within a smaller budget, each pool gets its least, and a share of the rest."""
+    def grow(self, goals: Sequence[dict[Pool, int]], page_budget: int) -> None:
+        """To each goal's pages in turn. Where the budget ends, every pool gets the same share of what it lacks."""
         room = page_budget * self.page_bytes - sum(pool.size * pool.page_bytes for pool in self.pools)
         sizes = {pool: pool.size for pool in self.pools}
-        for goal in (least, wanted):
+        for goal in goals:
             lacking = {pool: max(goal[pool] - sizes[pool], 0) for pool in self.pools}
             share = min(room / max(sum(count * pool.page_bytes for pool, count in lacking.items()), 1), 1)
             for pool, count in lacking.items():

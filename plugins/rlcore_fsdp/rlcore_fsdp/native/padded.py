@@ -151,6 +151,7 @@ def _next_logits(transformer: Transformer, sequences: list[np.ndarray]) -> Tenso
 def _try_generating(transformer: Transformer, prompts: list[np.ndarray]) -> None:
     """Compares the first prompt's logits, token after token, with a plain forward pass."""
     tokens, found = trial_ids(transformer, 4), list[Tensor]()
+    tokens[1] = max(getattr(transformer.config, "pad_token_id", None) or 0, 0)  # which some models' positions skip
 
     def choose(logits: Tensor) -> Tensor:
         found.append(logits[0].clone())

@@ -117,7 +117,7 @@ class NativeRollout:
     def _new_scheduler(self, transformer: Transformer) -> Scheduler | PaddedScheduler:
         if not transformer.packs:
             page_bytes = Widths.of(transformer.config).cache_bytes(PAGE, transformer.dtype.itemsize)
-            pages = self._page_budget(2 * page_bytes)  # transformers copies its cache as that grows
+            pages = self._page_budget(2 * page_bytes or 1)  # transformers copies its cache as that grows
             return PaddedScheduler(transformer, self.max_sequences, pages, self._interrupted)
         device, cache = self._setup.device, Cache(transformer)
         compiled = self.compile and may_compile(device)

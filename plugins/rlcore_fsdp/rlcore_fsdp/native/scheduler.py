@@ -88,12 +88,16 @@ class Scheduler:
         prompts = {_key(sequence): len(sequence.request.token_ids) - 1 for sequence in everyone}
         longest_prompts = sorted(prompts.values())[-self.max_sequences :]
         longest_samples = sorted(sequence.sampling.max_new_tokens for sequence in everyone)[-self.max_sequences :]
-        wanted, least = {}, {}
-        for pool in self.cache.pools:
-            needed = sum(map(pool.pages_for, longest_prompts + longest_samples))
-            wanted[pool] = max(needed, pool.size * 3 // 2) if needed > pool.size else needed
-            least[pool] = sum(map(pool.pages_for, longest_prompts[-1:] + longest_samples[-1:]))
-        self.cache.grow(wanted, least, self.page_budget)
+
+        def pages(lengths: list[int]) -> dict[Pool, int]:
+            return {pool: sum(map(pool.pages_for, lengths)) for pool in self.cache.pools}
+
+        one = pages(longest_prompts[-1:] + longest_samples[-1:])
+        # Most samples end early. So that many can run, the states and windows that each needs anyway come first.
+        likely = pages(longest_prompts + [-(-length // 4) for length in longest_samples])
+        most = pages(longest_prompts + longest_samples)
+        ahead = {pool: pool.size * 3 // 2 * (count > pool.size) for pool, count in most.items()}  # to grow seldom
+        self.cache.grow([one, likely, most, ahead], self.page_budget)
 
     def _lacks_pages(self) -> bool:
         """For the next token of every running sequence."""
@@ -156,7 +160,7 @@ class Scheduler:
         """While nothing runs. Earlier requests may have divided the budget between the pools in another way."""
         self.cache.clear()
         needed = {pool: sum(map(pool.pages_for, lengths)) for pool in self.cache.pools}
-        self.cache.grow(needed, needed, self.page_budget)
+        self.cache.grow([needed], self.page_budget)
         self._grow()
         if not self._has_room(lengths, Counter()):
             raise RunError(
