@@ -238,8 +238,8 @@ class Engine(Protocol):
     rlcore.memory.Estimate, or raises UsageError if its parallel sizes do not fit the job. `layouts(workers)` yields
     changes to its options that save memory, the fastest first.
 
-    With "trial", `try_model(setup)` runs the model's code without its weights, for `rlcore check`. It returns a sentence
-    on how the engine will run the model, or raises the UsageError that `start` would.
+    With "trial", `try_model(setup)` runs the model's code without its weights, for `rlcore check`. It returns a
+    sentence on how the engine will run the model, or raises the UsageError that `start` would.
 
     With "routing_replay", it sends tokens to the "experts" that a micro-batch names, weighted by its own router.
     Its `forward_with_experts` returns, for each micro-batch, what `forward` does and the "experts" that it chose.

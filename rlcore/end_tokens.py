@@ -20,7 +20,9 @@ def end_of_turn(tokenizer: Any) -> int | None:
         with suppress(Exception):  # there is no template, or it takes only the other form
             _, answer, rest = tokenizer.apply_chat_template(messages, tokenize=False).rpartition(_ANSWER)
             added = tokenizer.added_tokens_decoder.items()
-            found = [index for index, token in added if token.content.strip() and rest.lstrip().startswith(token.content)]
+            found = [
+                index for index, token in added if token.content.strip() and rest.lstrip().startswith(token.content)
+            ]
             if answer:
                 return max(found, key=lambda index: len(tokenizer.added_tokens_decoder[index].content), default=None)
     return None
@@ -36,5 +38,5 @@ def count_twins(output_layer: StoredTensor, ids: Collection[int]) -> dict[int, i
     for slab in slabs(output_layer):
         distances.append(torch.cdist(rows, slab.float(), compute_mode="donot_use_mm_for_euclid_dist"))
         norms.append(slab.float().norm(dim=1))
-    is_twin = torch.cat(distances, 1) <= _ALIKE * torch.cat(norms).median()
-    return dict(zip(ids, (is_twin.sum(1) - 1).tolist(), strict=True))
+    is_twin = torch.cat(distances, 1) < _ALIKE * torch.cat(norms).median()
+    return dict(zip(ids, (is_twin.sum(1) - 1).clamp(min=0).tolist(), strict=True))

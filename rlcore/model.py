@@ -7,7 +7,7 @@ import re
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ class Model:
     tokenizer: Any
     generation_config: Any = None
     value_head: bool = False  # in place of its output layer
+    _side_files: dict[str, bytes] | None = field(default=None, init=False, repr=False)
 
     @classmethod
     def open(cls, settings: ModelConfig) -> "Model":
@@ -61,8 +62,13 @@ class Model:
             raise UsageError(f"model.path: {path} cannot be opened. {remedy}\n{error}") from error
         if len(model.tokenizer) <= len(model.tokenizer.all_special_ids):
             raise UsageError(f"model.path: {path} holds no tokenizer. Save the model's tokenizer there.")
-        if is_multimodal(config) and (legacy := model_folder(path, _PROCESSORS_TEMPLATE) / _PROCESSORS_TEMPLATE).exists():
+        if (
+            is_multimodal(config)
+            and (legacy := model_folder(path, _PROCESSORS_TEMPLATE) / _PROCESSORS_TEMPLATE).exists()
+        ):
             model.tokenizer.chat_template = json.loads(legacy.read_bytes())["chat_template"]
+        if takes_media(config) and settings.processor_kwargs:
+            _ = model.vision.processor  # which checks them
         with suppress(OSError):
             model.generation_config = GenerationConfig.from_pretrained(path)
         return model
@@ -133,15 +139,16 @@ class Model:
             return count_twins(files[file], [index for index in ids if index < len(weight)])
         return {}
 
-    @cached_property
-    def side_files(self) -> dict[str, bytes]:
-        """The files beside its weights, as they were when they were first asked for."""
-        return side_files(Folder(model_folder(self.settings.path, *SIDE_FILES)))
+    def read_side_files(self) -> dict[str, bytes]:
+        """Those beside its weights. They are kept, so that a save does not depend on the folder or the hub."""
+        if self._side_files is None:
+            self._side_files = side_files(Folder(model_folder(self.settings.path, *SIDE_FILES)))
+        return self._side_files
 
     def save_metadata(self, folder: Path, dtype: torch.dtype) -> None:
         """Writes every file of a model folder but the weights: the original's, updated where the run changed them."""
         self.config.dtype = dtype
-        for name, data in self.side_files.items():
+        for name, data in self.read_side_files().items():
             if name == _PROCESSORS_TEMPLATE:
                 data = json.dumps({"chat_template": self.tokenizer.chat_template}).encode()
             if not self._leaves_out(name):

@@ -39,4 +39,5 @@ def prepare(
         extent = config.components.source.prepare(config, model, training)
     if training:
         check_adapters_can_stop(config, model)
+        model.read_side_files()
     return Prepared(registry, config, model, cast, extent)

@@ -25,9 +25,11 @@ _SLAB = 2**21  # elements
 _THREADS = 4
 _INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", _INDEX)
-# What a model's folder holds beside its weights. Anything else there, such as data or a trainer's state, is not its own.
-SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.*", "*.tiktoken", "*.spm", "*.py", "*.md")
-SIDE_FILES += ("LICENSE*", "NOTICE*", "USAGE_POLICY*")
+# What a model's folder holds beside its weights. Any other file there, such as a trainer's state, is not its own.
+SIDE_FILES = (
+    *("*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.*", "*.tiktoken", "*.spm", "*.py"),
+    *("*.md", "LICENSE*", "NOTICE*", "USAGE_POLICY*"),
+)
 _TRAINERS_FILES = ("*.index.json", "trainer_state.json", "*_results.json")
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64,
@@ -192,7 +194,12 @@ def model_folder(path: str, *patterns: str) -> Path:
         return Path(path)
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(path, allow_patterns=list(patterns)))
+    try:
+        return Path(snapshot_download(path, allow_patterns=list(patterns)))
+    except FileNotFoundError as error:
+        if not hasattr(error, "snapshot_path"):
+            raise
+        return Path(error.snapshot_path)  # offline, with only some of them. Whoever reads a missing one says so.
 
 
 def side_files(folder: Folder) -> dict[str, bytes]:
@@ -205,7 +212,9 @@ def side_files(folder: Folder) -> dict[str, bytes]:
         return any(fnmatch(name, pattern) for pattern in patterns)
 
     own = [name for name in names if matches(name, SIDE_FILES) and not matches(name, _TRAINERS_FILES)]
-    return {name: folder.read(name) for name in own if not name.startswith(".")}
+    files = {name: folder.read(name) for name in own if not name.startswith(".")}
+    has_code = any(b'"auto_map"' in data for name, data in files.items() if name.endswith("config.json"))
+    return {name: data for name, data in files.items() if has_code or not name.endswith(".py")}
 
 
 def slabs(tensor: StoredTensor) -> Iterator[Tensor]:

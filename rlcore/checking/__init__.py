@@ -82,7 +82,9 @@ def _try_models(run: Prepared) -> Iterator[str]:
         try:
             yield f"{role}: {engine.try_model(setup)}"
         except UsageError as error:
-            raise UsageError(str(error) if role == "policy" else str(error).replace("model.path", f"{role}.path")) from error
+            raise UsageError(
+                str(error) if role == "policy" else str(error).replace("model.path", f"{role}.path")
+            ) from error
 
 
 def _describe_disk(run: Prepared) -> Iterator[str]:

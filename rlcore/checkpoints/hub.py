@@ -23,7 +23,7 @@ def push(folder: Path, repository: str, private: bool) -> str:
         address = api.create_repo(repository, private=private, exist_ok=True)
         if private and not api.repo_info(address.repo_id).private:
             raise failure("it exists and is public. Make it private, or choose another name.")
-        api.upload_folder(repo_id=address.repo_id, folder_path=folder)
+        api.upload_folder(repo_id=address.repo_id, folder_path=folder, ignore_patterns="README.md")  # the base's card
     except RunError:
         raise
     except hub.errors.HfHubHTTPError as error:

@@ -21,8 +21,16 @@ from rlcore.vision import auto_class
 from rlcore.weights import View
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(\.weight)?")
-_UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "target_parameters", "trainable_token_indices")
-_UNSUPPORTED += ("layer_replication", "alora_invocation_tokens")
+_UNSUPPORTED = (
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "lora_bias",
+    "target_parameters",
+    "trainable_token_indices",
+    "layer_replication",
+    "alora_invocation_tokens",
+)
 
 
 @dataclass

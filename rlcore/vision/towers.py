@@ -12,7 +12,7 @@ IMAGE_TYPES = (*VIDEO_TYPES, "idefics3", "gemma3", "gemma4", "mistral3")
 
 def auto_class(config: Any) -> Any:
     """The one of transformers that loads every tensor of the model, also where another loads its text alone."""
-    causal, multimodal = _classes(type(config))
+    causal, multimodal = _classes(config.__class__)
     if multimodal and not (causal and causal != multimodal and causal in (config.architectures or ())):
         return AutoModelForImageTextToText
     return AutoModelForCausalLM
@@ -20,7 +20,7 @@ def auto_class(config: Any) -> Any:
 
 def is_multimodal(config: Any) -> bool:
     """Whether it has towers for images or sound beside its language model."""
-    is_text_alone = auto_class(config) is AutoModelForCausalLM and _classes(type(config))[1]
+    is_text_alone = auto_class(config) is AutoModelForCausalLM and _classes(config.__class__)[1]
     return config.get_text_config() is not config and not is_text_alone
 
 

@@ -86,7 +86,7 @@ def results(model):
     [
         ("cohere", {}, {"swiglu"}),  # interleaved pairs, under the usual function's name
         ("phi3", {"partial_rotary_factor": 0.5}, {"rms_norm"}),
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, {"rms_norm"}),  # clamped experts with biases
+        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, {"rms_norm", "grouped_matmul"}),  # a clamped gate
     ],
 )
 def test_modules_that_compute_something_else_are_left_alone(tmp_path, architecture, settings, ops):

@@ -16,8 +16,9 @@ from rlcore.checkpoints.manifest import Manifest, Role
 from rlcore.cli import main
 from rlcore.contracts import EngineState
 from rlcore.storage import Folder
+from rlcore.tensor_files import read_model
+from rlcore.tensor_names import FileLayout
 from rlcore.testing import ARCHITECTURES
-from rlcore_fsdp.names import FileNames
 
 VERSION_1 = Path(__file__).parent / "version_1"
 
@@ -76,7 +77,9 @@ def test_inspect_tells_the_layout(sharded, capsys):
 
 def test_value_model_is_exported_as_any_other(sharded, tmp_path):
     critic = AutoModelForTokenClassification.from_pretrained(sharded / "qwen3_moe/base", num_labels=1)
-    state, folder = EngineState(critic.state_dict(), {}, FileNames(critic).views), Folder(tmp_path / "step_1")
+    critic.save_pretrained(tmp_path / "critic")
+    views = FileLayout.of(critic, read_model(Folder(tmp_path / "critic"))).views
+    state, folder = EngineState(critic.state_dict(), {}, views), Folder(tmp_path / "step_1")
     DcpFormat().save(SimpleNamespace(state=lambda: state), folder / "critic", ["model"])()
     (folder / "critic").write("config.json", critic.config.to_json_string().encode())
     manifest = Manifest.read(Folder(sharded / "qwen3_moe/run/checkpoints/step_1"))

@@ -1,4 +1,4 @@
-"""Released models' widths in bf16, at which the tuned kernels and the compiler's own choices differ from a tiny model's."""
+"""Released models' widths in bf16, at which the kernels and the compiler's choices differ from a tiny model's."""
 
 from dataclasses import replace
 

@@ -17,6 +17,7 @@ import rlcore
 from rlcore import UsageError
 from rlcore.batches import collate, rows_of
 from rlcore.builtin.devices import Cpu
+from rlcore.checkpoints.exporting import export
 from rlcore.config import ModelConfig, OptimConfig
 from rlcore.contracts import EngineSetup
 from rlcore.storage import Folder
@@ -190,6 +191,19 @@ def test_tied_tensors_that_differ_are_untied_as_in_transformers(tmp_path):
 
     expected = Oracle(tmp_path).score(trajectories_of(groups))[0]
     torch.testing.assert_close(on_ranks(1, score)[0], expected, atol=1e-4, rtol=0)
+
+
+def test_saved_model_keeps_a_tied_tensors_second_name_and_old_rotary_frequencies(tmp_path):
+    settings = scenarios.sft(tmp_path) | {"engine": "megatron", "trainer.total_steps": 1, "trainer.save_freq": 1}
+    files, frequencies = stored(base := Path(settings["model.path"])), "model.layers.0.self_attn.rotary_emb.inv_freq"
+    files |= {"lm_head.weight": files["model.embed_tokens.weight"].clone(), frequencies: torch.rand(8)}
+    rewrite(base, files)
+    on_ranks(1, lambda: rlcore.run("sft", settings).metrics)
+    for saved in map(stored, [tmp_path / "run/model", export(tmp_path / "run/checkpoints/step_1", tmp_path / "out")]):
+        assert saved.keys() == files.keys()
+        assert torch.equal(saved[frequencies], files[frequencies])
+        assert torch.equal(saved["lm_head.weight"], saved["model.embed_tokens.weight"])
+        assert not torch.equal(saved["lm_head.weight"], files["lm_head.weight"])
 
 
 def test_trained_multi_token_layers_are_never_replaced_by_the_bases(tmp_path):

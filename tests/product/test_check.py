@@ -5,9 +5,13 @@ from collections import namedtuple
 
 import pytest
 import scenarios
+import torch
 from runs import as_arguments
 
 from rlcore.cli import main
+from rlcore.config import ModelConfig
+from rlcore.model import Model
+from rlcore.tensor_files import StoredTensor, file_layout
 
 LARGE = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
 LARGE |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 150000}
@@ -24,10 +28,14 @@ def check(capsys):
 
 @pytest.fixture
 def large(tmp_path):
-    """The config of a model of eight billion parameters, whose weights `check` must never open."""
+    """A model of eight billion parameters, which `check` must never load. Its weights are a hole in their file."""
     settings, config = scenarios.grpo(tmp_path), tmp_path / "base/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | LARGE))
-    (tmp_path / "base/model.safetensors").write_bytes(b"")
+    shapes = Model.open(ModelConfig(settings["model.path"])).shapes
+    tensors = {name: StoredTensor(tuple(shape), torch.bfloat16, None) for name, shape in shapes.items()}
+    with (tmp_path / "base/model.safetensors").open("wb") as file:
+        file.write(file_layout(tensors)[0])
+        file.truncate(file.tell() + sum(tensor.nbytes for tensor in tensors.values()))
     return settings | {"data.train_batch_size": 64, "rollout.max_new_tokens": 900}
 
 

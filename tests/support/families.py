@@ -38,7 +38,13 @@ RECURRENT = {
     "lfm2": {**_DENSE, "layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
 }
 ATTENTION = {
-    "gpt_oss": {**_DENSE, **_WINDOWS, "num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 2**17},
+    "gpt_oss": {
+        **_DENSE,
+        **_WINDOWS,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "max_position_embeddings": 2**17,
+    },
     "gemma4_text": {
         **_DENSE,
         **_WINDOWS,

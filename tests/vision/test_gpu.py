@@ -30,7 +30,12 @@ def test_sharded_engine(tiny):
 
 @pytest.mark.parametrize(
     ("architecture", "dtype"),
-    [("qwen2_5_vl", torch.float32), ("qwen3_vl", torch.bfloat16), ("qwen3_5", torch.float32), ("gemma4", torch.float32)],
+    [
+        ("qwen2_5_vl", torch.float32),
+        ("qwen3_vl", torch.bfloat16),
+        ("qwen3_5", torch.float32),
+        ("gemma4", torch.float32),
+    ],
 )
 def test_rollout(tiny, architecture, dtype):
     check_rollout(tiny(architecture), NativeRollout(), Cuda(), dtype)

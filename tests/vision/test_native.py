@@ -14,7 +14,9 @@ class Interpreted(Cpu):
     supports = {"triton"}
 
 
-@pytest.mark.parametrize("architecture", ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen3_5", "gemma3", "gemma4", "mistral3"])
+@pytest.mark.parametrize(
+    "architecture", ["qwen2_5_vl", "qwen3_vl", "idefics3", "qwen3_5", "gemma3", "gemma4", "mistral3"]
+)
 def test_logprobs_are_those_of_each_prompt_alone(tiny, architecture):
     check_rollout(tiny(architecture), NativeRollout())
 

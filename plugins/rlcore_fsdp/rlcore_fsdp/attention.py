@@ -54,7 +54,15 @@ Attention = Callable[[Tensor, Tensor, Tensor, Softmax], Tensor]
 Layout = Callable[[Window], Attention]
 
 # Arguments that do not change the result. Any other would be dropped silently.
-_HARMLESS = {"dropout", "sliding_window", "position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
+_HARMLESS = {
+    "dropout",
+    "sliding_window",
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "return_dict",
+    "logits_to_keep",
+}
 _layout: ContextVar[Layout] = ContextVar("layout")
 
 

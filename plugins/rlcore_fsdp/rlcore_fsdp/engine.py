@@ -71,7 +71,9 @@ class FsdpEngine:
         recurrence = recurrence_kind(transformer.needs, device, setup.dtype, split)
         compiled, ulysses = self.compile and may_compile(device), Ulysses.among_neighbours(split) if split > 1 else None
         recomputed, self._routing = self.activation_checkpointing, routers.hooked if routers else nullcontext
-        self._scorer = Scorer(transformer, attention, recurrence, compiled, recomputed, ulysses, self._weights.most, routers)
+        self._scorer = Scorer(
+            transformer, attention, recurrence, compiled, recomputed, ulysses, self._weights.most, routers
+        )
         gradients = sum(master.nbytes for master in self._weights.trained.values()) // (self.fsdp_size or world)
         free = device.memory()[0] - (0 if self.param_offload else gradients * (3 if self.optimizer_offload else 1))
         if self.is_sharded and setup.beside_rollout:  # which may keep a whole copy of the weights

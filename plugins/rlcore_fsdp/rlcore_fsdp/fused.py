@@ -56,7 +56,9 @@ def _replacement(module: Any, ops: plain.FusedOps) -> Callable[..., Any] | None:
         routed = [_rows(_SIZE), _draw(_TOKENS, len(module.down_proj)).argsort()[:, :2], _draw(_TOKENS, 2, seed=1)]
         shapes = experts.trial_shapes(module, _SIZE, 24)
         for swiglu in (plain.swiglu, None):
-            if parts == set(shapes) and _agree(module, partial(experts.routed, plain.grouped_mm, swiglu), routed, **shapes):
+            if parts == set(shapes) and _agree(
+                module, partial(experts.routed, plain.grouped_mm, swiglu), routed, **shapes
+            ):
                 return partial(experts.routed, ops.grouped_mm, swiglu and (ops.swiglu or swiglu))
     if ops.rotary and _ROTARY in (inner := inspect.unwrap(own)).__code__.co_names:
         rotate = inner.__globals__.get(_ROTARY)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, GenerationConfig
 
 from rlcore import UsageError, adapters
@@ -41,6 +42,7 @@ class Loader:
         self._device = device
         self._seed = seed
         self.model, self._files, self._layout = model, files, layout = _open(settings, value_head, trial)
+        self.takes_media = _takes_media(model, layout)
         model.generation_config = GenerationConfig()  # its penalties and cut-offs would skew the samples
         kept = [re.compile(pattern.replace("*", ".*")) for pattern in model._keep_in_fp32_modules_strict or ()]
         self.kept_wide = {name for name, _ in model.named_parameters() if any(p.search(name) for p in kept)}
@@ -49,7 +51,7 @@ class Loader:
             if name in layout.views and not trial:
                 assemble(buffer, layout.views[name], files)
         model.to(device)
-        if settings.freeze_vision or not takes_media(model.config):
+        if settings.freeze_vision or not self.takes_media:
             for parameter in tower_parameters(model):
                 parameter.requires_grad_(False)
         model.eval()  # dropout would make the trainer differ from the sampler
@@ -94,7 +96,9 @@ class Loader:
         """Buffers, and whatever the architecture or its files keep in fp32, are saved unrounded."""
         wide = self.kept_wide | {name for name, _ in self.model.named_buffers()}
         return {
-            name: {file: v._replace(keeps_dtype=name in wide or self._files[file].keeps_dtype) for file, v in own.items()}
+            name: {
+                file: v._replace(keeps_dtype=name in wide or self._files[file].keeps_dtype) for file, v in own.items()
+            }
             for name, own in self._layout.views.items()
         }
 
@@ -112,7 +116,7 @@ def _open(settings: ModelConfig, value_head: bool, trial: bool) -> tuple[Any, di
         config = AutoConfig.from_pretrained(settings.path, **trust)
         if getattr(config, "quantization_config", None):
             raise UsageError(f"model.path: {settings.path} is quantised and cannot be trained. Use its full weights.")
-        with register_module_parameter_registration_hook(_on_meta):
+        with register_module_parameter_registration_hook(_on_meta), _ExpertsOnMeta():
             model = auto_class(config).from_config(config, dtype=torch.float32, **trust)
             if value_head:
                 model.set_output_embeddings(ValueHead(config.get_text_config().hidden_size, 1))
@@ -141,6 +145,18 @@ def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
+class _ExpertsOnMeta(TorchFunctionMode):
+    """A layer's fused experts can be more than the host will allocate, even for a moment. No buffer is that large."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros):
+            blank = func(*args, **kwargs | {"device": "meta"})
+            if blank.ndim == 3 and blank.numel() > 2**28:
+                return blank
+        return func(*args, **kwargs)
+
+
 def _place_value_head(model: Any, layout: FileLayout, head: dict[str, StoredTensor]) -> Mapping[str, StoredTensor]:
     for file, tensor in head.items():
         name = file.replace("score", head_name(model))
@@ -157,9 +173,17 @@ def _untie(model: Any) -> None:
     model.all_tied_weights_keys = {}
 
 
+def _takes_media(model: Any, layout: FileLayout) -> bool:
+    """Not if its files hold the language tower alone."""
+    if not takes_media(model.config):
+        return False
+    towers, absent = set(tower_parameters(model)), set(layout.absent)
+    return any(name not in absent for name, parameter in model.named_parameters() if parameter in towers)
+
+
 def _require_weights(model: Any, layout: FileLayout, settings: ModelConfig) -> None:
     """A buffer that the files lack keeps the value that it was built with. A tower that is not used may be absent."""
-    unused = set() if takes_media(model.config) else set(tower_parameters(model))
+    unused = set() if _takes_media(model, layout) else set(tower_parameters(model))
     needed = {name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter not in unused}
     if missing := sorted(needed.intersection(layout.absent)):
         raise UsageError(

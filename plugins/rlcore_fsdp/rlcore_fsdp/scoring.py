@@ -128,7 +128,9 @@ class Scorer:
         recurrence = self.recurrence(tree, device) if self.transformer.needs.has_state else None
         if recurrence and ulysses:
             recurrence = SplitRecurrence(recurrence, ulysses)
-        hidden = self.transformer.packed(ids, positions, layout, recurrence, self.compiles_layers, self.recomputed, seen)
+        hidden = self.transformer.packed(
+            ids, positions, layout, recurrence, self.compiles_layers, self.recomputed, seen
+        )
         nodes = np.concatenate([path[source] for path, source in zip(self._paths, sources, strict=True)])
         own = np.flatnonzero(nodes // size == rank)
         return F.embedding(to_device(nodes[own] % size, device), hidden), own  # indexing adds in no fixed order

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rlcore.contracts import Device, supports
 from rlcore.logprobs import Head
-from rlcore.vision import language_tower, takes_media
+from rlcore.vision import language_tower
 from rlcore_fsdp.attention import IMPLEMENTATION, Attention, Layout, Softmax, Window, laid_out
 from rlcore_fsdp.encoder import Encoder, MediaInputs
 from rlcore_fsdp.fused import fuse
@@ -28,7 +28,7 @@ class Transformer:
         self.dtype = dtype
         self.names = loader.names
         self._language = language = language_tower(model)
-        self.encoder = Encoder(model, loader.settings, self.device) if takes_media(model.config) else None
+        self.encoder = Encoder(model, loader.settings, self.device) if loader.takes_media else None
 
         # What rlcore_fsdp.probe finds out.
         self.has_plain_head = False

@@ -44,7 +44,7 @@ class MegatronFormat:
 
         views = {name: {name: not blank.requires_grad} for name, blank in held.blanks.items()}  # buffers stay wide
         views |= {name: {name: tensor.keeps_dtype} for name, tensor in held.carried.items()}
-        for copy, name in held.copies.items():
+        for copy, name in (held.copies | held.tied_copies).items():
             views[name][copy] = False
 
         def write() -> None:

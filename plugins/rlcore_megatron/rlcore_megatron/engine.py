@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from tensordict import TensorDict
@@ -90,7 +90,8 @@ class MegatronEngine(Options):
 
     def load_weights(self, tensors: Mapping[str, StoredTensor], origin: Folder | str = "The checkpoint") -> None:
         held = self.held
-        stored = {name: t.shape for name, t in tensors.items() if name not in held.carried and name not in held.copies}
+        unread = held.carried.keys() | held.copies.keys() | held.tied_copies.keys()
+        stored = {name: t.shape for name, t in tensors.items() if name not in unread}
         require_tensors(origin, stored, {name: blank.shape for name, blank in held.blanks.items()})
         names = held.carried.keys() & tensors.keys()
         if len({fingerprint({n: each[n].to(torch.bfloat16) for n in names}) for each in (held.carried, tensors)}) > 1:
@@ -101,7 +102,7 @@ class MegatronEngine(Options):
         held.fill("master", tensors)
 
     def state(self) -> EngineState:
-        return self.held.state()
+        return replace(self.held.state(), copies=self.held.tied_copies)
 
     def state_changed(self) -> None:
         self.held.masters_changed()

@@ -23,6 +23,8 @@ class Files:
     config: Any  # transformers'
     tensors: dict[str, StoredTensor]
     predictors: dict[str, StoredTensor] = field(default_factory=dict)  # of the multi-token layers
+    unused: dict[str, StoredTensor] = field(default_factory=dict)  # rotary frequencies, which older files hold
+    tied_copies: dict[str, str] = field(default_factory=dict)  # as EngineState.copies
 
     @classmethod
     def open(cls, settings: ModelConfig, value_head: bool) -> "Files":
@@ -33,13 +35,16 @@ class Files:
         config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
         tensors = read_model(Folder(model_folder(path, *WEIGHT_FILES)), DTYPES | {"F8_E4M3": _FP8})
         tensors = _dequantised(tensors, getattr(config, "quantization_config", None) or {}, path)
-        tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+        unused = {name: tensors.pop(name) for name in list(tensors) if name.endswith("rotary_emb.inv_freq")}
         twins = [tensors.get(name) for name in ("lm_head.weight", "model.embed_tokens.weight")]
         if config.tie_word_embeddings and not value_head and twins[0] and twins[1]:
             config.tie_word_embeddings = are_equal(twins[0], twins[1])  # transformers unties those that differ
         if value_head or config.tie_word_embeddings:
             tensors.pop("lm_head.weight", None)
         files = cls(settings, config, read_value_head(path, config) | tensors if value_head else tensors)
+        files.unused = {name: replace(tensor, keeps_dtype=True) for name, tensor in unused.items()}
+        if twins[0] and config.tie_word_embeddings:
+            files.tied_copies = {"lm_head.weight": "model.embed_tokens.weight"}
         for name in list(tensors):
             if (match := re.match(r"model\.layers\.(\d+)\.", name)) and int(match[1]) in files.predictor_layers:
                 tensor = files.tensors.pop(name)

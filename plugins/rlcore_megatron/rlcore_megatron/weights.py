@@ -45,8 +45,10 @@ class Weights:
             for layer in blueprint.predictors
             for copy, name in PREDICTOR_COPIES.items()
         }
-        is_carried = not (blueprint.predictors or self.adapters or setup.value_head)
-        self.carried = {name: t.to(setup.dtype) for name, t in files.predictors.items()} if is_carried else {}
+        is_same_model = not (self.adapters or setup.value_head)
+        carried = files.unused | ({} if blueprint.predictors else files.predictors)
+        self.carried = {name: t.to(setup.dtype) for name, t in carried.items()} if is_same_model else {}
+        self.tied_copies = files.tied_copies if is_same_model else {}  # saved, but not synced
         self._offloads = Offload([]), Offload([])  # of the stored tensors, and of the frozen ones
 
     @torch.no_grad()

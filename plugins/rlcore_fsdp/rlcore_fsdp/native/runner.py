@@ -39,8 +39,12 @@ class TorchRunner:
     def __call__(self, ids: Tensor, blocks: list[Block], media: MediaInputs | None = None) -> Tensor:
         device = self.transformer.device
         runs = [(block, span) for block in blocks for span in block.spans]
-        positions = [span.start + block.prompt.shift + np.arange(span.length - block.new, span.length) for block, span in runs]
-        access = _TorchAccess({pool: PagedAttention(pool, blocks, device, self.tree_attention) for pool in self.cache.token_pools})
+        positions = [
+            span.start + block.prompt.shift + np.arange(span.length - block.new, span.length) for block, span in runs
+        ]
+        access = _TorchAccess(
+            {pool: PagedAttention(pool, blocks, device, self.tree_attention) for pool in self.cache.token_pools}
+        )
         if self.transformer.needs.has_state:
             slots = self.cache.state_slots([span for _, span in runs])
             access.recurrence = self.recurrence(slots, np.array([block.new for block, _ in runs]), device)

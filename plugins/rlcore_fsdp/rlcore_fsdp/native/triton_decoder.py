@@ -114,7 +114,14 @@ class TritonDecoder:
             stride = max(-(-pages_for(length) // most_parts), 2) * PAGE
             parts = -(-length // stride)
             for part in range(parts):
-                tiles += len(tables), len(block.spans), len(pages), part * stride, min((part + 1) * stride, length), part
+                tiles += (
+                    len(tables),
+                    len(block.spans),
+                    len(pages),
+                    part * stride,
+                    min((part + 1) * stride, length),
+                    part,
+                )
             pages += block.prompt.pages[pool]
             counts += [parts] * len(block.spans)
             for span in block.spans:

@@ -72,7 +72,9 @@ def _gated_delta_net(mixer: Any, joined: Tensor, gate: Tensor, strengths: Tensor
     keys = _unit_heads(keys, mixer.head_k_dim)
     values = values.unflatten(1, (-1, mixer.head_v_dim))
     log_decays = -mixer.A_log.float().exp() * F.softplus(rates.float() + mixer.dt_bias)
-    out = mixer.recurrence.scan(queries.to(values.dtype), keys.to(values.dtype), values, log_decays, strengths.sigmoid())
+    out = mixer.recurrence.scan(
+        queries.to(values.dtype), keys.to(values.dtype), values, log_decays, strengths.sigmoid()
+    )
     return mixer.out_proj(mixer.norm(out, gate.unflatten(1, (-1, mixer.head_v_dim))).flatten(1))
 
 
