@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import psutil
 import pytest
-from engines import ENGINES, OPTIONS, python_of, settings_of
+from engines import ATTENTION_AND_MLP, ENGINES, OPTIONS, python_of, settings_of
 from runs import lines, run_all, weights
 from slow_agents import Outlasts
 from versions import assert_sampled_by_their_versions
@@ -19,6 +19,7 @@ from rlcore.collectives import loopback_settings, reserved_port
 from rlcore.errors import ReplicaFailed
 from rlcore.servers import Client
 from rlcore.servers.process import ServerProcess
+from rlcore.testing.vision import tiny_vision_model
 
 pytestmark = pytest.mark.backend
 
@@ -168,10 +169,16 @@ def test_replica_that_dies_or_stalls_loses_and_repeats_no_episode(engine, three_
 def test_adapter_alone_is_synced_and_every_path_samples_with_it(engine, three_steps, tmp_path):
     settings = three_steps(tmp_path) | settings_of(engine) | {"model.lora_rank": 4, "trainer.val_before_train": True}
     settings |= {"data.val_files": settings["data.train_files"], "trainer.test_freq": 1}
+    settings["model.path"] = str(tiny_vision_model(tmp_path / "hybrid", "qwen3_5"))
+    if engine == "sglang":
+        settings["model.lora_targets"] = ATTENTION_AND_MLP
+    else:
+        settings["rollout.options"] = OPTIONS[engine] | {"skip_mm_profiling": True}
     result = rlcore.run("grpo", settings)
     assert_in_sync(result.output_dir)
     merged = export(result.model_path, tmp_path / "merged", merge=True)
-    native = {key: value for key, value in settings.items() if key not in (*settings_of(engine), "model.lora_rank")}
+    unset = (*settings_of(engine), "model.lora_rank", "model.lora_targets")
+    native = {key: value for key, value in settings.items() if key not in unset}
     expected = rlcore.evaluate(
         "grpo", native | {"model.path": str(merged), "trainer.output_dir": str(tmp_path / "eval")}
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from engines import ENGINES, python_of, settings_of
+from families import FAMILIES
 
 import rlcore
 from rlcore import testing
@@ -120,6 +121,30 @@ def test_sglang_gets_latent_attentions_two_halves_in_one_call(monkeypatch):
     calls = [([query, norm], False), ([latent, alone], False), ([], True)]
     given = [[name for name, _ in paired([(n, torch.ones(1)) for n in names], halves, last)] for names, last in calls]
     assert given == [[norm], [query, latent], [alone]]
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "message"),
+    [
+        ("qwen3_5_text", [], r"in_proj_a, .* out_proj .*=\[down_proj,gate_proj,k_proj,o_proj,q_proj,up_proj,v_proj\]"),
+        ("qwen3_next", [], r"=\[o_proj\]"),
+        ("nemotron_h", [], r"only with one on gate_proj.*=\[down_proj,k_proj,o_proj,q_proj,v_proj\]"),
+        ("gemma4_text", [], r"=\[down_proj,gate_proj,o_proj,up_proj\]"),
+        ("qwen3", ["v_proj"], "both q_proj and v_proj"),
+    ],
+)
+def test_adapters_that_sglang_would_drop_are_refused(settings, tmp_path, family, targets, message):
+    model = testing.tiny_model(tmp_path / family, family, **FAMILIES.get(family, {}))
+    settings |= {"rollout": "sglang", "model.path": model, "model.lora_rank": 4, "model.lora_targets": targets}
+    with pytest.raises(rlcore.UsageError, match=message):
+        rlcore.run("grpo", settings)
+
+
+def test_layers_that_sglang_would_misplace_are_refused(settings, tmp_path):
+    layers = {"layer_types": ["full_attention", "linear_attention"]}
+    model = testing.tiny_model(tmp_path / "hybrid", "qwen3_5_text", **FAMILIES["qwen3_5_text"] | layers)
+    with pytest.raises(rlcore.UsageError, match="at a fixed interval"):
+        rlcore.run("grpo", settings | {"rollout": "sglang", "model.path": model})
 
 
 def test_quantised_model_is_refused(engine, settings, tmp_path):

@@ -27,6 +27,8 @@ OPTIONS = {
 }
 # vLLM's attention takes no head of fewer than 32 values.
 MODELS = {"qwen3": {}, "qwen3_moe": {"head_dim": 32, "moe_intermediate_size": 64}}
+# SGLang refuses the rest of Qwen3.5's adapters, which are on its linear attention.
+ATTENTION_AND_MLP = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def python_of(engine):

@@ -18,6 +18,7 @@ from rlcore.contracts import Metrics, RolloutSetup
 from rlcore.model import Model
 from rlcore.servers import MOST_KEPT_IDS, ServerRollout
 from rlcore.vision import IMAGE_TYPES
+from rlcore_sglang.families import check_adapters, config_overrides
 
 _LOADER = "sglang_receiver.load"
 _CONTEXT_MARGIN = 8  # tokens at the end of its context that it will not use
@@ -40,6 +41,9 @@ class SglangRollout(ServerRollout):
     def prepare(self, config: Config, model: Model, training: bool) -> None:
         if config.rollout.top_k > self.options.get("sampling_mask_max_tokens", MOST_KEPT_IDS):
             raise UsageError("Lower rollout.top_k, or raise rollout.options.sampling_mask_max_tokens above it.")
+        config_overrides(model.config)  # which refuses layers that SGLang would misplace
+        if model.settings.lora_rank:
+            check_adapters(model)
         super().prepare(config, model, training)
 
     async def start(self, setup: RolloutSetup) -> None:
@@ -57,6 +61,7 @@ class SglangRollout(ServerRollout):
             "dtype": str(setup.dtype).removeprefix("torch."),
             "context_length": setup.model.context_length + _CONTEXT_MARGIN,
             "trust_remote_code": settings.trust_remote_code,
+            "json_model_override_args": config_overrides(setup.model.config) or None,
             "sampling_defaults": "openai",  # the model's own would bring penalties and cut-offs
             "enable_return_routed_experts": setup.experts,
             "load_format": "dummy" if self.starts_empty else None,
@@ -74,6 +79,7 @@ class SglangRollout(ServerRollout):
             targets = sorted({name.rpartition(".")[2] for name in setup.model.adapter_config.target_modules})
             flags |= {"enable_lora": True, "max_lora_rank": settings.lora_rank, "lora_target_modules": targets}
             flags |= {"max_loras_per_batch": 2}  # the base model counts as one
+            flags |= {"lora_strict_loading": True}  # or else it only logs the tensors that it has no layer for
         if settings.processor_kwargs:  # it counts an image's tokens by the processor's files alone
             for part in (setup.model.config, setup.model.vision.processor):
                 part.save_pretrained(scratch / "processor")
@@ -82,6 +88,7 @@ class SglangRollout(ServerRollout):
             "SGLANG_ADMIN_API_KEY": key,
             "SGLANG_HOST_IP": host,
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
+            "SGLANG_MAMBA_CONV_DTYPE": flags["dtype"],  # or else a convolution's state is bf16 in any model
         }
         if len(self.machines) > 1:
             flags |= {"nnodes": len(self.machines), "node_rank": self.machines.index(host)}

@@ -5,6 +5,7 @@ import os
 
 os.environ.update(SGLANG_USE_CPU_ENGINE="1", TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1")
 os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"  # one entry a rank; only compiled code would heed it
+os.environ["PYTORCH_JIT"] = "0"  # Mistral 3 imports scripted functions, which cannot call the wrappers below
 
 import torch
 
@@ -37,11 +38,17 @@ def experts(layer, hidden, choice, config):
     return total.to(hidden.dtype)
 
 
+def add_shared_expert(hidden, gate, shared, total):
+    total += torch.sigmoid(hidden @ gate)[:, None] * shared
+
+
 def adapt():
+    from sglang.kernels.ops.elementwise import elementwise
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.layers.moe import fused_moe_native
     from sglang.srt.mem_cache.pool_host import common
 
     common.ALLOC_MEMORY_FUNCS["cpu"] = common.alloc_with_pin_memory
+    elementwise.fused_gate_sigmoid_mul_add = add_shared_expert
     fused_moe_native.moe_forward_native = experts
     TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1  # for data parallelism's padding

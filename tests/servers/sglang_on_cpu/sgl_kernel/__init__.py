@@ -1,7 +1,9 @@
-"""In place of SGLang's compiled kernels: every name can be imported, and none can be called."""
+"""In place of SGLang's compiled kernels: every name can be imported, and few can be called."""
 
 import numpy as np
 import torch
+
+from sgl_kernel.operators import OPERATORS
 
 
 def __getattr__(name):
@@ -23,6 +25,16 @@ def noise(seeds, positions, columns):
 torch.library.define("sgl_kernel::murmur_hash32_cpu", "(Tensor seeds, Tensor positions, Tensor columns) -> Tensor")
 torch.library.impl("sgl_kernel::murmur_hash32_cpu", "CPU", noise)
 
-# Qwen-VL's processor imports models that look these up, and that no test runs.
-for name in ("sigmoid_mul", "qk_gemma_rmsnorm", "qk_gemma_rmsnorm_with_gate", "qkvzba_split_reshape_cat_contiguous"):
-    torch.library.define(f"sgl_kernel::fused_{name}_cpu", "(Tensor values) -> Tensor")
+# SGLang looks these up as it imports Qwen3.5, and calls what it finds.
+for name, kernel in OPERATORS.items():
+    setattr(torch.ops.sgl_kernel, f"fused_{name}_cpu", kernel)
+
+# Likewise for Gemma 4, whose weights are loaded but never run. Without them, it would use transformers' class.
+for name in (
+    "gemma_qkv_rmsnorm",
+    "gemma_rmsnorm_residual_scalar",
+    "gemma_dual_rmsnorm_residual_scalar",
+    "gemma4_fused_routing",
+    "gemma_routing_post_topk",
+):
+    setattr(torch.ops.sgl_kernel, f"{name}_cpu", __getattr__(name))

@@ -7,8 +7,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from vllm import _cpu_ops
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel, logprob
+
+from vllm_on_cpu.delta_net import linear_attention
 
 
 def write_cache(keys, values, key_cache, value_cache, slots, *_, **__):
@@ -81,6 +84,7 @@ class WholeRows:
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _cpu_ops.cpu_attn_reshape_and_cache, _cpu_ops.cpu_attention_with_kv_cache = write_cache, attention
 _cpu_ops.cpu_prepack_moe_weight, _cpu_ops.cpu_fused_moe = (lambda weight, isa: weight), experts
+gdn_attention.cpu_gdn_attention_core = linear_attention
 CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather_unequal, scatter_sum
 gumbel._gumbel_sample_kernel = WholeRows(gumbel._gumbel_sample_kernel, maxima=2)
 gumbel._temperature_kernel = WholeRows(gumbel._temperature_kernel)
