@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from rlcore.config import ModelConfig
@@ -45,10 +46,17 @@ def lora_config(settings: ModelConfig, model: Any) -> Any:
     if not kinds:
         raise UsageError("model.path has no linear layer that can take an adapter. Set model.lora_rank=0.")
     if unknown := min(set(settings.lora_targets) - kinds, default=None):
-        raise UsageError(f"model.lora_targets: the model's layers have no linear {unknown}. {suggest(unknown, kinds)}")
+        raise UsageError(
+            f"model.lora_targets: the model's layers have no linear {unknown} that can take an adapter. "
+            f"{suggest(unknown, kinds)}"
+        )
     chosen = {name for name in linear if name.rpartition(".")[2] in (settings.lora_targets or kinds)}
+    # For the task CAUSAL_LM, peft's AutoPeftModel would load another class, in which these layers have other names.
+    is_causal = not is_multimodal(model.config) or type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    own_class = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
     return LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="CAUSAL_LM" if is_causal else None,
+        auto_mapping=None if is_causal else own_class,
         base_model_name_or_path=settings.location,
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,

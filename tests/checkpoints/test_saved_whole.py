@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from families import FAMILIES
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import AutoPeftModel, AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import rlcore
@@ -142,6 +142,8 @@ def test_adapter_loads_with_peft_onto_the_named_class_and_merges(tmp_path, archi
     result = train(base, tmp_path / "run", model__lora_rank=4, **validation)
     adapted = PeftModel.from_pretrained(as_named(base), tmp_path / "run/model")
     assert (logits(adapted) - logits(as_named(base))).abs().max() > 0.1
+    automatic = AutoPeftModel if architecture == "qwen3_5" else AutoPeftModelForCausalLM
+    assert torch.equal(logits(automatic.from_pretrained(tmp_path / "run/model")), logits(adapted))
 
     merged = export(tmp_path / "run", tmp_path / "merged", merge=True)
     assert tensors(merged).keys() == tensors(base).keys()

@@ -4,8 +4,9 @@ import pytest
 from families import PADDED
 
 from rlcore import Sampling, UsageError, testing
-from rlcore.testing.base import ragged_groups
+from rlcore.testing.base import ragged_groups, trajectories_of
 from rlcore.testing.engines import _batch
+from rlcore.testing.oracle import Oracle
 from rlcore.testing.rollouts import requests_for
 from rlcore_fsdp.engine import FsdpEngine
 from rlcore_fsdp.native.padded import Abilities
@@ -34,9 +35,20 @@ class TestEngine(testing.EngineSuite):
     def test_says_so_and_batches_similar_lengths(self, each_model, caplog):
         with self.started(each_model) as engine:
             shapes = batches_of(engine.transformer)
-            engine.forward([_batch(ragged_groups((150, 20), (1, 2, 3)))])
+            engine.forward([_batch(ragged_groups((60, 10), (1, 2, 3)))])
         assert "takes the padded path, because" in caplog.text
-        assert shapes == [(3, 152), (3, 22)]
+        assert shapes == [(3, 62), (3, 12)]
+
+    def test_sparse_attention_beyond_its_top_k_scores_a_sequence_as_if_alone(self, tmp_path):
+        groups = ragged_groups((98, 110), (20, 27))
+        model = testing.tiny_model(tmp_path, "glm_moe_dsa", **PADDED["glm_moe_dsa"] | {"index_n_heads": 2})
+        with self.started(model) as engine:
+            (output,) = engine.forward([_batch(groups)])
+        oracle = Oracle(model)
+        for trajectory, found in zip(trajectories_of(groups), output["logprobs"].split([20, 27] * 2), strict=True):
+            logits = oracle.logits([trajectory.token_ids[:-1]])[0].log_softmax(1)
+            expected = logits[range(len(logits)), trajectory.token_ids[1:]][trajectory.trained[1:]]
+            self.assert_logprobs_agree(found, expected)
 
 
 class TestRollout(testing.RolloutSuite):

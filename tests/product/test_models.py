@@ -50,6 +50,13 @@ def test_model_that_sees_later_tokens_is_refused(tmp_path, command):
         command("sft", sft(tiny_model(tmp_path / "base", "bert", intermediate_size=64)))
 
 
+def test_model_that_sees_later_tokens_only_in_long_sequences_needs_a_limit(tmp_path):
+    settings = sft(tiny_model(tmp_path / "base", "doge", keep_window_size=64, intermediate_size=64))
+    with pytest.raises(rlcore.UsageError, match="max_length is 64 or less"):
+        check("sft", settings)
+    check("sft", settings | {"model.max_length": 64})
+
+
 def test_sequence_classifier_is_refused_as_a_policy(base):
     AutoModelForSequenceClassification.from_pretrained(base, num_labels=1).save_pretrained(base)
     pairs = [{"prompt": "Well?", "chosen": "Yes.", "rejected": "No."}] * 4

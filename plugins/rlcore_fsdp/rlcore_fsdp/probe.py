@@ -46,7 +46,9 @@ def probe(transformer: Transformer, quiet: bool = False) -> None:
         )
     _require(functools.partial(_check_backward_pass, transformer))
     can_batch = not attempt(functools.partial(_try_padding, transformer))
-    transformer.batchable_length = _rotary_limit(transformer) if can_batch else 0
+    # Beyond its top k, sparse attention breaks ties between keys by the width of the padded row.
+    top_k = getattr(transformer.config, "index_topk", None) or np.inf
+    transformer.batchable_length = min(rotary_limit(transformer), top_k) if can_batch else 0
     log.log(logging.DEBUG if quiet else logging.WARNING, "%s", describe_path(transformer))
 
 
@@ -112,6 +114,9 @@ def _alone(transformer: Transformer, ids: np.ndarray) -> Tensor:
 def _check_plain_pass(transformer: Transformer) -> None:
     if "reference_sliding_attention" in (getattr(transformer.config, "layer_types", None) or ()):
         raise Unpackable("it attends in one way as it generates, and in another in a forward pass")
+    kept = getattr(transformer.config, "keep_window_size", None)  # Doge chooses that many keys among all tokens
+    if kept and kept < (transformer.max_length or transformer.config.max_position_embeddings):
+        raise Unpackable(f"a token's output depends on later tokens unless model.max_length is {kept} or less")
     ids = trial_ids(transformer, 16)
     transformer.has_plain_head = _has_plain_head(transformer, ids)
     first, second = (_alone(transformer, np.append(ids[:4], later)) for later in (ids[4:10], ids[10:]))
@@ -143,7 +148,7 @@ def _try_padding(transformer: Transformer) -> None:
     require_agreement(transformer, found, _alone(transformer, short), "its results change in a batch")
 
 
-def _rotary_limit(transformer: Transformer) -> float:
+def rotary_limit(transformer: Transformer) -> float:
     """Beyond this length, the rotary embedding of a whole batch changes with its longest input."""
     parameters = getattr(transformer.config, "rope_parameters", None) or {}
     if "'longrope'" in str(parameters):
@@ -156,7 +161,7 @@ def _check_config(transformer: Transformer) -> None:
     known = _ATTENTION_KINDS | (_RECURRENT_KINDS if transformer.layers.has_mixers else set())
     if others := set(getattr(transformer.config, "layer_types", None) or ()) - known:
         raise Unpackable(f"it has {' and '.join(sorted(others))} layers of a kind that cannot be packed")
-    if _rotary_limit(transformer) < np.inf:
+    if rotary_limit(transformer) < np.inf:
         raise Unpackable("its rotary embedding changes with the length of the input")
     if not transformer.has_plain_head:
         raise Unpackable("its output layer is not a plain linear one")

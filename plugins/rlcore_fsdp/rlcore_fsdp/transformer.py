@@ -27,6 +27,7 @@ class Transformer:
         self.device = device.activate()
         self.dtype = dtype
         self.names = loader.names
+        self.max_length = loader.settings.max_length
         self._language = language = language_tower(model)
         self.encoder = Encoder(model, loader.settings, self.device) if loader.takes_media else None
 
@@ -34,7 +35,7 @@ class Transformer:
         self.has_plain_head = False
         self.needs = LayerNeeds()
         self.why_padded: str | None = "it has not been tried"  # None on the fast path
-        self.batchable_length: float = math.inf  # on the padded path, a longer sequence goes through the model alone
+        self.batchable_length: float = math.inf  # on the padded path, a longer sequence trains alone
 
         grouped = supports(device, "grouped_mm") and dtype == torch.bfloat16
         language.config._experts_implementation = "grouped_mm" if grouped else "eager"

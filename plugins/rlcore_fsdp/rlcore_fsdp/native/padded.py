@@ -16,7 +16,7 @@ from rlcore_fsdp.native.runner import Flight
 from rlcore_fsdp.native.sampling import sample
 from rlcore_fsdp.native.sequence import Sequence
 from rlcore_fsdp.padding import pad
-from rlcore_fsdp.probe import attempt, require_agreement, trial_ids
+from rlcore_fsdp.probe import attempt, require_agreement, rotary_limit, trial_ids
 from rlcore_fsdp.transformer import Transformer
 
 _SCORES = 2**27  # of one head in a batch's first pass, in which transformers may hold them all
@@ -48,6 +48,8 @@ class PaddedScheduler:
         self.page_budget = page_budget  # for a batch at its longest, with its padding
         self._interrupted = interrupted
         self._abilities = Abilities.of(transformer)
+        may_pad = transformer.batchable_length and (self._abilities.pads or not self._abilities.caches)
+        self._paddable_length = rotary_limit(transformer) if may_pad else 0
         self._waiting: deque[Sequence] = deque()
 
     @property
@@ -96,8 +98,7 @@ class PaddedScheduler:
             length = len(sequence.request.token_ids)
             longest, most = max(prompt, length), max(new, sequence.sampling.max_new_tokens)
             count = len(rows) + 1
-            may_pad = self._abilities.pads or not self._abilities.caches
-            is_alike = length == first == prompt or (may_pad and longest + most <= self._transformer.batchable_length)
+            is_alike = length == first == prompt or longest + most <= self._paddable_length
             fits = count * (longest + most) <= self.page_budget * PAGE and count * longest**2 <= _SCORES
             if is_alike and fits and count <= self._max_sequences:
                 rows.append(sequence)
