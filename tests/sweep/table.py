@@ -1,5 +1,6 @@
 """The sweep's outcomes, and the part of docs/models.md that lists them."""
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -14,6 +15,13 @@ KINDS = {
     "refused": ("Refused by `rlcore check`", "are refused"),
     "failed": ("Failed", "fail"),
     "unbuilt": ("Could not be built small", "could not be built small"),
+}
+# Messages name keys, tensors and exceptions, which a table of many types does without.
+SUMMARIES = {
+    r"^model\.path cannot be trained as .*?, because ": "",
+    r".* lacks \d+ of its weights.*": "its files hold weights in a form that could not be saved again",
+    r"^model\.path(: the model)? ": "it ",
+    r" \(\w+Error: .*": " on text",
 }
 
 
@@ -52,6 +60,8 @@ def _section(title, reasons):
     groups = defaultdict(list)
     for name, reason in sorted(reasons.items()):
         # Types share a row when their reasons differ only in the type's name.
+        for pattern, summary in SUMMARIES.items():
+            reason = re.sub(pattern, summary, reason)
         words = ["TYPE" if word == name else word for word in reason.split()]
         groups[" ".join(words).replace("|", r"\|")].append(f"`{name}`")
     if list(groups) == [""]:

@@ -40,7 +40,7 @@ class Transformer:
         grouped = supports(device, "grouped_mm") and dtype == torch.bfloat16
         language.config._experts_implementation = "grouped_mm" if grouped else "eager"
         fuse(model, device, grouped)
-        if not getattr(self.config, "num_kv_shared_layers", 0):
+        if self.config.model_type == "gemma4_text" and not self.config.num_kv_shared_layers:
             for module in language.modules():
                 if getattr(module, "store_full_length_kv", False):  # for no reader, and its layer would compile apart
                     module.store_full_length_kv = False
