@@ -123,12 +123,13 @@ def check_adapters_can_stop(config: Config, model: Model) -> None:
         trajectories = (t for group in source.rows("train") for each in group.episodes for t in each.trajectories)
         ends &= {int(token) for t in trajectories for token in t.token_ids[t.trained][-1:]}
     twins = model.twins_of(ends)
-    hidden = [token for token, count in twins.items() if count]
+    untrained = [token for token, count in twins.items() if count]
     # Demonstrations teach each of their end tokens, while a sample may stop on any.
-    if hidden and (gives_episodes(source) or len(hidden) == len(twins)):
+    if untrained and (gives_episodes(source) or len(untrained) == len(twins)):
+        end = untrained[0]
         raise UsageError(
-            f"With LoRA, the model could never learn to stop: its end token "
-            f"{model.tokenizer.convert_ids_to_tokens(hidden[0])} has the same output row as {twins[hidden[0]]} other "
+            "With LoRA, the model could never learn to stop: its end token "
+            f"{model.tokenizer.convert_ids_to_tokens(end)} has the same output row as {twins[end]} other "
             "tokens, as in a base model that never saw them. Train all weights with model.lora_rank=0, start from the "
             "instruction-tuned model, or set data.chat_template to one that ends a turn with the base's own end token."
         )

@@ -19,12 +19,10 @@ def end_of_turn(tokenizer: Any) -> int | None:
     for messages in (chat, in_parts):
         with suppress(Exception):  # there is no template, or it takes only the other form
             _, answer, rest = tokenizer.apply_chat_template(messages, tokenize=False).rpartition(_ANSWER)
-            added = tokenizer.added_tokens_decoder.items()
-            found = [
-                index for index, token in added if token.content.strip() and rest.lstrip().startswith(token.content)
-            ]
             if answer:
-                return max(found, key=lambda index: len(tokenizer.added_tokens_decoder[index].content), default=None)
+                added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
+                found = [text for text in added if text.strip() and rest.lstrip().startswith(text)]
+                return added[max(found, key=len)] if found else None
     return None
 
 

@@ -51,7 +51,7 @@ class Model:
             )
         try:
             config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
-            config.get_text_config()  # which fails for a model with several
+            config.get_text_config()  # raises for a model with several text configs
             model = cls(settings, config, AutoTokenizer.from_pretrained(path, trust_remote_code=trust))
         except Exception as error:
             remedy = (
@@ -62,13 +62,12 @@ class Model:
             raise UsageError(f"model.path: {path} cannot be opened. {remedy}\n{error}") from error
         if len(model.tokenizer) <= len(model.tokenizer.all_special_ids):
             raise UsageError(f"model.path: {path} holds no tokenizer. Save the model's tokenizer there.")
-        if (
-            is_multimodal(config)
-            and (legacy := model_folder(path, _PROCESSORS_TEMPLATE) / _PROCESSORS_TEMPLATE).exists()
-        ):
-            model.tokenizer.chat_template = json.loads(legacy.read_bytes())["chat_template"]
+        if is_multimodal(config):
+            template = model_folder(path, _PROCESSORS_TEMPLATE) / _PROCESSORS_TEMPLATE
+            if template.exists():
+                model.tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
         if takes_media(config) and settings.processor_kwargs:
-            _ = model.vision.processor  # which checks them
+            _ = model.vision.processor  # loading it checks those options
         with suppress(OSError):
             model.generation_config = GenerationConfig.from_pretrained(path)
         return model

@@ -11,9 +11,10 @@ IMAGE_TYPES = (*VIDEO_TYPES, "idefics3", "gemma3", "gemma4", "mistral3")
 
 
 def auto_class(config: Any) -> Any:
-    """The one of transformers that loads every tensor of the model, also where another loads its text alone."""
+    """The Auto class that loads the whole model. For some types, AutoModelForCausalLM loads only the language tower."""
     causal, multimodal = _classes(config.__class__)
-    if multimodal and not (causal and causal != multimodal and causal in (config.architectures or ())):
+    names_text_class = causal != multimodal and causal in (config.architectures or ())
+    if multimodal and not names_text_class:
         return AutoModelForImageTextToText
     return AutoModelForCausalLM
 

@@ -73,7 +73,8 @@ class Loader:
         elif name in self._layout.views:
             parameter.data = assemble(whole, self._layout.views[name], self._files)
         else:
-            parameter.data = whole.fill_(torch.nan)  # of a tower that no token reaches, or else the loss shows it
+            # It belongs to an unused tower. If a token reached it after all, the NaN would show in the loss.
+            parameter.data = whole.fill_(torch.nan)
 
     def _stand_in(self, dtype: torch.dtype, overlapping: bool) -> None:
         noise = 0.02 * torch.randn(_NOISE, generator=torch.Generator().manual_seed(0))
@@ -126,7 +127,9 @@ def _open(settings: ModelConfig, value_head: bool, trial: bool) -> tuple[Any, di
         files = marking_wide(read_weights(settings.path))
         layout = FileLayout.of(model, files)
         if value_head:
-            files |= _place_value_head(model, layout, read_value_head(settings.path, config))
+            head = read_value_head(settings.path, config)
+            _place_value_head(model, layout, head)
+            files |= head
         elif not trial and any(not are_equal(files[copy], files[name]) for copy, name in layout.copies.items()):
             _untie(model)
             layout = FileLayout.of(model, files)
@@ -157,12 +160,11 @@ class _ExpertsOnMeta(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _place_value_head(model: Any, layout: FileLayout, head: dict[str, StoredTensor]) -> Mapping[str, StoredTensor]:
+def _place_value_head(model: Any, layout: FileLayout, head: Mapping[str, StoredTensor]) -> None:
     for file, tensor in head.items():
         name = file.replace("score", head_name(model))
         layout.views[name] = {file: View.of(torch.empty(tensor.shape))}
     layout.absent = [name for name in layout.absent if name not in layout.views]
-    return head
 
 
 def _untie(model: Any) -> None:

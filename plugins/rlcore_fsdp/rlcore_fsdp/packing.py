@@ -32,6 +32,16 @@ class Tree:
         stops = np.flatnonzero(self.ends == np.arange(len(self)) + 1) + 1
         return np.append(0, stops[:-1]), stops
 
+    def parents(self) -> Ints:
+        """Each token's parent, or -1 for a root."""
+        parents = np.arange(len(self)) - 1
+        path = np.full(len(self) + 1, -1)  # path[depth + 1] is the latest token at that depth
+        for start, stop in zip(*self.segments(), strict=True):
+            depth = self.positions[start]
+            parents[start] = path[depth]
+            path[depth + 1 : depth + 1 + stop - start] = np.arange(start, stop)
+        return parents
+
     def latest(self, whole_images: bool) -> Ints:
         """The last token that each one attends to."""
         own = np.arange(len(self))

@@ -30,12 +30,7 @@ class TritonAttention:
 
     def __init__(self, tree: Tree, device: torch.device, window: Window) -> None:
         starts, stops = tree.segments()
-        # In depth-first order, a token's parent is the last one before it whose position is lower.
-        parents, path = [], np.zeros(len(tree) + 1, np.int64) - 1
-        for start, stop in zip(starts, stops, strict=True):
-            depth = tree.positions[start]
-            parents.append(path[depth])
-            path[depth + 1 : depth + 1 + stop - start] = np.arange(start, stop)
+        parents = tree.parents()[starts]
         earliest = window.earliest(tree.positions)
         latest = tree.latest(window.whole_images)
         # A token's position and end, its segment's first token, that one's parent or -1, and the range that it sees.

@@ -4,20 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlcore_fsdp.packing import Ints, Tree
+from rlcore_fsdp.packing import Ints
 
 CHUNK = 64  # tokens
-
-
-def parents_of(tree: Tree) -> Ints:
-    """Each token's parent, or -1 for a root."""
-    parents = np.arange(len(tree)) - 1
-    path = np.full(len(tree) + 1, -1)  # path[depth + 1] is the latest token at that depth
-    for start, stop in zip(*tree.segments(), strict=True):
-        depth = tree.positions[start]
-        parents[start] = path[depth]
-        path[depth + 1 : depth + 1 + stop - start] = np.arange(start, stop)
-    return parents
 
 
 @dataclass(frozen=True)

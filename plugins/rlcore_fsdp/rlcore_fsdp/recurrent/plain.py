@@ -18,7 +18,7 @@ from torch import Tensor
 
 from rlcore.batches import to_device
 from rlcore_fsdp.packing import Ints, Tree
-from rlcore_fsdp.recurrent.chunks import Chunks, parents_of
+from rlcore_fsdp.recurrent.chunks import Chunks
 
 
 class PlainRecurrence:
@@ -27,7 +27,7 @@ class PlainRecurrence:
     compiles = False
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
-        parents = parents_of(tree)
+        parents = tree.parents()
         self._parents = to_device(parents + 1, device)
         self._levels = _Levels(Chunks.of_tokens(parents), device)
 
@@ -55,7 +55,7 @@ class PlainCachedRecurrence:
         self._lengths = lengths.astype(np.int64)
         self._levels: _Levels | None = None
         if (lengths > 1).any():
-            self._levels = _Levels(Chunks.of_tokens(parents_of(Tree.of_lengths(lengths.tolist()))), device)
+            self._levels = _Levels(Chunks.of_tokens(Tree.of_lengths(lengths.tolist()).parents()), device)
 
     def convolve(self, pool: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
         """`pool` is [slots, W - 1, C]: the latest inputs, the oldest first."""

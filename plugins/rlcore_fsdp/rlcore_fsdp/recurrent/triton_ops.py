@@ -9,7 +9,7 @@ from triton import cdiv, next_power_of_2
 from rlcore.batches import to_device
 from rlcore_fsdp.packing import Ints, Tree
 from rlcore_fsdp.recurrent import step_kernels, triton_convolution, triton_scan
-from rlcore_fsdp.recurrent.chunks import Chunks, parents_of
+from rlcore_fsdp.recurrent.chunks import Chunks
 from rlcore_fsdp.triton_rows import width_of
 
 _CONVOLVE_STEP = {"BLOCK": 1024, "num_warps": 4}
@@ -22,7 +22,7 @@ class TritonRecurrence:
     compiles = True
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
-        parents = parents_of(tree)
+        parents = tree.parents()
         stretches = Chunks.of_tokens(parents, len(tree))
         # A stretch that others go on from ends in a fork, and has a slot for its state.
         forked = np.unique(stretches.parents[stretches.parents >= 0])
@@ -49,7 +49,7 @@ class TritonCachedRecurrence:
     def __init__(self, slots: np.ndarray, lengths: np.ndarray, device: torch.device) -> None:
         self._slots = to_device(slots.astype(np.int64), device)
         self._lengths = lengths
-        self._parents = parents_of(Tree.of_lengths(lengths.tolist()))
+        self._parents = Tree.of_lengths(lengths.tolist()).parents()
         runs = Chunks.of_tokens(self._parents, len(self._parents))
         self._tables = [_flat(table, device) for table in triton_scan.walking_tables(self._parents, runs, slots, slots)]
         self._histories: dict[int, tuple[Tensor, Tensor]] = {}
