@@ -125,10 +125,30 @@ class Trajectory:
 
 @dataclass(slots=True)
 class Score:
-    reward: float | None  # None: the episode has failed, and is left out of training
+    reward: float | None  # None: the episode is not judged, and is left out of training
     parts: dict[str, float] = field(default_factory=dict)  # logged, and seen by the advantage
     error: str | None = None  # the traceback or the time limit behind a failure
     prediction: str | None = None  # the answer that the reward found, for majority votes
+    is_outage: bool = False  # the error is not the model's doing, as when a judge cannot be reached
+
+
+@dataclass(slots=True)
+class Call:
+    """A tool call that a reply makes."""
+
+    name: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    fault: str | None = None  # why it cannot be read, in words for the model
+    id: str = ""
+
+
+@dataclass(slots=True)
+class Reply:
+    """What the model said in one turn, split by the format of its chat template."""
+
+    answer: str = ""  # without reasoning and calls; empty if the reasoning never ended
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -136,11 +156,17 @@ class Episode:
     """One attempt at a prompt: one trajectory, or several if the agent rewrote its context."""
 
     trajectories: list[Trajectory]
-    response: str = ""  # the text that rewards judge
+    response: str = ""  # the last reply, with its reasoning
     finish_reason: FinishReason = "stop"
     score: Score = field(default_factory=lambda: Score(None))
     messages: list[Message] | None = None  # the whole chat, for people to read
     metrics: dict[str, float] = field(default_factory=dict)  # logged as agent/NAME, by their means
+    reply: Reply | None = None  # `response`, split; the run fills it in before rewards see the episode
+
+    @property
+    def answer(self) -> str:
+        """The response without its reasoning and calls. Shipped rewards judge this."""
+        return self.reply.answer if self.reply else self.response
 
 
 @dataclass(slots=True)

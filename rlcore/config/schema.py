@@ -55,6 +55,8 @@ class DataConfig:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # its variables
     max_prompt_length: Count | None = None  # tokens; the context if unset
     truncation: Literal["drop", "error", "left", "right"] = "drop"  # of overlong rows
+    val_overlap: Literal["error", "drop", "keep"] = "error"  # for training rows that are validation rows too
+    ignore_columns: list[str] = field(default_factory=list)  # columns that are meant to stay out of the prompt
     agent_key: str | None = "agent_name"  # the column in which a row may name its agent
     agents: dict[str, Any] = field(default_factory=dict)  # for those names: {name: a component, option: value, ...}
 
