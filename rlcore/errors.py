@@ -20,6 +20,13 @@ class WorkerDied(RunError):
     """Under trainer.max_restarts, the run then begins again from its last checkpoint."""
 
 
+class Outage(Exception):
+    """A reward or a tool raises this when a service that it needs is down.
+
+    That is not the model's fault, so the episode is left out instead of being penalised.
+    """
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or all of them where none is near."""
     known = sorted(known)
