@@ -28,6 +28,8 @@ def read_settings(recipe: str | Path, overrides: Overrides, shipped: Mapping[str
         # Choices go first, because a new choice discards the options that earlier layers gave the old one.
         for key, value in sorted(leaves, key=lambda leaf: not leaf[0].endswith(".name")):
             _assign(tree, key, value)
+            # Notes the secrets now, since an error in any other setting may quote them.
+            hidden(key.rpartition(".")[2], _plain(value, escape=False, may_be_rows=key.startswith("data.")))
     return tree
 
 
