@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     import torch
@@ -135,7 +135,16 @@ class Sampler(Protocol):
         """After `start`."""
 
 
+Outcome = Literal["finished", "stopped", "failed"]  # "stopped" is by a signal or Ctrl-C, to go on later
+
+
 class Logger(Protocol):
+    """Is called in order on a thread of its own. An error or a hang in `log` or `close` is only a warning.
+
+    With "outcome" in `supports`, its `set_outcome(outcome)` is called before `close`.
+    With "inline", it is called on the run's own thread, and its errors end the run.
+    """
+
     def start(self, config: Config, folder: Path, total_steps: int) -> None: ...
 
     def log(self, step: int, metrics: Metrics) -> None: ...

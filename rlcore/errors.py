@@ -12,6 +12,10 @@ class RunError(Exception):
     """A run cannot go on, for a known reason: exit status 1."""
 
 
+class RunStopped(RunError):
+    """A signal has stopped the run, which can go on later."""
+
+
 class ReplicaFailed(RunError):
     """A rollout has died or stalled. The core starts another in its place, and repeats its requests."""
 

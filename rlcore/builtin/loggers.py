@@ -4,6 +4,7 @@ import json
 import math
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -29,6 +30,8 @@ _SHOWN = {
 
 @dataclass
 class File:
+    supports = ("inline",)  # checkpoints copy the file, so it must be up to date
+
     def start(self, config: Config, folder: Path, total_steps: int) -> None:
         self._path = folder / "metrics.jsonl"
 
@@ -45,6 +48,8 @@ class File:
 class Console:
     """A progress bar on a terminal, and a line a step elsewhere."""
 
+    supports = ("inline",)
+
     def __post_init__(self) -> None:
         self._bar: progress.Progress | None = None
 
@@ -59,6 +64,15 @@ class Console:
             self._bar.start()
 
     def log(self, step: int, metrics: Metrics) -> None:
+        with suppress(OSError):  # a run whose terminal has been closed must still get to save
+            self._print(step, metrics)
+
+    def close(self) -> None:
+        if self._bar:
+            with suppress(OSError):
+                self._bar.stop()
+
+    def _print(self, step: int, metrics: Metrics) -> None:
         if "loss" in metrics:
             figures = "  ".join(f"{label} {metrics[name]:.3g}" for name, label in _SHOWN.items() if name in metrics)
             line = f"step {step}/{self._total}  {self._time_left(step, metrics)} left  {figures}"
@@ -70,10 +84,6 @@ class Console:
             shown = {label: metrics[f"val/{name}"] for name, label in _SHOWN.items() if f"val/{name}" in metrics}
             figures = "  ".join(f"{label} {value:.3g}" for label, value in shown.items())
             print(f"validation at step {step}  {figures}  count {metrics['val/count']}", flush=True)
-
-    def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
 
     def _time_left(self, step: int, metrics: Metrics) -> timedelta:
         # Paced from the end of the first step, which pays for compiling.

@@ -8,7 +8,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from rlcore.config import Config
 from rlcore.config.recipe import write_recipe
@@ -16,6 +16,7 @@ from rlcore.contracts import Metrics, gives_episodes, supports
 from rlcore.episodes import Group
 from rlcore.model import Model
 from rlcore.recording import ledger
+from rlcore.recording.background_logger import running_logger
 from rlcore.recording.health import Health
 from rlcore.recording.samples import write_samples
 from rlcore.registry import Registry
@@ -37,15 +38,16 @@ class Recorder:
     def __enter__(self) -> Self:
         (self.folder / "config.yaml").write_text(write_recipe(self.config, self.versions), encoding="utf-8")
         with ExitStack() as stack:
-            for logger in self.config.components.loggers:
-                logger.start(self.config, self.folder, self._total_steps)
-                stack.callback(logger.close)
+            self._loggers = [
+                stack.enter_context(running_logger(logger, self.config, self.folder, self._total_steps))
+                for logger in self.config.components.loggers
+            ]
             self.registry.hooks.rlcore_run_started(config=self.config, folder=self.folder)
-            self._loggers = stack.pop_all()
+            self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._loggers.close()
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: Any) -> None:
+        self._stack.__exit__(kind, error, trace)
         self.registry.hooks.rlcore_run_ended(error=error)
 
     def record(self, step: int, metrics: Metrics) -> None:
@@ -53,7 +55,7 @@ class Recorder:
             named = verl.aliases(step, metrics, gives_episodes(config.components.source), config.algorithm.kl_in)
             metrics = metrics | named | self._aliases.pop(step, {})
         self.history.append({"step": step, **metrics})
-        for logger in self.config.components.loggers:
+        for logger in self._loggers:
             logger.log(step, metrics)
         self.registry.hooks.rlcore_step_ended(step=step, metrics=dict(metrics))
         self._health.observe(step, metrics, next((line for line in self.history if "entropy" in line), {}))
