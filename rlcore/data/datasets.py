@@ -1,24 +1,30 @@
 """Finds the rows behind `data.train_files` and `data.val_files`."""
 
-import glob
+import copy
+import logging
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rlcore.data.files import READERS, Located, read_file, without_borrowed_nulls
+from rlcore.data.files import TEXT_CELL_FORMATS, Located, format_of, read_file, without_borrowed_nulls
+from rlcore.data.finding import DataFile, find_files, is_for_datasets, is_saved_dataset, require_one_split
 from rlcore.episodes import Prompt
 from rlcore.errors import UsageError, suggest
 from rlcore.targets import is_target, load_target
 
+log = logging.getLogger("rlcore")
+
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "query")
+_ROW_COLUMNS = {*PROMPT_COLUMNS, "instruction", "conversations", "text", "chosen", "rejected"}
 _SPLITS = {"train": ["train"], "val": ["validation", "val", "dev", "test"]}
 _ENTRY_KEYS = {"path", "name", "split", "weight"}
+_MEDIA_FEATURES = {"Image", "Video", "Audio", "Pdf"}  # of the `datasets` library
 
 
 @dataclass
@@ -28,6 +34,11 @@ class Dataset:
     rows: list[dict[str, Any]]  # each has every column, if only as None
     index: int = 0
     weight: float | None = None
+    text_origins: set[str] = field(default_factory=set)  # of the rows from CSV, TSV and .xlsx files
+
+    def has_text_cells(self, origin: str) -> bool:
+        """Whether the row comes from a format that stores numbers and lists as text."""
+        return origin in self.text_origins
 
     def prompt(self, origin: str, row: dict[str, Any]) -> Prompt:
         """With no tokens yet."""
@@ -38,19 +49,35 @@ class Dataset:
 def read_datasets(spec: Any, split: str) -> list[Dataset]:
     """The data sets of one entry or a list of entries. `split` is "train" or "val"."""
     key = f"data.{split}_files"
-    listed = isinstance(spec, list | tuple) and spec and not _is_row(spec[0])
-    entries, datasets = spec if listed else [spec], []
+    entries = entries_of(spec)
     weights = [entry.get("weight") if _is_entry(entry) else None for entry in entries]
     if weights != [None] * len(weights):
         if split != "train":
             raise UsageError(f"{key} takes no weights, since validation sees every row once. Remove them.")
         if not all(isinstance(weight, int | float) and 0 < weight < math.inf for weight in weights):
             raise UsageError(f"{key}: give every entry a weight above 0, as in {{path: ..., weight: 2}}, or none.")
-    for index, (entry, weight) in enumerate(zip(entries, weights, strict=True)):
-        path = entry["path"] if _is_entry(entry) else entry
-        name = fspath(path) if isinstance(path, str | PathLike) else key
-        datasets.append(replace(_collect(name, _rows(entry, split, key)), index=index, weight=weight))
+    files = [_files_of(entry, split, key) for entry in entries]
+    if split == "train":
+        require_one_split([file for own in files for file in own], key, is_training=True)
+    datasets = []
+    for index, entry in enumerate(entries):
+        location = location_of(entry)
+        name = fspath(location) if isinstance(location, str | PathLike) else key
+        dataset = Dataset(name, [], [], index, weights[index])
+        _fill(dataset, _from_files(files[index], dataset) if files[index] else _from_elsewhere(entry, split, key))
+        datasets.append(dataset)
     return datasets
+
+
+def entries_of(spec: Any) -> list[Any]:
+    """What `data.train_files` or `data.val_files` lists. A list of rows is one entry."""
+    is_list_of_entries = isinstance(spec, list | tuple) and spec and not _is_row(spec[0])
+    return list(spec) if is_list_of_entries else [spec]
+
+
+def location_of(entry: Any) -> Any:
+    """An entry's path, hub name, function or rows, without its options."""
+    return entry["path"] if _is_entry(entry) else entry
 
 
 def _is_row(value: Any) -> bool:
@@ -58,16 +85,15 @@ def _is_row(value: Any) -> bool:
 
 
 def _is_entry(value: Any) -> bool:
-    """A row may have a column named path too, but then also a prompt."""
-    return isinstance(value, Mapping) and "path" in value and not set(PROMPT_COLUMNS) & set(value)
+    """A row may have a column named path too, but then also one with its text."""
+    return isinstance(value, Mapping) and "path" in value and not _ROW_COLUMNS & {str(name).lower() for name in value}
 
 
 def _is_table(value: Any) -> bool:
     return hasattr(value, "column_names")
 
 
-def _collect(name: str, located: Iterable[Located]) -> Dataset:
-    dataset = Dataset(name, [], [])
+def _fill(dataset: Dataset, located: Iterable[Located]) -> None:
     columns: dict[str, None] = {}
     for origin, row in located:
         if not isinstance(row, Mapping):
@@ -76,53 +102,90 @@ def _collect(name: str, located: Iterable[Located]) -> Dataset:
         dataset.origins.append(origin)
         dataset.rows.append(dict(row))
     if not dataset.rows:
-        raise UsageError(f"{name} holds no rows. Add some, or check that it is the right file.")
+        raise UsageError(f"{dataset.name} holds no rows. Add some, or check that it is the right file.")
     dataset.rows = [row if len(row) == len(columns) else columns | row for row in dataset.rows]
-    return dataset
 
 
-def _rows(entry: Any, split: str, key: str) -> Iterator[Located]:
-    options: dict[str, Any] = {}
-    if _is_entry(entry):
-        for unknown in sorted(set(entry) - _ENTRY_KEYS):
-            raise UsageError(f"Unknown key {unknown} in an entry of {key}. {suggest(unknown, _ENTRY_KEYS)}")
-        options = {name: value for name, value in entry.items() if name != "weight"}
-        entry = options.pop("path", None)
-    if not isinstance(entry, str | PathLike):
-        return _from_object(entry, key)
-    text = str(fspath(entry))
+def _options(entry: Any, key: str) -> dict[str, Any]:
+    """The subset and the split that an entry chooses."""
+    if not _is_entry(entry):
+        return {}
+    if unknown := sorted(set(entry) - _ENTRY_KEYS):
+        raise UsageError(f"Unknown key {unknown[0]} in an entry of {key}. {suggest(unknown[0], _ENTRY_KEYS)}")
+    return {name: entry[name] for name in ("name", "split") if name in entry}
+
+
+def _files_of(entry: Any, split: str, key: str) -> list[DataFile]:
+    """The files to read. There are none for rows, a function, or a data set that `datasets` loads."""
+    location, options = location_of(entry), _options(entry, key)
+    if not isinstance(location, str | PathLike):
+        return []
+    text = str(fspath(location))
     path = Path(text).expanduser()
-    if (path.is_dir() and (options or not _files_in(path))) or _is_hub_name(text, path):
-        return _from_hub(str(path), options.get("name"), options.get("split"), split)
+    if (path.is_dir() and (options or is_for_datasets(path))) or _is_hub_name(text, path):
+        return []
     if options:
         raise UsageError(f"{key}: name and split choose within a hub data set, and {text} is none. Remove them.")
     if is_target(text):
-        return _from_object(load_target(text)(), text)
-    files = _files_in(path) if path.is_dir() else [path] if path.exists() else _matching(path)
-    if not files:
-        raise UsageError(f"{key}: there is no file {text} (looking from {Path.cwd()}). Check the path.")
-    if path.is_dir() and len({part for f in files for part in re.findall("train|val|test", f.stem)}) > 1:
-        raise UsageError(f"{key}: {text} holds several splits. Name the files of one, as in {path}/{split}*.")
-    return (row for file in files for row in read_file(file))
-
-
-def _files_in(folder: Path) -> list[Path]:
-    if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():  # from save_to_disk
         return []
-    return sorted(file for file in folder.iterdir() if file.suffix.lower() in READERS and file.name[0] != ".")
-
-
-def _matching(pattern: Path) -> list[Path]:
-    return sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
+    files = find_files(path)
+    if not files:
+        missing = f"no data file in {text}" if path.is_dir() else f"no file {text}"
+        raise UsageError(f"{key}: there is {missing} (looking from {Path.cwd()}). Check the path.")
+    if split != "train" and path.is_dir():
+        require_one_split(files, key, is_training=False)
+    return files
 
 
 def _is_hub_name(text: str, path: Path) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", text)) and path.suffix.lower() not in READERS and not path.exists()
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", text)) and not format_of(path) and not path.exists()
+
+
+def _from_files(files: list[DataFile], dataset: Dataset) -> Iterator[Located]:
+    """Also notes in `dataset` which rows have only text cells."""
+    for file in files:
+        has_text_cells = format_of(file.path) in TEXT_CELL_FORMATS
+        is_empty = True
+        for origin, row in read_file(file.path):
+            is_empty = False
+            if has_text_cells:
+                dataset.text_origins.add(origin)
+            yield origin, row
+        if is_empty and len(files) > 1:
+            log.warning("%s holds no rows.", file.path)
+
+
+def _from_elsewhere(entry: Any, split: str, key: str) -> Iterator[Located]:
+    location, options = location_of(entry), _options(entry, key)
+    if not isinstance(location, str | PathLike):
+        return _from_object(location, key)
+    text = str(fspath(location))
+    if is_target(text):
+        return _from_object(load_target(text)(), text)
+    return _from_hub(str(Path(text).expanduser()), options.get("name"), options.get("split"), split)
+
+
+def _undecoded(dataset: Any) -> Any:
+    """A `datasets` set that gives its images as bytes or paths. Decoding would fetch addresses and keep every pixel."""
+    if hasattr(dataset, "decode"):  # a streamed one
+        return dataset.decode(False) if dataset.features else dataset
+    if not hasattr(dataset, "info") or dataset.format["type"] == "custom":  # the user's transform expects pixels
+        return dataset
+    dataset = copy.deepcopy(dataset)  # which shares the Arrow table
+    features = [dataset.info.features]
+    for feature in features:
+        if isinstance(feature, Mapping):
+            features += feature.values()
+        elif hasattr(feature, "feature"):  # a list
+            features.append(feature.feature)
+        elif type(feature).__name__ in _MEDIA_FEATURES:
+            feature.decode = False
+    return dataset
 
 
 def _from_object(rows: Any, name: str) -> Iterator[Located]:
     if hasattr(rows, "to_pylist") or hasattr(rows, "features"):  # an Arrow table, or a datasets.Dataset
-        rows = map(without_borrowed_nulls, rows.to_pylist() if hasattr(rows, "to_pylist") else rows)
+        rows = map(without_borrowed_nulls, rows.to_pylist() if hasattr(rows, "to_pylist") else _undecoded(rows))
     elif hasattr(rows, "notna"):  # a pandas frame
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
     if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
@@ -137,7 +200,7 @@ def _from_hub(path: str, name: str | None, split: str | None, purpose: str) -> I
     import datasets
 
     try:
-        if any((Path(path) / marker).exists() for marker in ("state.json", "dataset_dict.json")):
+        if is_saved_dataset(Path(path)):
             loaded = datasets.load_from_disk(path)
             loaded = loaded[split] if split else loaded
         else:

@@ -1,6 +1,5 @@
 """Reads the rows of one file, as people and programs save them."""
 
-import codecs
 import csv
 import io
 import json
@@ -10,6 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from rlcore.data.decoding import COMPRESSIONS, is_compressed, read_bytes, read_text
+from rlcore.data.workbooks import sheet_records
 from rlcore.errors import UsageError
 
 Located = tuple[str, Any]  # where a row is, and the row
@@ -17,19 +18,23 @@ Located = tuple[str, Any]  # where a row is, and the row
 _MOST_LEVELS = 100  # of nesting
 _MOST_CHARACTERS = 2**28  # of a row
 
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+TEXT_CELL_FORMATS = (".csv", ".tsv", ".xlsx")  # which give every cell as text
+
+
+def format_of(path: Path) -> str | None:
+    """The key in READERS for a name such as a.jsonl or a.jsonl.gz, or None if there is none."""
+    suffix = Path(path.stem if is_compressed(path) else path.name).suffix.lower()
+    return suffix if suffix in READERS else None
 
 
 def read_file(path: Path) -> Iterator[Located]:
-    if path.suffix.lower() not in READERS:
-        raise UsageError(f"{path} is of no known format. Name it for what it holds: {', '.join(READERS)}.")
+    if not (suffix := format_of(path)):
+        raise UsageError(
+            f"{path} is of no known format. Name it for what it holds: {', '.join(READERS)}, "
+            f"followed by one of {', '.join(COMPRESSIONS)} if it is compressed."
+        )
     try:
-        yield from READERS[path.suffix.lower()](path)
+        yield from READERS[suffix](path)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error}") from error
 
@@ -59,25 +64,13 @@ def _parquet(path: Path) -> Iterator[Located]:
     import pyarrow
     from pyarrow import parquet
 
+    source = pyarrow.BufferReader(read_bytes(path)) if is_compressed(path) else path
     try:
-        rows = (row for batch in parquet.ParquetFile(path).iter_batches() for row in batch.to_pylist())
+        rows = (row for batch in parquet.ParquetFile(source).iter_batches() for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):
             yield f"{path}, row {number}", without_borrowed_nulls(row)
     except pyarrow.ArrowException as error:
         raise UsageError(f"{path} is not a readable parquet file. Write it again: {error}") from error
-
-
-def _text(path: Path) -> str:
-    data = path.read_bytes()
-    encoding = next((name for mark, name in _ENCODINGS.items() if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise UsageError(f"{path} holds null bytes, as UTF-16 without a byte order mark does. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
@@ -99,7 +92,7 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
 
 def _json(path: Path) -> Iterator[Located]:
     """An array of rows or a row a line, whichever the file holds: names do not tell them apart reliably."""
-    text = _text(path)
+    text = read_text(path)
     if re.match(r"\s*\[", text):
         for number, row in enumerate(_parse_json(text, path, 1), 1):
             yield f"{path}, item {number}", row
@@ -114,28 +107,44 @@ def _json(path: Path) -> Iterator[Located]:
 
 
 def _csv(path: Path) -> Iterator[Located]:
-    text = _text(path)
+    text = read_text(path)
     if hint := re.match(r"sep=(.)\n", text):  # Excel's
         text = "\n" + text[hint.end() :]
     csv.field_size_limit(_MOST_CHARACTERS)
-    records = _records(text, hint[1] if hint else _delimiter(text, path), path)
-    line, header = next(records, (1, []))
+    return _under_header(_records(text, hint[1] if hint else _delimiter(text, path), path), path, "line")
+
+
+def _xlsx(path: Path) -> Iterator[Located]:
+    return _under_header(sheet_records(path), path, "row")
+
+
+def _under_header(records: Iterator[tuple[int, list[str]]], path: Path, unit: str) -> Iterator[Located]:
+    """The rows of a table whose first record names its columns. `unit` is what the records' numbers count."""
+    first, header = next(records, (1, []))
     header = [name.strip() for name in header]
     if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
-        raise UsageError(f"{path}, line {line} names the column {repeated[0]!r} twice. Rename one.")
+        raise UsageError(f"{path}, {unit} {first} names the column {repeated[0]!r} twice. Rename one.")
+    # pandas writes its index without a name, before the other columns.
+    unnamed = [index for index, name in enumerate(header) if not name and any(header[:index])]
     for number, cells in records:
+        where = f"{path}, {unit} {number}"
         if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
             raise UsageError(
-                f"{path}, line {number} has {len(cells)} cells, but the header on line {line} has {len(header)}. "
+                f"{where} has {len(cells)} cells, but the header on {unit} {first} has {len(header)}. "
                 "Start the file with its header, and put cells that hold the separator in double quotes."
             )
+        if stray := [index for index in unnamed if cells[index].strip()]:
+            raise UsageError(
+                f"{where} has a value in column {stray[0] + 1}, which has no name in the header on {unit} {first}. "
+                "Name that column, or remove any title above the header."
+            )
         if [cell.strip() for cell in cells] != header:  # files that were joined repeat it
-            yield f"{path}, line {number}", {k: cell or None for k, cell in zip(header, cells, strict=False) if k}
+            yield where, {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
 
 
 def _delimiter(text: str, path: Path) -> str:
     header = next((line for line in text[:65536].split("\n") if line.strip()), "")
-    return max("\t,;|" if path.suffix.lower() == ".tsv" else ",\t;|", key=header.count)
+    return max("\t,;|" if format_of(path) == ".tsv" else ",\t;|", key=header.count)
 
 
 def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -158,4 +167,5 @@ READERS: dict[str, Callable[[Path], Iterator[Located]]] = {
     ".json": _json,
     ".csv": _csv,
     ".tsv": _csv,
+    ".xlsx": _xlsx,
 }

@@ -18,6 +18,7 @@ from rlcore.config.recipe import flat_settings
 from rlcore.contracts import Extent, Metrics, Workers, needs, supports
 from rlcore.data.prompts import load_prompts
 from rlcore.data.rows import Kept
+from rlcore.data.splits import without_overlap
 from rlcore.episodes import Group, Prompt, oldest_version
 from rlcore.errors import RunError, UsageError
 from rlcore.model import Model
@@ -53,6 +54,7 @@ class RolloutSource:
         self._val = (
             load_prompts("val", config.data, model, self._agents) if config.data.val_files is not None else Kept()
         )
+        self._train = without_overlap(self._train, self._val, config.data)
         self._drawing, everything = Drawing(config, self._train), self._train + self._val
         if not supports(self._parts.rollout, "video"):
             for prompt in (each for each in everything if any(media.kind == "video" for media in each.media)):

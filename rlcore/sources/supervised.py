@@ -9,6 +9,7 @@ from rlcore.contracts import Extent, Workers
 from rlcore.data.demonstrations import load_demonstrations
 from rlcore.data.preferences import load_preferences
 from rlcore.data.rows import Kept
+from rlcore.data.splits import without_overlap
 from rlcore.episodes import Group
 from rlcore.model import Model
 from rlcore.roles import EngineRole
@@ -24,6 +25,7 @@ class SupervisedSource:
         require_files(config, training)
         self._train = self._load("train", config.data, model) if training else Kept()
         self._val = self._load("val", config.data, model) if config.data.val_files is not None else Kept()
+        self._train = without_overlap(self._train, self._val, config.data)
         self._sampler = config.components.sampler
         texts = (t.token_ids for group in self._train for episode in group.episodes for t in episode.trajectories)
         self._drawing = Drawing(config, [group.prompt for group in self._train], texts)

@@ -4,6 +4,7 @@ import base64
 import functools
 import io
 import logging
+import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,13 +18,20 @@ from rlcore.config import ModelConfig
 from rlcore.episodes import Media
 
 _HOLDERS = ("bytes", "image", "video", "image_url", "video_url", "url", "path")  # the keys of an object around a file
+_SIZES = ("max_pixels", "min_pixels", "resized_height", "resized_width")  # that such an object may ask for
+_RATES = ("fps", "nframes", "min_frames", "max_frames", "total_pixels", "video_start", "video_end")  # likewise
 
 
 def read_media(kind: Literal["image", "video"], value: Any, settings: ModelConfig, folder: Path) -> Media:
     """Decodes it once, so that a broken one shows now. A relative path is tried in `folder` first."""
-    value = _unwrapped(value)
+    value, asked = _unwrapped(value)
     is_frames = kind == "video" and (isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 4)
-    files = tuple(_file(_unwrapped(each), folder) for each in (value if is_frames else [value]))
+    if kind == "image":
+        files: tuple[bytes | str, ...] = (_resized(_file(value, folder), asked, settings.max_image_pixels),)
+    else:
+        parts = [_unwrapped(each) for each in value] if is_frames else [(value, asked)]
+        _refuse_own_settings(asked | {key: item for _, own in parts for key, item in own.items()}, settings)
+        files = tuple(_file(each, folder) for each, _ in parts)
     if not files:
         raise ValueError("a video has no frames")
     files = files * 2 if is_frames and len(files) == 1 else files  # since a single file is a video file
@@ -55,14 +63,46 @@ def decode(kind: str, files: tuple[bytes | str, ...], settings: ModelConfig) -> 
     return [_image(file, settings.max_image_pixels) for file in files], settings.video_fps
 
 
-def _unwrapped(value: Any) -> Any:
+def _unwrapped(value: Any) -> tuple[Any, dict[str, Any]]:
+    """The file within its objects, and the size and rate that they ask for."""
+    asked: dict[str, Any] = {}
     while isinstance(value, Mapping):
-        if any(value.get(key) for key in ("max_pixels", "min_pixels", "resized_height", "fps", "nframes")):
-            warn_once("A row's own size or rate for an image or video is not used. Set model.processor_kwargs.")
+        asked |= {key: value[key] for key in (*_SIZES, *_RATES) if value.get(key)}
         if (key := next((key for key in _HOLDERS if value.get(key) is not None), None)) is None:
             raise ValueError(f"an image or video must have one of {', '.join(_HOLDERS)}, and has {list(value)}")
         value = value[key]
-    return value
+    return value, asked
+
+
+def _resized(file: bytes | str, asked: dict[str, Any], limit: int) -> bytes | str:
+    """The image at the size that its row asks for. The processor's own limits apply afterwards."""
+    from PIL import Image
+
+    sizes = {key: asked[key] for key in _SIZES if key in asked}
+    if not sizes:
+        return file
+    if not all(isinstance(size, int | float) and 1 <= size < math.inf for size in sizes.values()):
+        raise ValueError(f"an image's size must be given in pixels, unlike {sizes}")
+    if ("resized_width" in sizes) != ("resized_height" in sizes):
+        raise ValueError("an image needs both of resized_width and resized_height, or neither")
+    image = _image(file, limit)
+    width, height = sizes.get("resized_width", image.width), sizes.get("resized_height", image.height)
+    pixels = min(max(width * height, sizes.get("min_pixels", 0)), sizes.get("max_pixels", math.inf))
+    scale = math.sqrt(pixels / (width * height))
+    rounded = math.ceil if scale > 1 else math.floor
+    size = max(rounded(width * scale), 1), max(rounded(height * scale), 1)
+    _check_size(file, *size, limit)
+    return file if size == image.size else _file(image.resize(size, Image.Resampling.BICUBIC), Path())
+
+
+def _refuse_own_settings(asked: dict[str, Any], settings: ModelConfig) -> None:
+    """Every video of a run is read in the same way, so a row may only repeat the run's settings."""
+    in_effect = {"fps": settings.video_fps, "max_frames": settings.max_video_frames}
+    if own := [f"{key}={value}" for key, value in asked.items() if value != in_effect.get(key)]:
+        raise ValueError(
+            f"a video has its own {', '.join(own)}, which cannot differ by row. Take that out of the row, and set "
+            "model.video_fps, model.max_video_frames or model.processor_kwargs"
+        )
 
 
 def _file(value: Any, folder: Path) -> bytes | str:
@@ -130,6 +170,11 @@ def _video(file: bytes | str, settings: ModelConfig) -> tuple[list[Any], float]:
     local = {"protocol_whitelist": "file"}  # a playlist could name addresses
     try:
         with av.open(_opened(file), "r", options=local) as container:
+            if container.format.name == "image2" or container.format.name.endswith("_pipe"):
+                raise ValueError(
+                    f"{_name(file, 'a video')} is a still image. "
+                    "Give a video's frames as one list within the list of videos"
+                )
             stream = container.streams.video[0]
             _check_size(file, stream.width, stream.height, settings.max_image_pixels)
             total, rate = sum(packet.size > 0 for packet in container.demux(stream)), float(stream.average_rate or 25)
@@ -145,8 +190,6 @@ def _video(file: bytes | str, settings: ModelConfig) -> tuple[list[Any], float]:
         raise ValueError(f"{_name(file, 'a video')} cannot be decoded: {error}") from None
     if not frames:
         raise ValueError(f"{_name(file, 'a video')} has no frames")
-    if total == 1:
-        warn_once("A video is a single still image. Give a video's frames as one list within the list of videos.")
     return frames * 2 if len(frames) == 1 else frames, count * rate / total
 
 

@@ -39,7 +39,7 @@ def run(tmp_path_factory):
     settings |= {"trainer.total_steps": STEPS, "optim.lr": 1e-2, "rollout.temperature": 0.8}
     settings |= {"trainer.save_episodes": True, "trainer.save_freq": 1, "trainer.test_freq": 2, "val.temperature": 0}
     settings |= {"checkpoint.save_contents": ["model", "extra", "hf_model"]}
-    return settings | {"data.val_files": settings["data.train_files"][:3]}
+    return settings | {"data.val_files": settings["data.train_files"][:3], "data.val_overlap": "keep"}
 
 
 @pytest.fixture(scope="module")

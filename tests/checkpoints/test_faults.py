@@ -139,7 +139,7 @@ def test_newest_best_and_every_nth_are_kept(settings, tmp_path):
     def peaks_at_step_three(completions, trainer_state):
         return [-abs(trainer_state.global_step - 2)] * len(completions)
 
-    settings |= {"reward.function": peaks_at_step_three, "data.val_files": settings["data.train_files"][:1]}
+    settings |= {"reward.function": peaks_at_step_three, "data.val_files": [{"question": "Well?"}]}
     trainer = {
         "total_steps": 11,
         "save_freq": 1,

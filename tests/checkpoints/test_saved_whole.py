@@ -138,7 +138,7 @@ def test_adapter_loads_with_peft_onto_the_named_class_and_merges(tmp_path, archi
         base = tiny_model(tmp_path / "base", architecture, **FAMILIES[architecture])
     else:
         base = tiny_vision_model(tmp_path / "base", architecture)
-    validation = {"data__val_files": ROWS[:1], "trainer__test_freq": 2}
+    validation = {"data__val_files": ROWS[:1], "data__val_overlap": "keep", "trainer__test_freq": 2}
     result = train(base, tmp_path / "run", model__lora_rank=4, **validation)
     adapted = PeftModel.from_pretrained(as_named(base), tmp_path / "run/model")
     assert (logits(adapted) - logits(as_named(base))).abs().max() > 0.1

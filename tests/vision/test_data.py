@@ -1,6 +1,8 @@
 import base64
+import http.server
 import io
 import json
+import threading
 
 import av
 import datasets
@@ -13,7 +15,9 @@ from rlcore import UsageError
 from rlcore.config import DataConfig, ModelConfig
 from rlcore.data.demonstrations import load_demonstrations
 from rlcore.data.prompts import load_prompts
+from rlcore.data.splits import without_overlap
 from rlcore.model import Model
+from rlcore_fsdp.recipes import pictures as shapes
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +64,99 @@ def test_every_form_of_an_image_gives_the_same_prompt(oracle, tmp_path):
     assert len(prompts) == len(rows) + 3
     for prompt in prompts:
         assert_same(oracle, prompt, [image, "Which?"])
+
+
+def image_column(values, form):
+    """A `datasets` set whose column has the Image feature, by itself or within another."""
+    feature, cell = {
+        "image": (datasets.Image(), lambda value: value),
+        "images": (datasets.List(datasets.Image()), lambda value: [value]),
+    }[form]
+    features = datasets.Features({"question": datasets.Value("string"), form: feature})
+    return datasets.Dataset.from_list([{"question": "<image>Which?", form: cell(v)} for v in values], features)
+
+
+@pytest.mark.parametrize("form", ["image", "images"])
+def test_image_column_is_read_undecoded(oracle, tmp_path, form):
+    stored = {"bytes": png(picture(0)), "path": None}
+    table = image_column([stored], form)
+    table.save_to_disk(tmp_path)
+    for files in (table, table.to_iterable_dataset(), str(tmp_path)):
+        (prompt,) = load_prompts("train", DataConfig(files), oracle.ours)
+        assert_same(oracle, prompt, [picture(0), "Which?"])
+        assert prompt.row[form] == (stored if form == "image" else [{"bytes": stored["bytes"]}])
+    assert "PngImageFile" in repr(table[0][form])  # the user's own set still decodes
+
+
+@pytest.mark.parametrize("form", ["image", "images"])
+def test_address_in_an_image_column_is_not_fetched(oracle, form):
+    requests = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def handle(self):
+            requests.append(self.client_address)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        table = image_column([f"http://127.0.0.1:{server.server_port}/a.png"], form)
+        try:
+            for files in (table, table.to_iterable_dataset()):
+                with pytest.raises(UsageError, match=r"row 1: .*a.png is an address, and none is fetched"):
+                    load_prompts("train", DataConfig(files), oracle.ours)
+        finally:
+            server.shutdown()
+    assert requests == []
+
+
+def test_image_folder_gives_its_images_with_their_metadata(oracle, tmp_path):
+    (tmp_path / "train").mkdir()
+    picture(0).save(tmp_path / "train/a.png")
+    jsonl(tmp_path / "train/metadata.jsonl", [{"file_name": "a.png", "question": "<image>Which?"}])
+    (prompt,) = load_prompts("train", DataConfig(str(tmp_path)), oracle.ours)
+    assert_same(oracle, prompt, [picture(0), "Which?"])
+
+
+def test_rows_overlap_only_with_the_same_image(oracle):
+    rows = [{"question": "<image>Which?", "images": [picture(seed)], "answer": "a"} for seed in range(3)]
+    data = DataConfig(rows[:2], rows[1:], val_overlap="drop")
+    for load in (load_prompts, load_demonstrations):
+        train, val = (load(split, data, oracle.ours) for split in ("train", "val"))
+        (kept,) = without_overlap(train, val, data)
+        assert kept is train[0]
+
+
+def test_pictures_recipe_validates_on_other_images():
+    assert len({row["image"] for row in shapes.train() + shapes.validation()}) == 460
+
+
+@pytest.mark.parametrize(
+    ("asked", "size"),
+    [
+        ({"max_pixels": 512}, (32, 16)),
+        ({"max_pixels": 10**6}, (64, 32)),
+        ({"min_pixels": 8192}, (128, 64)),
+        ({"resized_width": 24, "resized_height": 40}, (24, 40)),
+    ],
+)
+def test_image_has_the_size_that_its_row_asks_for(oracle, asked, size):
+    image = picture(0).resize((64, 32))
+    rows = [user({"type": "image", "image": image} | asked), user() | {"images": [{"image": image} | asked]}]
+    for prompt in load_prompts("train", DataConfig(rows), oracle.ours):
+        assert_same(oracle, prompt, [image.resize(size), "Which?"])
+
+
+def test_video_with_its_own_rate_and_frames_given_as_videos_are_refused(oracle, tmp_path):
+    def load(*videos):
+        return load_prompts("train", DataConfig([user() | {"videos": list(videos)}]), oracle.ours)
+
+    rate = oracle.ours.vision.settings.video_fps
+    assert_same(oracle, load({"video": clip(1), "fps": rate})[0], [clip(1), "Which?"])
+    with pytest.raises(UsageError, match=r"row 1: a video has its own fps=7.* model.video_fps"):
+        load({"video": clip(1), "fps": 7})
+    picture(0).save(tmp_path / "a.jpg")
+    for frame in (png(picture(0)), str(tmp_path / "a.jpg")):
+        with pytest.raises(UsageError, match=r"row 1: .* is a still image. Give a video's frames as one list"):
+            load(frame, frame)
 
 
 def test_parquet_mixes_videos_images_and_text(oracle, tmp_path):

@@ -5,6 +5,7 @@ model:
 data:
   train_files: {path: hiyouga/geometry3k, split: train}
   val_files: {path: hiyouga/geometry3k, split: test}
+  val_overlap: drop
   prompt_key: problem
   prompt_template: |-
     {prompt}
