@@ -1,5 +1,6 @@
 """Post-training of language models by reinforcement and supervised learning."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,11 @@ if TYPE_CHECKING:
     )
     from rlcore.objective import Scored, Tokens
     from rlcore.policy import Policy
+
+# Set on import, so that they also hold in workers and in users' reward code.
+# For a hub model with only .bin files, transformers would ask the hub to open a pull request that converts it.
+os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
 __all__ = [
