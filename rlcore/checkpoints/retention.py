@@ -1,11 +1,14 @@
 """Removes the checkpoints that a run no longer needs."""
 
+import logging
 from contextlib import suppress
 
-from rlcore.checkpoints.manifest import MANIFEST, Manifest, discard, steps_in
+from rlcore.checkpoints.manifest import MANIFEST, UNFINISHED, Manifest, discard, steps_in
 from rlcore.config.schema import TrainerConfig
-from rlcore.errors import UsageError
+from rlcore.errors import RunError, UsageError
 from rlcore.storage import Folder
+
+log = logging.getLogger("rlcore")
 
 
 def prune(root: Folder, trainer: TrainerConfig) -> None:
@@ -16,9 +19,38 @@ def prune(root: Folder, trainer: TrainerConfig) -> None:
     if trainer.keep_best and len(kept) < len(committed):
         scores = {step: score for step in committed if (score := _score(root / f"step_{step}")) is not None}
         kept |= {max(scores, key=scores.__getitem__)} if scores else set()
+    remaining: dict[str, str] = {}  # the cause, by the checkpoint's name
     for step in sorted({*committed, *interrupted} - kept):
-        if step in interrupted or MANIFEST in (root / f"step_{step}").names():  # else it may be someone else's
-            discard(root, f"step_{step}")
+        name = f"step_{step}"
+        try:
+            # A folder with neither a manifest nor a marker may be someone else's.
+            if step in interrupted or MANIFEST in (root / name).names():
+                _remove(root, name)
+        except RunError:  # another run has taken the folder
+            raise
+        except Exception as error:  # each file system has its own
+            remaining[name] = str(error)
+    if remaining:
+        name, cause = next(iter(remaining.items()))
+        log.warning(
+            "%d old checkpoint(s) in %s could not be deleted, from %s on: %s. The next save tries again.",
+            len(remaining),
+            root,
+            name,
+            cause,
+        )
+
+
+def _remove(root: Folder, name: str) -> None:
+    folder = root / name
+    if not folder.is_local and MANIFEST in folder.names():
+        # A checkpoint whose manifest cannot be deleted has to stay whole.
+        folder.move(MANIFEST, UNFINISHED)
+        if MANIFEST in folder.names():
+            raise PermissionError("the storage refuses deletes")
+    discard(root, name)
+    if not folder.is_local and folder.names():
+        raise PermissionError("the storage refuses deletes")
 
 
 def _score(folder: Folder) -> float | None:
