@@ -1,14 +1,26 @@
 """Uploads a model's folder to the Hugging Face hub."""
 
-import os
+import json
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from rlcore.errors import RunError
 
+# What transformers and peft would load beside, or in place of, a newer model's files.
+_LOADED_FILES = (
+    *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
+    *("adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"),
+    *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "additional_chat_templates/*.jinja"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+)
+
 
 def push(folder: Path, repository: str, private: bool) -> str:
-    """Returns the repository's address."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    """Returns the repository's address. Without `private`, a new one gets its owner's default visibility."""
     import huggingface_hub as hub
 
     def failure(cause: str) -> RunError:
@@ -20,10 +32,12 @@ def push(folder: Path, repository: str, private: bool) -> str:
         raise failure("there is no token. Run `hf auth login`, or set HF_TOKEN.")
     api = hub.HfApi()
     try:
-        address = api.create_repo(repository, private=private, exist_ok=True)
+        address = api.create_repo(repository, private=private or None, exist_ok=True)
         if private and not api.repo_info(address.repo_id).private:
             raise failure("it exists and is public. Make it private, or choose another name.")
-        api.upload_folder(repo_id=address.repo_id, folder_path=folder, ignore_patterns="README.md")  # the base's card
+        # upload_folder may make several commits, between which the repository would hold parts of two models.
+        operations = _operations(folder, address.repo_id, api.list_repo_files(address.repo_id))
+        api.create_commit(address.repo_id, operations, commit_message="Upload the model")
     except RunError:
         raise
     except hub.errors.HfHubHTTPError as error:
@@ -37,3 +51,21 @@ def push(folder: Path, repository: str, private: bool) -> str:
     except Exception as error:  # the HTTP library's, which differs between the hub's releases
         raise failure(f"{api.endpoint} cannot be reached. Check the network ({error!r}).") from error
     return str(address)
+
+
+def _operations(folder: Path, repository: str, present: list[str]) -> list[Any]:
+    """Adds the folder's files, and deletes those of an earlier model that they do not replace."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+    files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    files.pop("README.md", None)  # the base model's card
+    stale = [name for name in present if name not in files and _is_loaded(name)]
+    if adapter := files.get("adapter_config.json"):
+        base = json.loads(adapter.read_bytes()).get("base_model_name_or_path") or ""
+        if base.lower() == repository.lower():  # the adapter needs the model that is there
+            stale = [name for name in stale if name.startswith("adapter_")]
+    return [*map(CommitOperationDelete, stale), *(CommitOperationAdd(name, path) for name, path in files.items())]
+
+
+def _is_loaded(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) and name.count("/") == pattern.count("/") for pattern in _LOADED_FILES)
