@@ -38,7 +38,7 @@ _QUOTED = r"(?P<quote>\\?[\"'])(?P<quoted>.*?)(?<!\\)(?P=quote)"
 # Each is a lookahead, so that an ordinary pair does not swallow a secret one inside its value.
 _NAMED_VALUES = [
     # password=x, as in a connection string or a call
-    re.compile(rf"(?<![\w?&-])(?=-*{_NAME}=(?:{_QUOTED}|(?P<bare>\{{[^}}]*\}}(?=;)|[^\s;\"'=][^\s;\"']{{0,4095}})))"),
+    re.compile(rf"(?<![\w?&/-])(?=-*{_NAME}=(?:{_QUOTED}|(?P<bare>\{{[^}}]*\}}(?=;)|[^\s;\"'=][^\s;\"']{{0,4095}})))"),
     # "password": "x", as in JSON or a repr
     re.compile(rf"(?<=[\"'])(?={_NAME}\\?[\"']: ?{_QUOTED})(?P<bare>(?!))?"),
     # --password x, as in a command or the list of its words
@@ -60,6 +60,8 @@ def is_secret(name: str, value: str, among_credentials: bool = False) -> bool:
     if value.lower() in _NO_CREDENTIAL or _is_placeholder(value):
         return False
     name = _snake_case(name)
+    if re.fullmatch(r"-?\d{1,3}(\.\d+)?", value) and not re.search("passw|pwd|secret", name):
+        return False  # a score, as in {pass: 1.0, fail: 0}
     if _ALWAYS_SECRET.search(name):
         return not _is_key_file(value)
     if not _TOKEN_OR_KEY.search(name):

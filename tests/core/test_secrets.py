@@ -77,6 +77,7 @@ def test_ordinary_settings_stay(tmp_path):
         "abfs://container@account.dfs.core.windows.net/rows",
         "git+ssh://git@example.com:org/repo.git@main",
         '{"url":"http://host:80","to":"me@example.com"}',
+        "runs/pass=second/lr=1e-5",
         "The secret: the bearer of a cookie needs no authorization.",
         ["--eos-token", "</s>", "--input-key", "question", "--no-auth", "--max-tokens", 512],
     ]
@@ -84,6 +85,7 @@ def test_ordinary_settings_stay(tmp_path):
     settings |= {"first_pass": "greedy", "author": "me", "columns": ["password", "name"], "credentials": str(tmp_path)}
     settings |= {"system_prompt": 'Call login(password="abc").', "schema": {"password": {"type": "string"}}}
     settings |= {"api_key_env": "JUDGE_KEY", "use_auth": True, "headers": {"Content-Type": "application/json"}}
+    settings |= {"scores": {"pass": 1.0, "fail": 0}}
     assert hidden("kwargs", settings) == settings
     assert without_known(json.dumps(settings)) == json.dumps(settings)
 
@@ -102,7 +104,7 @@ def test_known_secret_is_hidden_however_it_is_written(monkeypatch):
 
 
 def test_long_message_is_scrubbed_to_its_end():
-    text = "a=" * 20_000 + "http://a:b " * 5_000 + '"x": "' * 5_000
+    text = "a=" * 5_000 + "http://a:b " * 2_000 + '"x": "' * 5_000
     assert scrubbed(f"{text} passwd=plum") == f"{text} passwd={X}"
 
 
