@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from rlcore_fsdp.packing import pack
+from rlcore_fsdp.probe import attempt
 from rlcore_fsdp.recurrent import trial, triton_convolution, triton_scan
 from rlcore_fsdp.recurrent.plain import PlainCachedRecurrence, PlainRecurrence
 from rlcore_fsdp.recurrent.triton_ops import TritonCachedRecurrence, TritonRecurrence, convolve_step, scan_step
@@ -265,6 +266,21 @@ def test_the_trial_rejects_a_kernel_that_cannot_be_launched(monkeypatch, caplog)
     monkeypatch.setitem(triton_convolution._FORWARD, "BLOCK", 48)  # not a power of two
     assert not trial.convolution_is_right.__wrapped__(CPU, torch.float32, 16, 3)
     assert "do not run at this model's shape" in caplog.text
+
+
+@interpreted
+def test_a_full_gpu_is_no_verdict_on_the_kernel_or_the_model(monkeypatch):
+    def raising(error):
+        def fail(*inputs):
+            raise error
+
+        return fail
+
+    monkeypatch.setattr(trial.TritonRecurrence, "convolve", raising(torch.OutOfMemoryError("CUDA out of memory.")))
+    with pytest.raises(torch.OutOfMemoryError):
+        trial.convolution_is_right.__wrapped__(CPU, torch.float32, 16, 3)
+    with pytest.raises(torch.OutOfMemoryError):
+        attempt(raising(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")))
 
 
 @pytest.mark.gpu

@@ -68,6 +68,9 @@ def attempt(trial: Callable[[], None]) -> str | None:
     except Unpackable as error:
         return str(error)
     except Exception as error:
+        # cuBLAS and the driver allocate outside torch, and report a full GPU as a plain RuntimeError.
+        if "CUBLAS_STATUS_ALLOC_FAILED" in str(error) or "CUDA error: out of memory" in str(error):
+            raise torch.OutOfMemoryError(str(error)) from error
         log.debug("A trial of the model failed.", exc_info=True)
         return f"its code fails in a trial ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
     return None

@@ -94,6 +94,8 @@ def _agrees(operation: str, tree: Tree, inputs: Inputs, d_out: Tensor, copies: i
                 (own == own[:1]).all() and _error(own[:1], plain) <= tolerance
                 for own, plain in zip(found, expected, strict=True)
             )
+        except torch.OutOfMemoryError:  # which says nothing about the kernel
+            raise
         except Exception as error:  # Triton's compiler, its assembler and the driver each raise their own kinds
             _require_working(d_out.device)
             log.warning("The Triton kernels for `%s` do not run at this model's shape: %s", operation, error)
