@@ -81,7 +81,11 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         return parsed
     except json.JSONDecodeError as error:
         where = f"{path}, line {first_line + error.lineno - 1}"
-        raise UsageError(f"{where} is not valid JSON ({error.msg}, column {error.colno}). Correct it.") from None
+        near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+        raise UsageError(
+            f"{where} is not valid JSON ({error.msg}, column {error.colno}, near {near!r}). Correct it. "
+            "JSON allows no comments, code fences, single quotes or trailing commas."
+        ) from None
     except RecursionError:
         raise UsageError(
             f"{path}, line {first_line} is nested too deeply, above {_MOST_LEVELS} levels. Flatten it."
@@ -143,13 +147,18 @@ def _under_header(records: Iterator[tuple[int, list[str]]], path: Path, unit: st
 
 
 def _delimiter(text: str, path: Path) -> str:
-    header = next((line for line in text[:65536].split("\n") if line.strip()), "")
-    return max("\t,;|" if format_of(path) == ".tsv" else ",\t;|", key=header.count)
+    return max("\t,;|" if format_of(path) == ".tsv" else ",\t;|", key=_first_line(text).count)
+
+
+def _first_line(text: str) -> str:
+    return next((line for line in text[:65536].split("\n") if line.strip()), "")
 
 
 def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
     """Rows that are not blank, each with its first line."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    # People type a space after the separator. In a program's file it belongs to the cell, as in the completion " blue".
+    is_spaced = f"{delimiter} " in _first_line(text) or bool(re.search(rf'{re.escape(delimiter)} +"[^"\n]', text))
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     line = 1
     try:
         for cells in reader:

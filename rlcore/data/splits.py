@@ -63,7 +63,7 @@ def _twins(train: Sequence[Row], val: Sequence[Row], data: DataConfig) -> dict[i
             in_train[key].append(index)
     # Where every row has the same prompt, a column such as `id` is what chooses the task.
     ignored = _IN_THE_TOKENS | _PROVENANCE | (_ROW_NUMBERS if len(set(train_keys)) > 1 else set())
-    twins = {}
+    twins: dict[int, int] = {}
     for key, own in in_train.items():
         tasks = _tasks([train[index] for index in own], [val[index] for index in in_val[key]], ignored)
         validated = dict(zip(tasks[len(own) :], in_val[key], strict=True))

@@ -122,6 +122,18 @@ def test_other_code_pages_and_mixed_encodings_are_refused(tmp_path):
             read(write(tmp_path / "a.csv", data))
 
 
+def test_space_after_a_separator_is_dropped_only_where_it_was_typed(tmp_path):
+    rows = [{"prompt": 'Say, "the sky is"', "completion": " blue"}]
+    assert read(write(tmp_path / "a.csv", as_csv(rows).encode())) == rows
+    for text in (b"prompt, completion\nSky, blue", b'prompt,completion\nSky, "blue"'):
+        assert read(write(tmp_path / "a.csv", text)) == [{"prompt": "Sky", "completion": "blue"}]
+
+
+def test_invalid_json_is_quoted(tmp_path):
+    with pytest.raises(UsageError, match=r"line 2 is not valid JSON .* near '// more'"):
+        read(write(tmp_path / "a.jsonl", b'{"question": "Why?"}\n// more'))
+
+
 def workbook(path, *cells, more=lambda book, sheet: None):
     """A sheet with an answer for each cell, which is a value, or a value and its number format."""
     with xlsxwriter.Workbook(path) as book:
