@@ -6,6 +6,7 @@ import importlib.util
 import re
 import sys
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ from rlcore.errors import UsageError, suggest
 _TARGET = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):[A-Za-z_]\w*")
 _user_modules: set[str] = set()
 _added_folders: set[str] = set()
+_sources: dict[Path, bytes] = {}
 
 
 def is_target(text: str) -> bool:
@@ -23,8 +25,8 @@ def is_target(text: str) -> bool:
 
 def load_target(target: str) -> Any:
     where, _, name = target.rpartition(":")
-    path = Path(where).expanduser().resolve() if where.endswith(".py") else None
-    if path and not path.is_file():
+    path = file_of(target)
+    if path and path not in _sources and not path.is_file():
         raise UsageError(f"{target}: there is no file {path}. Check the path.")
     try:
         module = _import_file(path) if path else importlib.import_module(where)
@@ -34,6 +36,24 @@ def load_target(target: str) -> Any:
         defined = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
         raise UsageError(f"{where} does not define {name}. {suggest(name, defined)}")
     return getattr(module, name)
+
+
+def file_of(target: str) -> Path | None:
+    """The file of a "file.py:name" target, or None for "module:name"."""
+    where = target.rpartition(":")[0]
+    return Path(where).expanduser().resolve() if where.endswith(".py") else None
+
+
+def read_source(path: Path) -> bytes:
+    """A user's file as this run first read it."""
+    if path not in _sources:
+        _sources[path] = path.read_bytes()
+    return _sources[path]
+
+
+def adopt_sources(sources: Mapping[Path, bytes]) -> None:
+    """Makes this process read these files as another process has read them."""
+    _sources.update(sources)
 
 
 def send_user_code_by_value(pickler: Any) -> None:
@@ -49,6 +69,7 @@ def forget_user_code() -> None:
     sys.path[:] = [folder for folder in sys.path if folder not in _added_folders]
     _user_modules.clear()
     _added_folders.clear()
+    _sources.clear()
 
 
 def describe(error: BaseException) -> str:
@@ -68,9 +89,10 @@ def _import_file(path: Path) -> ModuleType:
         assert spec
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:
-            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+            exec(compile(read_source(path), path, "exec", dont_inherit=True), vars(module))
         except BaseException:
             del sys.modules[name]
+            _sources.pop(path, None)  # so that the corrected file is read
             raise
         finally:
             _user_modules.update([name], (new for new in set(sys.modules) - earlier if _lies_in(path.parent, new)))

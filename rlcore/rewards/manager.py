@@ -1,12 +1,8 @@
 """The reward manager that sums functions."""
 
-import asyncio
 import os
-import signal
 import threading
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,9 +11,13 @@ from rlcore.config import Positive, Whole
 from rlcore.contracts import Extent
 from rlcore.episodes import Group, Prompt, Score
 from rlcore.errors import UsageError
+from rlcore.rewards.failures import failed_scores
 from rlcore.rewards.forms import RewardFunction, load_function
 from rlcore.rewards.parts import with_part
+from rlcore.rewards.scorers import Answer, answer_of
+from rlcore.rewards.snapshot import take_snapshot
 from rlcore.rewards.workers import WorkerPool
+from rlcore.time_limits import OutOfTime, run_with_limit
 
 
 @dataclass
@@ -32,6 +32,7 @@ class FunctionRewards:
 
     def __post_init__(self) -> None:
         self._pool: WorkerPool | None = None
+        self._digests: dict[str, str] = {}
 
     def prepare(self, prompts: Sequence[Prompt], extent: Extent) -> None:
         specs = list(self.function) if isinstance(self.function, list | tuple) else [self.function]
@@ -50,7 +51,15 @@ class FunctionRewards:
         self._extent = extent
         self._remote = [self._is_remote(*pair) for pair in zip(specs, self._functions, strict=True)]
         size = min(os.cpu_count() or 1, 8) if self.workers == "auto" else self.workers or 1
-        self._pool = WorkerPool([spec if far else None for spec, far in zip(specs, self._remote, strict=True)], size)
+        snapshots = [take_snapshot(spec, each.function) for spec, each in zip(specs, self._functions, strict=True)]
+        self._digests = {name: each.digest for name, each in zip(self._names, snapshots, strict=True) if each}
+        sources = {path: source for each in snapshots if each for path, source in each.sources.items()}
+        remote_specs = [spec if is_remote else None for spec, is_remote in zip(specs, self._remote, strict=True)]
+        self._pool = WorkerPool(remote_specs, sources, size)
+
+    def code_digest(self) -> dict[str, str]:
+        """For each of the user's functions, by its name, a digest of its source as `prepare` found it."""
+        return dict(self._digests)
 
     async def score(self, group: Group) -> list[Score]:
         by_function = await gather(self._scores(index, [group]) for index in range(len(self._functions)))
@@ -67,33 +76,34 @@ class FunctionRewards:
             return True  # neither our time limit nor the function's own signal timers would work here
         return isinstance(spec, str) if self.workers == "auto" else self.workers > 0
 
+    def _arguments(self, function: RewardFunction, groups: Sequence[Group]) -> list[dict[str, Any]]:
+        """The arguments of each call that scores these groups."""
+        calls = function.calls(groups, self._extent)
+        if getattr(function.function, "judges_answer", False):
+            episodes = [episode for group in groups for episode in group.episodes]
+            answers = [Answer(each.answer) if each.reply else answer_of(each.response) for each in episodes]
+            for index, arguments in enumerate(calls):
+                if "solution_strs" in arguments:
+                    arguments["solution_strs"] = answers
+                elif "solution_str" in arguments:
+                    arguments["solution_str"] = answers[index]
+        return calls
+
     async def _scores(self, index: int, groups: Sequence[Group]) -> list[Score]:
-        calls, count = self._functions[index].calls(groups, self._extent), sum(len(g.episodes) for g in groups)
+        calls = self._arguments(self._functions[index], groups)
+        count = sum(len(group.episodes) for group in groups)
         results = await gather(self._call(index, each, count // len(calls)) for each in calls)
         return [score for scores in results for score in scores]
 
     async def _call(self, index: int, arguments: dict[str, Any], count: int) -> list[Score]:
-        function = self._functions[index]
-        if self._remote[index]:
-            assert self._pool
-            try:
-                return await self._pool.call(index, arguments, count, self.timeout_s)
-            except TimeoutError:
-                return self._late(index, count)
-        limit = asyncio.timeout(self.timeout_s)
         try:
-            if function.is_async:
-                async with limit:
-                    return await function.call_async(arguments, count)
-            with _interrupt_after(self.timeout_s):
-                return function(arguments, count)
-        except _Interrupted:
-            return self._late(index, count)
-        except Exception:
-            return self._late(index, count) if limit.expired() else [Score(None, error=traceback.format_exc())] * count
-
-    def _late(self, index: int, count: int) -> list[Score]:
-        return [Score(None, error=f"{self._names[index]} ran past reward.timeout_s={self.timeout_s}.")] * count
+            if self._remote[index]:
+                assert self._pool
+                return await self._pool.call(index, arguments, count, self.timeout_s)
+            work = _call_here(self._functions[index], arguments, count)
+            return await run_with_limit(work, self.timeout_s, may_block=True)
+        except OutOfTime:
+            return [Score(None, error=f"{self._names[index]} ran past reward.timeout_s={self.timeout_s}.")] * count
 
     def _sum(self, scores: Sequence[Score]) -> Score:
         total = Score(None)
@@ -102,25 +112,8 @@ class FunctionRewards:
         return total
 
 
-class _Interrupted(BaseException):
-    """No Exception, so that a function's own `except Exception` does not turn it into a score."""
-
-
-@contextmanager
-def _interrupt_after(seconds: float | None) -> Iterator[None]:
-    if seconds is None:
-        yield
-        return
-
-    def interrupt(*_: object) -> None:
-        raise _Interrupted
-
-    # SIGURG, because the function may want SIGALRM for itself, and because one that comes late is ignored.
-    previous = signal.signal(signal.SIGURG, interrupt)
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGURG))
+async def _call_here(function: RewardFunction, arguments: dict[str, Any], count: int) -> list[Score]:
     try:
-        timer.start()
-        yield
-    finally:
-        signal.signal(signal.SIGURG, previous)
-        timer.cancel()
+        return await function.call_async(arguments, count) if function.is_async else function(arguments, count)
+    except (Exception, SystemExit) as error:  # a function that runs the model's code may be made to exit
+        return failed_scores(error, count)

@@ -1,17 +1,45 @@
-"""The shipped rewards, in verl's form. Each gives 1 or 0, and takes a list as several right answers."""
+"""The shipped rewards, in verl's form.
+
+Each judges the answer and not the reasoning, gives 1 or 0, and takes a list as several right answers.
+"""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
-_NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|-?\.\d+"
-# Not the start of a longer number or of a fraction, nor a numbered heading.
-_FINAL_NUMBER = re.compile(rf"[\s*$\\]*(?>({_NUMBER}))(?![,/ ]\d|\.[ \t]+\w)")
+from rlcore.replies import split_reasoning
+from rlcore.rewards.equivalence import is_equivalent
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_NUMBER = r"-?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
+# The number must not be the start of a longer number, a fraction or a calculation.
+_CONTINUATION = r"[,. eE]\d| *(?:[-+*/^:=x\u00d7]|\\times|\\cdot) *[-{(]?\d"
+_FINAL_NUMBER = re.compile(rf"[\s*$\\]*(?>({_NUMBER}))(?!{_CONTINUATION})")
+_HEADING = re.compile(r"[ *]*(\d{1,2})\.[ \t*]+\w")
+_ONE_SENTENCE = re.compile(r"[^\n]*[.!]\**")
 
 
+class Answer(str):
+    """Text whose reasoning has been taken off already. A tag in it is only quoted, so it is not split again."""
+
+
+def answer_of(response: str) -> Answer:
+    """The response without its reasoning. It is empty if the reasoning never ends."""
+    return response if isinstance(response, Answer) else Answer(split_reasoning(response)[1])
+
+
+def judges_answer(function: F) -> F:
+    """Marks a reward function whose `solution_str` is the episode's answer instead of its whole response."""
+    function.judges_answer = True  # type: ignore[attr-defined]
+    return function
+
+
+@judges_answer
 def exact(solution_str: str, ground_truth: Any) -> float:
-    """The response is the answer, but for space around it. Numbers are compared by value."""
-    response = solution_str.strip()
+    """The answer is the reference, apart from space around it. Numbers are compared by value."""
+    response = answer_of(solution_str).strip()
     return float(
         any(
             _decimal(response) == Decimal(_text(answer)) if type(answer) in (int, float) else response == _text(answer)
@@ -20,29 +48,23 @@ def exact(solution_str: str, ground_truth: Any) -> float:
     )
 
 
+@judges_answer
 def gsm8k(solution_str: str, ground_truth: Any) -> float:
-    """The number after the response's last "####" is the answer: a number, or a solution in that form."""
-    answers = [_decimal(_final(answer).lstrip("$")) for answer in _each(ground_truth)]
+    """The number after the answer's last "####" is the reference: a number, or a solution in that form."""
+    answers = [_decimal(_plain_digits(_final(answer)).lstrip("$").rstrip(".")) for answer in _each(ground_truth)]
     if None in answers:
         raise ValueError(f"gsm8k needs a number as the answer, or one after ####, not {ground_truth!r:.80}")
-    _, mark, ending = solution_str.rpartition("####")
-    number = _FINAL_NUMBER.match(ending)
-    return float(bool(mark and number and _decimal(number[1]) in answers))
+    before, mark, ending = answer_of(solution_str).rpartition("####")
+    number = _FINAL_NUMBER.match(_plain_digits(ending))
+    return float(bool(mark and number and not _is_heading(before, ending) and _decimal(number[1]) in answers))
 
 
+@judges_answer
 def math(solution_str: str, ground_truth: Any) -> float:
-    """The response's final answer equals the reference mathematically, by math-verify."""
-    from math_verify import parse, verify
-
-    answers = []
-    for text in map(_final, _each(ground_truth)):
-        # Without delimiters, math-verify would not read the reference as LaTeX.
-        is_delimited = any(mark in text.replace("\\$", "") for mark in ("$", "\\boxed", "\\(", "\\["))
-        answers.append(parse(text if is_delimited else f"${text}$"))
-    if not all(answers):
-        raise ValueError(f"math-verify finds no answer in the reference {ground_truth!r:.80}")
-    response = parse(solution_str)
-    return float(any(verify(answer, response) for answer in answers))
+    """The final answer equals the reference mathematically, by math-verify."""
+    response = answer_of(solution_str)
+    verdicts = [is_equivalent(_final(answer), response) for answer in _each(ground_truth)]
+    return float(any(verdicts))
 
 
 SCORERS = {"exact": exact, "gsm8k": gsm8k, "math": math}
@@ -63,11 +85,25 @@ def _each(ground_truth: Any) -> list[Any]:
 
 
 def _text(answer: Any) -> str:
-    return f"{Decimal(repr(answer)):f}" if isinstance(answer, float) else str(answer).strip()  # never 1e-05
+    return f"{Decimal(str(answer)):f}" if isinstance(answer, float) else str(answer).strip()  # never 1e-05
 
 
 def _final(answer: Any) -> str:
     return _text(answer).rpartition("####")[2].strip()
+
+
+def _plain_digits(text: str) -> str:
+    """Without LaTeX's thousands separators, and with a plain minus sign next to the number."""
+    text = re.sub(r"(?<=\d)(?:\{,\}|,?\\[,!])(?=\d)", ",", text.replace("\u2212", "-"))
+    return re.sub(r"-\\?\$", "-", text)
+
+
+def _is_heading(before: str, ending: str) -> bool:
+    """Tells "#### 1. First we add" from "#### 18. That is the total". Markdown headings count up from 1."""
+    if not (heading := _HEADING.match(ending)) or _ONE_SENTENCE.fullmatch(ending.strip()):
+        return False
+    number = int(heading[1])
+    return number == 1 or bool(re.search(rf"####[ *]*{number - 1}\.[ \t*]+\w", before))
 
 
 def _decimal(text: str) -> Decimal | None:

@@ -9,29 +9,35 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from rlcore.episodes import Score
 from rlcore.errors import RunError
+from rlcore.rewards.failures import failed_scores
 from rlcore.rewards.forms import RewardFunction, load_function
+from rlcore.rewards.snapshot import import_from_snapshot
+from rlcore.time_limits import run_with_limit
 
 
 class WorkerPool:
-    """Starts a process only when all the others are busy, up to `size`."""
+    """Starts a process only when all the others are busy, up to `size`.
 
-    def __init__(self, specs: list[Any], size: int) -> None:
-        self._specs = cloudpickle.dumps(specs)
+    Every worker imports the user's files from `sources`, so one that starts late runs the same code as the others.
+    """
+
+    def __init__(self, specs: list[Any], sources: dict[Path, bytes], size: int) -> None:
+        self._setup = (list(sys.path), sources, cloudpickle.dumps(specs))
         self._room = asyncio.Semaphore(size)
         self._idle: list[_Worker] = []
 
     async def call(self, index: int, arguments: dict[str, Any], count: int, timeout_s: float | None) -> list[Score]:
         async with self._room:
-            worker = self._idle.pop() if self._idle else await _Worker.start(self._specs)
+            worker = self._idle.pop() if self._idle else await _Worker.start(self._setup)
             try:
-                scores = await asyncio.wait_for(worker.ask((index, arguments, count)), timeout_s)
+                scores = await run_with_limit(worker.ask((index, arguments, count)), timeout_s, may_block=False)
             except (asyncio.IncompleteReadError, ConnectionError):
                 return [Score(None, error=f"Its process died with status {worker.kill()}.")] * count
             except BaseException:
@@ -50,7 +56,7 @@ class _Worker:
         self._process, (self._reader, self._writer) = process, streams
 
     @classmethod
-    async def start(cls, specs: bytes) -> "_Worker":
+    async def start(cls, setup: Any) -> "_Worker":
         ours, theirs = socket.socketpair()
         with theirs:
             streams = await asyncio.open_connection(sock=ours)
@@ -62,7 +68,7 @@ class _Worker:
             )
         worker = cls(process, streams)
         try:
-            await worker.ask((sys.path, specs))
+            await worker.ask(setup)
         except (asyncio.IncompleteReadError, ConnectionError):
             worker.kill()
             raise RunError("A reward worker did not start (see above). reward.workers=0 does without.") from None
@@ -87,7 +93,8 @@ def _serve(descriptor: int, parent: int) -> None:
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as incoming:
         connection.setblocking(True)
-        sys.path[:], specs = pickle.load(incoming)
+        sys.path[:], sources, specs = pickle.load(incoming)
+        import_from_snapshot(sources)
         functions = [None if spec is None else RewardFunction(load_function(spec)) for spec in pickle.loads(specs)]
         reply: list[Score] = []
         while True:
@@ -98,8 +105,8 @@ def _serve(descriptor: int, parent: int) -> None:
             index, arguments, count = pickle.load(incoming)
             try:
                 reply = functions[index](arguments, count)
-            except Exception:
-                reply = [Score(None, error=traceback.format_exc())] * count
+            except Exception as error:
+                reply = failed_scores(error, count)
 
 
 def _follow(parent: int) -> None:

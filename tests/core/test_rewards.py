@@ -1,5 +1,9 @@
 import asyncio
 import math
+import os
+import re
+import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,11 +12,14 @@ import pytest
 
 from rlcore import Episode, Group, Prompt, Trajectory, UsageError
 from rlcore.contracts import Extent
+from rlcore.episodes import Reply
 from rlcore.rewards import scorers
 from rlcore.rewards.manager import FunctionRewards
+from rlcore.targets import forget_user_code
 
 FUNCTIONS = """
 import asyncio, os, time
+from rlcore.errors import Outage
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     return {"score": solution_str == ground_truth, "index": extra_info["index"], "source": data_source}
@@ -27,6 +34,8 @@ async def trl_async(completions, **columns):
 def troubled(solution_str):
     if solution_str == "die":
         os._exit(3)
+    if solution_str == "down":
+        raise Outage("The grader is down.")
     time.sleep(60 * (solution_str == "hang"))
     return 1 / (solution_str != "raise")
 """
@@ -38,47 +47,43 @@ def file(tmp_path):
     return tmp_path / "rewards.py"
 
 
-def score(responses, answer="7", **options):
+def group_of(responses, answer="7"):
     prompt = Prompt(np.ones(1, np.int32), {"level": 2, "extra_info": {"index": 5}}, "row 1", "Q", answer=answer)
-    group = Group(prompt, [Episode([Trajectory([1])], response) for response in responses])
+    episodes = [each if isinstance(each, Episode) else Episode([Trajectory([1])], each) for each in responses]
+    return Group(prompt, episodes)
 
+
+def prepared(answer="7", **options):
+    manager = FunctionRewards(**options)
+    manager.prepare([group_of([], answer).prompt], Extent(1, 1, 1))
+    return manager
+
+
+def score_with(manager, responses, answer="7"):
     async def scores():
-        manager = FunctionRewards(**options)
-        manager.prepare([prompt], Extent(1, 1, 1))
         try:
-            return await manager.score(group)
+            return await manager.score(group_of(responses, answer))
         finally:
             await manager.close()
 
     return asyncio.run(scores())
 
 
-@pytest.mark.parametrize(
-    ("name", "response", "answer", "reward"),
-    [
-        ("gsm8k", "So\n#### 1,250.", "a\n#### 1250", 1),
-        ("gsm8k", "#### 3\nNo: #### $-4.50", "-4.5", 1),
-        ("gsm8k", "It is 18", "#### 18", 0),
-        ("gsm8k", "#### 180", 18, 0),
-        ("gsm8k", "#### 18/5", 18, 0),
-        ("gsm8k", "#### 18/5", 1, 0),
-        ("gsm8k", "#### 4\n#### five", 4, 0),
-        ("gsm8k", "#### 3,5", 3, 0),
-        ("gsm8k", "#### 1. First we add", 1, 0),
-        ("gsm8k", "#### 18 dollars", 18, 1),
-        ("exact", "no number", 1e-5, 0),
-        ("exact", "0.00001", 1e-5, 1),
-        ("exact", "b", ["a", "b"], 1),
-        ("math", r"\boxed{0.00001}", 1e-5, 1),
-        ("exact", " Paris\n", "Paris", 1),
-        ("exact", "7.", "7", 0),
-        ("exact", "7", 7.0, 1),
-        ("math", r"So \boxed{0.5}", r"\frac{1}{2}", 1),
-        ("math", r"So \boxed{0.6}", r"\frac{1}{2}", 0),
-    ],
-)
-def test_shipped_rewards(name, response, answer, reward):
-    assert scorers.SCORERS[name](response, answer) == reward
+def score(responses, answer="7", **options):
+    return score_with(prepared(answer, **options), responses, answer)
+
+
+def test_shipped_rewards_judge_the_answer_that_the_run_split_off():
+    def episode(response, answer):
+        return Episode([Trajectory([1])], response, reply=Reply(answer))
+
+    def whole(solution_str):
+        return len(solution_str)
+
+    quoting = "#### 7\nI closed the </think> tag."
+    episodes = [episode("Maybe #### 7", ""), episode(f"Hm.</think>{quoting}", quoting)]
+    scores = score(episodes, function=["gsm8k", whole])
+    assert [each.parts for each in scores] == [{"gsm8k": i, "whole": len(episodes[i].response)} for i in (0, 1)]
 
 
 def test_math_verify_scores_outside_the_main_thread():
@@ -105,19 +110,146 @@ def test_none_and_nan_fail_the_episode():
 
 
 def test_hang_crash_and_error_fail_only_their_own_episode(file):
-    scores = score(["hang", "die", "raise", "fine"], function=f"{file}:troubled", timeout_s=3)
-    assert [each.reward for each in scores] == [None, None, None, 1]
-    for each, words in zip(scores, ["reward.timeout_s", "status 3", "ZeroDivisionError"], strict=False):
+    scores = score(["hang", "die", "raise", "down", "fine"], function=f"{file}:troubled", timeout_s=2)
+    assert [each.reward for each in scores] == [None, None, None, None, 1]
+    for each, words in zip(scores, ["reward.timeout_s", "status 3", "ZeroDivisionError", "is down"], strict=False):
         assert words in each.error
+    assert [each.is_outage for each in scores] == [False, False, False, True, False]
 
 
-async def sleeps(solution_str):
-    await asyncio.sleep(60)
+async def blocks(solution_str):
+    async def child():
+        time.sleep(60)
+
+    await asyncio.sleep(0.01)
+    if solution_str == "await":
+        await asyncio.sleep(60)
+    if solution_str == "sleep":
+        try:
+            time.sleep(60)
+        except BaseException:
+            return 1
+    if solution_str == "regex":  # which holds the GIL
+        re.fullmatch("(a+)+b", "a" * 60)
+    if solution_str == "children":
+        await asyncio.gather(child(), child())
+    while solution_str == "pieces":
+        time.sleep(0.01)
+        await asyncio.sleep(0)
+    if solution_str == "exit":
+        sys.exit(2)
+    await asyncio.sleep(0.01)
+    return 1
 
 
-@pytest.mark.parametrize("function", [sleeps, lambda solution_str: time.sleep(60)])
-def test_time_limit_holds_for_objects(function):
-    assert "reward.timeout_s" in score(["a"], function=function, timeout_s=0.1)[0].error
+def test_async_reward_that_blocks_runs_out_of_time_and_those_behind_it_do_not():
+    hows = ["fine", "sleep", "regex", "children", "pieces", "await", "exit", "fine"]
+    scores = score(hows, function=blocks, timeout_s=0.4)
+    assert [each.reward for each in scores] == [1, *[None] * 6, 1]
+    assert all("reward.timeout_s" in each.error for each in scores[1:6])
+    assert "SystemExit" in scores[6].error
+    assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
+
+
+def test_slow_calls_are_each_charged_only_their_own_time():
+    async def slow(solution_str):
+        await asyncio.sleep(0)
+        time.sleep(0.15)
+        await asyncio.sleep(0.01)
+        return 1
+
+    assert [each.reward for each in score("abcdefgh", function=slow, timeout_s=0.8)] == [1] * 8
+
+
+def test_async_reward_that_blocks_is_out_of_time_outside_the_main_thread_too():
+    async def slow(solution_str):
+        await asyncio.sleep(0.01)
+        time.sleep(0.6 * (solution_str == "slow"))
+        await asyncio.sleep(0.01)
+        return 1
+
+    with ThreadPoolExecutor() as threads:
+        scores = threads.submit(score, ["slow", "fine"], function=slow, timeout_s=0.3).result()
+    assert [each.reward for each in scores] == [None, 1]
+
+
+def test_signal_for_the_run_arrives_after_a_reward_has_blocked_for_long(monkeypatch):
+    monkeypatch.setattr("rlcore.time_limits._TICK_S", 0.0005)
+    received = []
+
+    async def slow(solution_str):
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, received.append, "stop")
+        time.sleep(1)
+        os.kill(os.getpid(), signal.SIGUSR2)
+        await asyncio.sleep(0.05)
+        return 1
+
+    assert score(["a"], function=slow)[0].reward == 1
+    assert received == ["stop"]
+
+
+def test_time_limit_holds_for_objects():
+    assert "reward.timeout_s" in score(["a"], function=lambda solution_str: time.sleep(60), timeout_s=0.1)[0].error
+
+
+PROJECT = {
+    "edited_reward.py": """
+import os
+from edited_helper import HUNDREDS
+
+def compute_score(solution_str):
+    from edited_package import tens
+    if solution_str == "die":
+        os._exit(3)
+    return HUNDREDS + tens.TENS + 1
+""",
+    "edited_helper.py": "HUNDREDS = 100",
+    "edited_package/__init__.py": "",
+    "edited_package/tens.py": "from .value import TENS",
+    "edited_package/value.py": "TENS = 10",
+}
+
+
+def write_project(folder):
+    (folder / "edited_package").mkdir(parents=True)
+    for name, text in PROJECT.items():
+        (folder / name).write_text(text)
+    return folder
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_worker_that_starts_after_an_edit_runs_the_code_of_the_launch(tmp_path, monkeypatch, as_module):
+    write_project(tmp_path)
+    if as_module:
+        monkeypatch.syspath_prepend(tmp_path)
+    spec = "edited_reward:compute_score" if as_module else str(tmp_path / "edited_reward.py")
+    try:
+        manager = prepared(function=spec, workers=1)
+        (tmp_path / "edited_reward.py").write_text("def compute_score(:")
+        (tmp_path / "edited_helper.py").unlink()
+        (tmp_path / "edited_package/value.py").write_text("TENS = 200")
+        assert [each.reward for each in score_with(manager, ["a", "die", "b"])] == [111, None, 111]
+    finally:
+        forget_user_code()
+        for name in ("edited_reward", "edited_helper"):
+            sys.modules.pop(name, None)
+
+
+def test_code_digest_follows_the_source_and_not_its_place(tmp_path):
+    def launch(folder):
+        manager = prepared(function=["exact", str(folder / "edited_reward.py")])
+        forget_user_code()
+        return manager
+
+    first = launch(write_project(tmp_path / "a"))
+    before = first.code_digest()
+    assert list(before) == ["compute_score"]
+    assert launch(write_project(tmp_path / "b")).code_digest() == before
+    (tmp_path / "a/edited_package/value.py").write_text("TENS = 20")
+    assert launch(tmp_path / "a").code_digest() != before == first.code_digest()
+    typed = [eval(f"lambda solution_str: {n}", {"__name__": "__main__"}) for n in (1, 1, 2)]
+    one, same, two = (prepared(function=each).code_digest() for each in typed)
+    assert one == same != two
 
 
 @pytest.mark.parametrize(
