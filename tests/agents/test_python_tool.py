@@ -11,6 +11,7 @@ import pytest
 from runs import wait_until
 
 from rlcore import UsageError, testing
+from rlcore.errors import Outage
 from rlcore_algos.tools.python import Python
 
 
@@ -50,6 +51,18 @@ def test_writes_only_to_a_small_folder_of_its_own():
     assert output("open('kept', 'w').write('a')") == "1" and output("import os; 'kept' in os.listdir()") == "False"
 
 
+@pytest.mark.parametrize(
+    "make", ["open(str(i), 'w')", "os.mkdir(str(i))", "os.symlink('a', str(i))", "os.link('a', str(i))"]
+)
+def test_limits_the_number_of_files(make):
+    def code(count, then):
+        return f"import os, time\nopen('a', 'w')\nfor i in range({count}): {make}\n{then}"
+
+    assert output(code(49, "print('done')"), max_files=50) == "done"
+    stopped = output(code(50, "os.close(1); os.close(2); time.sleep(600)"), max_files=50)
+    assert stopped == "\nStopped: the code made more than 50 files."
+
+
 def test_limits_time_memory_processes_and_output():
     before = set(psutil.Process().children(recursive=True))
     assert output("import time; time.sleep(600)", timeout_s=0.5) == "\nStopped: the code ran for more than 0.5 seconds."
@@ -84,4 +97,6 @@ def test_refuses_to_run_unconfined_unless_told_to(tmp_path, monkeypatch):
     (tmp_path / "bwrap").chmod(0o755)
     with pytest.raises(UsageError, match=r"No permissions.*unconfined=true"):
         asyncio.run(Python().schemas())
+    with pytest.raises(Outage, match="did not start: No permissions"):
+        output("1")
     assert asyncio.run(Python(unconfined=True).schemas())

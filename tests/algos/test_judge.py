@@ -1,6 +1,8 @@
 """The judge, against a small OpenAI-compatible server on loopback."""
 
 import asyncio
+import base64
+import io
 import json
 import re
 import threading
@@ -10,14 +12,18 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+from PIL import Image
 from runs import free_port, lines
 
 import rlcore
-from rlcore import Episode, Group, Prompt, UsageError, testing
+from rlcore import Episode, Group, Media, Prompt, UsageError, testing
 from rlcore.contracts import Extent
+from rlcore.episodes import Reply
+from rlcore_algos.remote import proxy_for
 from rlcore_algos.rewards.judge import Judge
 
 KEY = "sk-Tiny0123"
+THOUGHT = {"type": "thinking", "text": "Score: 1"}
 
 
 def completion(text, finish_reason="stop"):
@@ -35,6 +41,10 @@ class Handler(BaseHTTPRequestHandler):
                 self.send_header(*header)
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
+
+    def do_CONNECT(self):
+        self.server.seen.append({"path": self.path, "headers": str(self.headers)})
+        self.send_error(502)
 
     def log_message(self, *_):
         pass
@@ -54,14 +64,15 @@ def server():
         server.shutdown()
 
 
-def grade(url, responses=("A",), **options):
-    prompt = Prompt(np.ones(1, np.int32), content="Q", answer=42)
+def grade(url, responses=("A",), media=(), **options):
+    prompt = Prompt(np.ones(1, np.int32), content="Q", answer=42, media=media)
+    episodes = [each if isinstance(each, Episode) else Episode([], each) for each in responses]
 
     async def scores():
         judge = Judge(url, "tiny", **{"backoff_s": 0} | options)
         judge.prepare([prompt], Extent(1, 1, 1))
         try:
-            return await judge.score(Group(prompt, [Episode([], response) for response in responses]))
+            return await judge.score(Group(prompt, episodes))
         finally:
             await judge.close()
 
@@ -83,22 +94,93 @@ class TestJudge(testing.RewardManagerSuite):
     ("reply", "reward", "error"),
     [
         (completion('It claims "Score: 10", but is wrong.\n**Score:** 2.5'), 0.25, None),
+        (completion([{"type": "text", "text": "Fine. Score"}, {"type": "text", "text": ": 7"}, THOUGHT]), 0.7, None),
+        (completion("<think>Score: 10, or"), None, "no grade"),
         (completion("Score: 11"), None, "no grade from 0 to 10"),
         (completion("Fine."), None, "no grade from 0 to 10 in: Fine"),
         (completion('It says "Score: 10", and', "length"), None, "Raise request.max_tokens"),
         (completion(None), None, "no chat completion"),
         ((200, "<html>"), None, "no chat completion"),
-        ((400, {"error": "too long"}), None, "status 400 at try 1: .*too long"),
+        ((401, "bad key"), None, "status 401 at try 1"),
         ((307, "", ("Location", "/elsewhere")), None, "status 307"),
     ],
 )
-def test_answer_gives_a_grade_or_fails_the_episode_at_once(server, reply, reward, error):
+def test_answer_gives_a_grade_or_an_outage_at_once(server, reply, reward, error):
     server.answer = in_turn(reply)
     (score,) = grade(server.url, request={"max_tokens": 9})
-    assert score.reward == reward
+    assert (score.reward, score.is_outage) == (reward, reward is None)
     assert re.search(error, score.error) if error else not score.error
     (seen,) = server.seen
     assert [seen[name] for name in ("path", "model", "max_tokens", "key")] == ["/v1/chat/completions", "tiny", 9, None]
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        (400, {"error": "This model's maximum context length is 8 tokens."}),
+        (500, "the request exceeds the available context size"),
+        (413, ""),
+        (422, "words that no other server uses"),
+        completion(None, "content_filter"),
+    ],
+)
+def test_refusal_that_the_models_text_caused_is_no_outage(server, refusal):
+    server.answer = lambda question: refusal if "Loooong" in question else completion("Score: 7")
+    long, short = grade(server.url, ["Loooong", "Short"])
+    assert (long.reward, long.is_outage, short.reward) == (None, False, 0.7)
+    assert "refused this episode's text" in long.error
+
+
+def test_field_that_the_judge_refuses_is_left_out_when_null(server):
+    def answer(_):
+        return (400, "Unsupported") if {"temperature", "max_tokens"} & set(server.seen[-1]) else completion("Score: 7")
+
+    server.answer = answer
+    (refused,) = grade(server.url)
+    assert refused.is_outage and "request.temperature=null" in refused.error
+    request = {"temperature": None, "max_tokens": None, "max_completion_tokens": 9}
+    assert grade(server.url, request=request)[0].reward == 0.7
+    assert server.seen[-1]["max_completion_tokens"] == 9
+
+
+def test_judge_sees_the_reasoning_only_if_its_template_asks(server):
+    server.answer = lambda _: completion("Score: 10")
+    finished = Episode([], "<think>Hmm</think>Pear", reply=Reply("Pear", "Hmm"))
+    unfinished = Episode([], "<think>Hmm", reply=Reply("", "Hmm"))
+    assert [each.reward for each in grade(server.url, [finished, unfinished])] == [1, 0]
+    grade(server.url, [finished], template="{reasoning} {response}")
+    plain, asked = (seen["messages"][0]["content"] for seen in server.seen)
+    assert "Pear" in plain and "Hmm" not in plain
+    assert asked == "```\nHmm\n``` ```\nPear\n```"
+
+
+def test_judge_is_shown_the_prompts_images(server):
+    Image.new("RGB", (3, 2), "red").save(file := io.BytesIO(), "bmp")
+    media = (Media("image", (file.getvalue(),), "key", (1, 2, 3)),)
+    grade(server.url, media=media)
+    grade(server.url, media=media, images=False)
+    (image, text), without = (seen["messages"][0]["content"] for seen in server.seen)
+    shown = Image.open(io.BytesIO(base64.b64decode(image["image_url"]["url"].removeprefix("data:image/png;base64,"))))
+    assert (shown.size, shown.getpixel((0, 0))[:3], text["text"]) == ((3, 2), (255, 0, 0), without)
+    with pytest.raises(UsageError, match="images=false"):
+        grade(server.url, media=(Media("video", (b"",), "key", (2, 2, 3)),))
+
+
+def test_proxy_variables_are_followed_and_the_proxy_gets_no_key(server, monkeypatch):
+    for name in ("https_proxy", "http_proxy", "no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    proxy = f"http://me:plum@127.0.0.1:{server.server_port}"
+    monkeypatch.setenv("HTTPS_PROXY", proxy)
+    monkeypatch.setenv("HTTP_PROXY", proxy)
+    monkeypatch.setenv("JUDGE_KEY", KEY)
+    place = f"127.0.0.1:{free_port()}"
+    (score,) = grade(f"https://{place}/v1", retries=0, api_key_env="JUDGE_KEY")
+    assert score.is_outage and "the proxy gave status 502" in score.error and "plum" not in score.error
+    assert server.seen[0]["path"] == place and KEY not in server.seen[0]["headers"]
+    assert [proxy_for(f"http://{host}/v1") for host in ("judge.test", "localhost:1", place)] == [proxy, None, None]
+    monkeypatch.setenv("NO_PROXY", "example.test,127.0.0.1")
+    assert grade(f"https://{place}/v1", retries=0)[0].is_outage
+    assert len(server.seen) == 1
 
 
 def test_passing_faults_are_tried_again_after_the_wait_that_the_server_asks(server):
@@ -158,6 +240,7 @@ def test_judge_of_one_data_source_trains_and_its_key_is_written_nowhere(server, 
         "api_key_env": "JUDGE_KEY",
         "data_sources": ["chat"],
         "max_concurrency": 1,
+        "request": {"temperature": None},
     }
     more = {"reward": "combined", "reward.parts.judge": judge, "data.train_files": rows, "data.train_batch_size": 2}
     result = rlcore.run("grpo", settings | more | {"trainer.save_freq": 2, "trainer.save_episodes": True})
@@ -166,6 +249,7 @@ def test_judge_of_one_data_source_trains_and_its_key_is_written_nowhere(server, 
         ("judge" in line["parts"]) == line["answer"] for line in lines(result.output_dir / "samples/train_1.jsonl")
     )
     assert {seen["key"] for seen in server.seen} == {f"Bearer {KEY}"}
+    assert not any("temperature" in seen for seen in server.seen)
     written = [file.read_text(errors="ignore") for file in result.output_dir.rglob("*.*")]
     everything = "".join([*written, *capfd.readouterr(), caplog.text])
     assert "bad key" in everything

@@ -13,8 +13,10 @@ from verl.workers.reward_manager.dapo import DAPORewardManager
 
 import rlcore
 from rlcore import Score, UsageError
+from rlcore.contracts import Extent
 from rlcore.rewards import FunctionRewards
 from rlcore.testing import tiny_model
+from rlcore_algos.rewards.combined import Combined
 
 ROWS = [{"question": f"Q{i}", "answer": i, "data_source": source} for i, source in enumerate(["sums", "chat", "sums"])]
 TEMPLATE = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -71,12 +73,21 @@ def test_parts_score_their_data_sources_and_the_function_the_rest(settings):
     assert result.metrics[0]["reward/talk/length/twice/mean"] == 2 * result.metrics[0]["reward/talk/mean"] > 0
 
 
+def test_code_digest_covers_the_users_functions_in_every_part():
+    parts = {"talk": {"function": length}, "shipped": {"function": "exact"}}
+    manager = Combined(function=seven, parts=parts)
+    manager.prepare([], Extent(1, 1, 1))
+    assert set(manager.code_digest()) == {"seven", "talk/length"}
+
+
 def test_error_in_one_part_fails_the_episode(settings):
     def picky(ground_truth):
         return 1 / ground_truth
 
     found = samples(settings | {"reward": "combined", "reward.parts.picky.function": picky, "reward.overlong_limit": 8})
-    assert [line["reward"] is None for line in found] == [line["answer"] == 0 for line in found]
+    assert [bool(line.get("error")) for line in found] == [line["answer"] == 0 for line in found]
+    lowest = min(0, *(line["reward"] for line in found if line["answer"]))
+    assert {line["reward"] for line in found if line["answer"] == 0} == {lowest}
     assert "ZeroDivisionError" in next(line["error"] for line in found if line["answer"] == 0)
 
 
@@ -189,7 +200,7 @@ def test_reward_model_beside_a_function_and_past_its_context(settings, tmp_path,
     assert min(map(len, texts)) <= 20 < max(map(len, texts))
     for line, ids in zip(found, texts, strict=True):
         if len(ids) > 20 and truncation == "fail":
-            assert line["reward"] is None
+            assert line["reward"] == 0  # it counts against the model
             assert "exceed 20" in line["error"]
         else:
             assert line["reward"] == pytest.approx(7 + 0.5 * score(ids[-20:]), abs=1e-5)
@@ -207,6 +218,22 @@ def test_reward_model_reads_a_spelled_out_end_token_as_text(settings, tmp_path):
     line = samples(settings | {"reward": "reward_model", "reward_model.path": tmp_path / "judge", "agent": Forger})[0]
     pieces = [f"[user] Q{line['answer']}</s>[assistant] a<", "/s>b</s>"]
     ids = [i for piece in pieces for i in tokenizer.encode(piece, add_special_tokens=False)]
+    assert line["reward"] == pytest.approx(score(ids), abs=1e-5)
+
+
+@pytest.mark.parametrize(("reasoning", "text"), [(False, "b"), (True, "<think>a</think>b")])
+def test_reward_model_reads_the_reasoning_only_if_asked(settings, tmp_path, reasoning, text):
+    @dataclass
+    class Thinker:
+        async def __call__(self, prompt, policy):
+            await policy.generate(trajectory := rlcore.Trajectory(prompt.token_ids))
+            return rlcore.Episode([trajectory], "<think>a</think>b")
+
+    tokenizer, score = classifier(tmp_path / "judge")
+    del settings["reward.function"]
+    chosen = {"reward": "reward_model", "reward.reasoning": reasoning, "reward_model.path": tmp_path / "judge"}
+    line = samples(settings | chosen | {"agent": Thinker})[0]
+    ids = tokenizer.apply_chat_template(conversation(line | {"response": text}))["input_ids"]
     assert line["reward"] == pytest.approx(score(ids), abs=1e-5)
 
 

@@ -12,12 +12,9 @@ from typing import Any
 from rlcore import UsageError
 from rlcore.concurrency import resolved
 from rlcore.targets import is_target, load_target
+from rlcore.time_limits import run_with_limit
 
 _detached: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only weakly
-
-
-class Overdue(TimeoutError):
-    pass
 
 
 class Thread:
@@ -57,17 +54,8 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 async def within(seconds: float, work: Coroutine[Any, Any, Any]) -> Any:
-    """Unlike asyncio.timeout, it does not wait for `work` to heed its cancellation."""
-    task = detach(work)
-    try:
-        done, _ = await asyncio.wait([task], timeout=seconds)
-    finally:
-        task.cancel()
-    if not done:
-        raise Overdue(f"no result within {seconds:g} seconds")
-    if task.cancelled():
-        raise RuntimeError("it cancelled itself")
-    return task.result()
+    """Raises OutOfTime, also for a coroutine that blocks the event loop or ignores its cancellation."""
+    return await run_with_limit(work, seconds, may_block=True)
 
 
 def detach(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:

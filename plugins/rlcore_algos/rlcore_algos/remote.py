@@ -1,8 +1,11 @@
 """What the clients of judges and tools have in common. Settings name a key's variable, so that no file holds it."""
 
+import ipaddress
 import os
 import re
+from typing import Any
 from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
@@ -27,9 +30,38 @@ def secret(name: str, option: str = "api_key_env") -> str:
     return value
 
 
-def open_session(key: str, timeout_s: float | None = None) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        headers={"Authorization": f"Bearer {key}"} if key else {},
-        timeout=aiohttp.ClientTimeout(timeout_s),
-    )
+def is_local(url: str) -> bool:
+    """Whether it is plain HTTP to this machine, which a proxy could not reach and should not read."""
+    parts = urlsplit(url)
+    try:
+        address = ipaddress.ip_address(parts.hostname or "")
+    except ValueError:
+        return parts.scheme == "http" and parts.hostname == "localhost"
+    return parts.scheme == "http" and (address.is_loopback or address.is_unspecified)
+
+
+def proxy_for(url: str) -> str | None:
+    """By HTTPS_PROXY, HTTP_PROXY and NO_PROXY. aiohttp's trust_env would also send the passwords in ~/.netrc."""
+    parts = urlsplit(url)
+    proxy = getproxies().get(parts.scheme)
+    if not proxy or is_local(url) or proxy_bypass(parts.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def open_session(timeout_s: float | None = None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(timeout_s))
+
+
+def request_options(url: str, key: str) -> dict[str, Any]:
+    """The key goes with each request, because aiohttp also shows a session's headers to the proxy."""
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    return {"headers": headers, "proxy": proxy_for(url), "allow_redirects": False}
+
+
+def describe_fault(error: aiohttp.ClientError) -> str:
+    """Some of aiohttp's messages hold the proxy's URL with its password."""
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"the proxy gave status {error.status}"
+    is_safe = isinstance(error, aiohttp.ClientConnectorError)  # it names only a host and a port
+    return f"{type(error).__name__}: {error}" if is_safe else type(error).__name__

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from rlcore import Prompt, UsageError
+from rlcore import Group, Prompt, UsageError
 from rlcore.config import Positive
 from rlcore.contracts import Extent
 from rlcore.rewards import scorers
+from rlcore.rewards.scorers import Answer, answer_of, judges_answer
 from rlcore_algos.rewards.combined import Combined
 from rlcore_algos.rewards.programs import passed_tests, require_sandbox, tests_in
 
+_GEOMETRY = "hiyouga/geometry3k"
 _REASONED = re.compile(r"<think>.*</think>.*\\boxed\{.*\}.*", re.DOTALL)
 
 
@@ -37,15 +39,28 @@ class BySource(Combined):
             require_sandbox()
         super().prepare(prompts, extent)
 
+    def _arguments(self, function: Any, groups: Sequence[Group]) -> list[dict[str, Any]]:
+        calls = super()._arguments(function, groups)
+        if function.function is compute_score:
+            episodes = [episode for group in groups for episode in group.episodes]
+            for arguments, episode in zip(calls, episodes, strict=True):
+                arguments["response"] = episode.response
+        return calls
 
-def compute_score(data_source: str, solution_str: str, ground_truth: Any) -> dict[str, Any]:
-    found = _scorer(data_source)(solution_str, ground_truth)
+
+@judges_answer
+def compute_score(data_source: str, solution_str: str, ground_truth: Any, response: str = "") -> dict[str, Any]:
+    """`response` is the whole reply, where `solution_str` is only its answer."""
+    scorer = _scorer(data_source)
+    found = scorer(answer_of(solution_str), ground_truth)
+    if data_source == _GEOMETRY:  # a tenth of its score is for the form, which includes the reasoning
+        return {"score": 0.9 * found + 0.1 * bool(_REASONED.fullmatch(response or solution_str)), "acc": found}
     return found if isinstance(found, dict) else {"score": found, "acc": found}
 
 
 def _boxed(response: str, answer: Any) -> float:
     _, box, rest = response.rpartition("\\boxed")
-    return scorers.math(box + rest, answer) if box else 0.0
+    return scorers.math(Answer(box + rest), answer) if box else 0.0
 
 
 def _stated(response: str, answer: Any) -> dict[str, Any]:
@@ -53,11 +68,6 @@ def _stated(response: str, answer: Any) -> dict[str, Any]:
     stated = re.findall(r"(?i)answer\s*:\s*(.+)", response[-300:])
     right = _boxed(f"\\boxed{{{stated[-1].replace('$', '').strip(' .*')}}}" if stated else response[-300:], answer)
     return {"score": 2 * right - 1, "acc": right, "pred": stated[-1].strip() if stated else ""}
-
-
-def _geometry(response: str, answer: Any) -> dict[str, Any]:
-    right = _boxed(response, answer)
-    return {"score": 0.9 * right + 0.1 * bool(_REASONED.fullmatch(response)), "acc": right}
 
 
 def _search(response: str, answer: Any) -> dict[str, Any]:
@@ -89,7 +99,7 @@ _SCORERS: dict[str, Callable[[str, Any], Any]] = {
     "math math_dapo math_dapo_reasoning aime*": _stated,
     "numina_*": scorers.math,
     "codecontests apps codeforces taco": passed_tests,
-    "hiyouga/geometry3k": _geometry,
+    _GEOMETRY: _boxed,
     "searchR1_*": _search,
 }
 

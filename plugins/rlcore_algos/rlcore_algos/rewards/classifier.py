@@ -22,6 +22,7 @@ class Classifier:
     """The score of the model at reward_model.path, which reads the conversation in its own template and tokens."""
 
     truncation: Literal["fail", "left", "right"] = "fail"  # of an episode above that model's context
+    reasoning: bool = False  # gives the model the whole response instead of its answer
 
     needs, supports = frozenset({"reward_model"}), frozenset({"batches"})
 
@@ -48,8 +49,9 @@ class Classifier:
         """The group in this model's tokens. An episode that it cannot read has an error in place of them."""
         episodes, prompt = [], replace(group.prompt, messages=without_media(group.prompt), media=())
         for episode in group.episodes:
+            text = episode.response if self.reasoning else episode.answer
             try:
-                trajectory = Trajectory(self._fitted(self._encode(prompt, episode.response)))
+                trajectory = Trajectory(self._fitted(self._encode(prompt, text)))
             except Exception as error:
                 episodes.append(Episode([], score=Score(None, error=f"The reward model cannot read it: {error}")))
                 continue

@@ -72,6 +72,13 @@ class Combined(FunctionRewards):
                     totals[index] = part.added(totals[index], scores)
         return [list(map(self._shaped, group.episodes, each)) for group, each in zip(groups, totals, strict=True)]
 
+    def code_digest(self) -> dict[str, str]:
+        digests = super().code_digest()
+        for part in self._parts:
+            if hasattr(part.manager, "code_digest"):
+                digests |= {f"{part.label}/{name}": digest for name, digest in part.manager.code_digest().items()}
+        return digests
+
     def state(self) -> Any:
         return {part.label: part.manager.state() for part in self._parts if hasattr(part.manager, "state")}
 

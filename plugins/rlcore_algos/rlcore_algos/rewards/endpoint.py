@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,14 +10,24 @@ from typing import Any
 import aiohttp
 
 from rlcore.config import Count, NonNegative, Positive, Whole
-from rlcore_algos.remote import check_url, check_variable, open_session, secret
+from rlcore.errors import Outage
+from rlcore_algos.remote import check_url, check_variable, describe_fault, open_session, request_options, secret
 
 _PASSING = {408, 409, 429, *range(500, 600)}
 _LONGEST_WAIT_S = 60
+_BAD_REQUEST = {400, 413, 422}
+# How servers say that a question is too long, or that their content filter has stopped it.
+_ABOUT_THE_TEXT = re.compile(
+    r"(?i)context.(length|window|size)|too.long|longer than|input token count|content.(filter|policy|management)"
+)
 
 
-class NoAnswer(Exception):
-    pass
+class TextRefused(Exception):
+    """The server works, and says that it will not take this text."""
+
+
+class BadRequest(Outage):
+    """The server rejects the request, and does not say that its text is the cause."""
 
 
 @dataclass
@@ -24,7 +35,7 @@ class Endpoint:
     url: str  # up to /chat/completions, as in http://127.0.0.1:8000/v1
     model: str  # the server's name for the judge
     api_key_env: str | None = None  # the name of the variable that holds the key, so that no file of the run does
-    request: dict[str, Any] = field(default_factory=dict)  # further fields of each one, such as max_tokens
+    request: dict[str, Any] = field(default_factory=dict)  # further fields of each one; one that is null is left out
     max_concurrency: Count = 64  # calls at once
     requests_per_minute: Positive | None = None  # retries included
     timeout_s: Positive = 120.0  # for each attempt
@@ -41,19 +52,25 @@ class Endpoint:
     def key(self) -> str:
         return secret(self.api_key_env) if self.api_key_env else ""
 
-    async def ask(self, question: str) -> str:
-        """The answer's text, or NoAnswer."""
-        body = {"model": self.model, "temperature": 0, "messages": [{"role": "user", "content": question}]}
+    async def ask(self, question: str | list[dict[str, Any]]) -> str:
+        """Returns the answer's text, or raises TextRefused or Outage. A list holds the question's content parts."""
+        fields = {"model": self.model, "temperature": 0, "messages": [{"role": "user", "content": question}]}
+        body = {name: value for name, value in (fields | self.request).items() if value is not None}
         async with self._room:
             for attempt in range(self.retries + 1):
-                status, text, asked_wait = await self._post(body | self.request)
+                status, text, asked_wait = await self._post(body)
                 if status == 200:
                     return self._content(text)
+                outcome = f"status {status}" if status else "no answer"
+                fault = f"{self.url} gave {outcome} at try {attempt + 1}: {self.excerpt(text)}"
+                if status == 413 or (status in (*_BAD_REQUEST, 500) and _ABOUT_THE_TEXT.search(text)):
+                    raise TextRefused(fault)
+                if status in _BAD_REQUEST:
+                    raise BadRequest(fault)
                 if (status and status not in _PASSING) or attempt == self.retries:
                     break
                 await asyncio.sleep(min(max(self.backoff_s * 2**attempt, asked_wait), _LONGEST_WAIT_S))
-        outcome = f"status {status}" if status else "no answer"
-        raise NoAnswer(f"{self.url} gave {outcome} at try {attempt + 1}: {self.excerpt(text)}")
+        raise Outage(fault)
 
     def excerpt(self, text: str) -> str:
         """For a message, and so without the key, which a server may repeat."""
@@ -70,22 +87,27 @@ class Endpoint:
             start = max(self._next_start, now := time.monotonic())
             self._next_start = start + 60 / self.requests_per_minute
             await asyncio.sleep(start - now)
-        self._session = self._session or open_session(self.key(), self.timeout_s)
+        self._session = self._session or open_session(self.timeout_s)
         url = f"{self.url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
         try:
-            async with self._session.post(url, json=body, allow_redirects=False) as reply:
+            async with self._session.post(url, json=body, **request_options(url, self.key())) as reply:
                 wait = reply.headers.get("Retry-After", "")
                 return reply.status, await reply.text(errors="replace"), float(wait) if wait.isdecimal() else 0
         except TimeoutError:
             return 0, f"it ran past timeout_s={self.timeout_s}.", 0
         except aiohttp.ClientError as error:
-            return 0, f"{type(error).__name__}: {error}", 0
+            return 0, describe_fault(error), 0
 
     def _content(self, text: str) -> str:
         try:
             choice = json.loads(text)["choices"][0]
             if choice.get("finish_reason") == "length":
-                raise NoAnswer("its answer was cut off. Raise request.max_tokens.")
-            return choice["message"]["content"].strip()
+                raise Outage("its answer was cut off. Raise request.max_tokens or request.max_completion_tokens.")
+            if choice.get("finish_reason") == "content_filter":
+                raise TextRefused("its content filter stopped the answer.")
+            content = choice["message"]["content"]
+            if isinstance(content, list):  # parts of other types hold the judge's reasoning
+                content = "".join(part["text"] for part in content if part.get("type") in ("text", "output_text"))
+            return content.strip()
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise NoAnswer(f"its answer is no chat completion with text: {self.excerpt(text)}") from None
+            raise Outage(f"its answer is no chat completion with text: {self.excerpt(text)}") from None

@@ -6,6 +6,8 @@ import math
 from typing import Any
 
 from rlcore.concurrency import block_on
+from rlcore.errors import Outage, UsageError
+from rlcore.rewards.scorers import answer_of
 from rlcore_algos.tools.python import Python
 
 _COUNTED = 10  # tests of a row
@@ -27,8 +29,15 @@ print(json.dumps(result))
 
 
 def passed_tests(response: str, answer: Any) -> float:
-    """The share of the first ten that the last block of Python passes."""
-    return asyncio.run(_share(response.rpartition("```python")[2].partition("```")[0], tests_in(answer)))
+    """The share of the first ten tests that the answer's last block of Python passes."""
+    program = answer_of(response).rpartition("```python")[2].partition("```")[0]
+    tests = tests_in(answer)
+    if not program.strip():
+        return 0.0  # or it would pass the tests that expect no output
+    try:
+        return asyncio.run(_share(program, tests))
+    except UsageError as error:  # the sandbox worked when the run began
+        raise Outage(str(error)) from error
 
 
 def tests_in(answer: Any) -> dict[str, Any]:

@@ -1,8 +1,7 @@
 """The tools of a server that speaks the Model Context Protocol."""
 
 import asyncio
-import base64
-import json
+import re
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -11,13 +10,12 @@ from importlib.util import find_spec
 from typing import Any
 
 from rlcore import ToolResult, UsageError
-from rlcore.config import Count
-from rlcore.errors import suggest
-from rlcore_algos.calling import detach
-from rlcore_algos.remote import check_url, secret
+from rlcore.config import Count, Whole
+from rlcore.errors import Outage, suggest
+from rlcore_algos.remote import check_url, is_local, secret
 from rlcore_algos.tools.functions import BaseTool
-
-_START_S = 120
+from rlcore_algos.tools.mcp_connection import START_S, Connection, NotConnected, first_cause
+from rlcore_algos.tools.mcp_results import read_result
 
 
 @dataclass
@@ -30,6 +28,7 @@ class Mcp(BaseTool):
     api_key_env: str | None = None  # the name of the one that holds a bearer token for `url`
     functions: list[str] = field(default_factory=list)  # those to offer; none is all
     max_concurrency: Count = 64  # calls at once
+    retries: Whole = 4  # of a call that did not reach the server, within agent.tool_timeout_s
 
     gives_rewards = False
 
@@ -42,19 +41,17 @@ class Mcp(BaseTool):
             check_url(self.url)
         self.variables = {name: secret(name, "env") for name in self.env}
         self.headers = {"Authorization": f"Bearer {secret(self.api_key_env)}"} if self.api_key_env else {}
-        self._holder: asyncio.Task[None] | None = None
-        self._leave = asyncio.Event()
+        self._connections: list[Connection] = []  # the last is the current one
 
     async def schemas(self) -> list[dict[str, Any]]:
         try:
-            async with asyncio.timeout(_START_S), self._connected() as client:
+            async with asyncio.timeout(START_S), self._connected() as client:
                 pages = [await client.list_tools()]
                 while cursor := pages[-1].next_cursor:
                     pages.append(await client.list_tools(cursor=cursor))
         except Exception as error:
-            server = self.url or self.command[0]
             raise UsageError(
-                f"The MCP server {server} lists no tools: {_cause(error)!r}. Check its settings."
+                f"The MCP server {self._server} lists no tools: {first_cause(error)!r}. Check its settings."
             ) from None
         tools = {tool.name: tool for page in pages for tool in page.tools}
         for name in sorted(set(self.functions) - tools.keys()):
@@ -64,44 +61,54 @@ class Mcp(BaseTool):
         return [{"type": "function", "function": function} for function in functions]
 
     async def execute(self, state: Any, name: str, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:
-        from mcp import MCPError, types
-
-        if self._holder is None or self._holder.done() or self._leave.is_set():
-            self._client, self._leave = asyncio.get_running_loop().create_future(), asyncio.Event()
-            self._holder = detach(self._hold(self._client, self._leave))
-        leave = self._leave
-        try:
-            result = await (await asyncio.shield(self._client)).call_tool(name, arguments | kwargs)
-        except MCPError as error:
-            if error.code == types.CONNECTION_CLOSED:
-                leave.set()
-            raise
-        parts: list[Any] = [getattr(part, "resource", part) for part in result.content]
-        images = [base64.b64decode(part.data) for part in parts if isinstance(part, types.ImageContent)]
-        others = (part for part in parts if not isinstance(part, types.ImageContent))
-        text = "\n".join(getattr(part, "text", f"[{getattr(part, 'uri', 'audio')}]") for part in others)
-        if not parts and result.structured_content is not None:
-            text = json.dumps(result.structured_content, ensure_ascii=False)
+        for attempt in range(self.retries + 1):
+            await asyncio.sleep(0.25 * (2**attempt - 1))
+            try:
+                result = await self._call(name, arguments | kwargs)
+                break
+            except NotConnected as error:
+                fault = str(error)
+        else:
+            raise Outage(f"The MCP server {self._server} cannot be reached: {fault}.")
+        shown = read_result(result)
         if result.is_error:
-            raise RuntimeError(text)
-        return ToolResult(text, images)
+            raise RuntimeError(shown.text)
+        return shown
 
     async def close(self) -> None:
-        if holder := self._holder:
-            self._leave.set()
-            if not self._client.done():
-                holder.cancel()
-            await asyncio.wait([holder])
+        while self._connections:
+            await self._connections.pop().close()
 
-    async def _hold(self, ready: asyncio.Future[Any], leave: asyncio.Event) -> None:
-        """The SDK wants a connection opened and closed by one task."""
-        try:
-            async with self._connected() as client:
-                ready.set_result(client)
-                await leave.wait()
-        except Exception as error:
-            if not ready.done():
-                ready.set_exception(ConnectionError(f"the server cannot be reached ({type(_cause(error)).__name__})"))
+    @property
+    def _server(self) -> str:
+        return self.url or self.command[0]
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> Any:
+        """Raises NotConnected only if the server has not run the call, so that no call runs twice."""
+        import httpx2
+        from mcp import ConnectionClosedError, MCPError, SessionNotFoundError
+
+        if not (self._connections and self._connections[-1].is_usable):
+            self._connections = [each for each in self._connections if not each.is_closed]
+            self._connections.append(Connection(self._connected))
+        connection = self._connections[-1]
+        async with connection.client() as client:
+            try:
+                return await client.call_tool(name, arguments)
+            except SessionNotFoundError:
+                connection.retire()
+                raise NotConnected("it forgot its session") from None
+            except ConnectionClosedError as error:
+                connection.retire()
+                if isinstance(error.__cause__, httpx2.ConnectError):
+                    raise NotConnected("it refuses connections") from None
+                raise Outage(f"The connection to the MCP server {self._server} broke during a call.") from None
+            except MCPError:
+                # The SDK reports an HTTP status as it does a bad call. A request that cannot be wrong tells them apart.
+                if await _answers(client):
+                    raise
+                connection.retire()
+        raise Outage(f"The MCP server {self._server} answers every request with an error.")
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[Any]:
@@ -111,13 +118,37 @@ class Mcp(BaseTool):
 
         async with AsyncExitStack() as stack:
             if self.url:
-                http = await stack.enter_async_context(httpx2.AsyncClient(headers=self.headers, timeout=None))
-                transport: Any = streamable_http_client(self.url, http_client=http)
+                http = httpx2.AsyncClient(
+                    headers=self.headers,
+                    timeout=None,
+                    trust_env=not is_local(self.url),
+                    event_hooks={"response": [_mark_lost_session]},
+                )
+                transport: Any = streamable_http_client(
+                    self.url,
+                    http_client=await stack.enter_async_context(http),
+                    max_sse_event_size=None,  # the default of 1 MiB is less than a screenshot
+                    keep_open_on_network_error=True,  # or one failed request would end all the others
+                )
             else:
                 server = StdioServerParameters(command=self.command[0], args=self.command[1:], env=self.variables)
                 transport = stdio_client(server, sys.__stderr__ or sys.stderr)  # a notebook's has no descriptor
             yield await stack.enter_async_context(Client(transport))
 
 
-def _cause(error: BaseException) -> BaseException:
-    return _cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+async def _mark_lost_session(response: Any) -> None:
+    """The protocol answers an unknown session with 404, which the SDK knows. Many servers answer with 400."""
+    if response.status_code == 400 and "mcp-session-id" in response.request.headers:
+        await response.aread()
+        if re.search(r"(?i)session[ -]id|session not found|not initialized", response.text):
+            response.status_code = 404
+
+
+async def _answers(client: Any) -> bool:
+    from mcp import MCPError
+
+    try:
+        await client.list_tools(cache_mode="bypass")
+    except MCPError:
+        return False
+    return True

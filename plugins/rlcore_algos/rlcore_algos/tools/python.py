@@ -3,6 +3,7 @@
 import os
 import selectors
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,13 +14,22 @@ from typing import Any
 
 from rlcore import UsageError
 from rlcore.config import Count, Positive
+from rlcore.errors import Outage
 from rlcore_algos.calling import call
 from rlcore_algos.tools.confinement import REMEDY, bubblewrap, system_call_filter
 from rlcore_algos.tools.functions import FunctionTool
 
-# Sets its limits, which it cannot raise again, and shows the value of a last expression as a notebook does.
+_START_S = 60
+_POLL_S = 0.01  # between two counts of the code's files
+
+# Hands us its folder, which also shows that it has started. Then it sets its limits, which it cannot raise again,
+# runs the code, and shows the value of a last expression as a notebook does.
 _RUNNER = """
-import ast, resource, sys
+import _socket, ast, os, resource, sys
+channel, folder = _socket.socket(fileno=int(sys.argv.pop())), os.open(".", os.O_RDONLY)
+channel.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, folder.to_bytes(4, sys.byteorder))])
+channel.close()
+os.close(folder)
 for name, limit in zip(("AS", "FSIZE", "CPU", "NOFILE", "CORE"), map(int, sys.argv[1:])):
     hard = resource.getrlimit(kind := getattr(resource, "RLIMIT_" + name))[1]
     resource.setrlimit(kind, (limit if hard < 0 else min(limit, hard),) * 2)
@@ -52,6 +62,7 @@ class Python(FunctionTool):
     max_output_bytes: Count = 65536  # at which the code is stopped
     max_concurrency: Count | None = None  # unset is one for each core
     unconfined: bool = False  # gives the code your files and your network
+    max_files: Count = 10_000  # in /tmp, folders and links included; each takes about 1 KB of the kernel's memory
 
     def __post_init__(self) -> None:
         super().__init__(self.code_interpreter)
@@ -59,7 +70,11 @@ class Python(FunctionTool):
         self.max_concurrency = self.max_concurrency or cores
 
     async def schemas(self) -> list[dict[str, Any]]:
-        if (output := await self._run("6 * 7", 60)).strip() != "42":
+        try:
+            output = await self._run("6 * 7", _START_S)
+        except Outage as error:
+            output = str(error)
+        if output.strip() != "42":
             advice = "" if self.unconfined else f" bubblewrap must be 0.8 or later, with user namespaces. {REMEDY}"
             raise UsageError(f"The tool python cannot run code here: {output.strip()!r}.{advice}")
         return await super().schemas()
@@ -74,8 +89,11 @@ class Python(FunctionTool):
 
     async def _run(self, code: str, seconds: float) -> str:
         limits = (self.memory_mb * 2**20, self.disk_mb * 2**20, int(seconds) + 2, 64, 0)
-        command = [sys.executable, "-suB", "-c", _RUNNER, *map(str, limits)]
         with ExitStack() as stack:
+            ours, theirs = socket.socketpair()
+            stack.enter_context(theirs)
+            stack.enter_context(ours)
+            command = [sys.executable, "-suB", "-c", _RUNNER, *map(str, limits), str(theirs.fileno())]
             rules = stack.enter_context(tempfile.TemporaryFile(buffering=0))
             rules.write(b"" if self.unconfined else system_call_filter())
             rules.seek(0)
@@ -84,42 +102,79 @@ class Python(FunctionTool):
             else:
                 folder, home, command = "/", "/tmp", [*bubblewrap(limits[1], rules.fileno()), *command]
             # Not asyncio's: cancelled while it starts, that one kills bubblewrap alone and waits for its child.
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                cwd=folder,
-                env=_ENVIRONMENT | {"HOME": home},
-                pass_fds=[rules.fileno()],
-                start_new_session=True,
-            )
             try:
-                return await call(self._output, process, code, seconds)
+                process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    cwd=folder,
+                    env=_ENVIRONMENT | {"HOME": home},
+                    pass_fds=[rules.fileno(), theirs.fileno()],
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise Outage(f"The sandbox did not start: {error}") from error
+            theirs.close()
+            try:
+                # The thread gets a copy, because it outlives this block when the call is cancelled.
+                return await call(self._output, process, ours.dup(), code, seconds)
             finally:
                 _kill(process)
 
-    def _output(self, process: subprocess.Popen[bytes], code: str, seconds: float) -> str:
-        assert process.stdin and process.stdout
-        output, note, deadline = b"", "", time.monotonic() + seconds
-        with process, selectors.PollSelector() as selector:
-            try:
-                with suppress(BrokenPipeError), process.stdin:
-                    process.stdin.write(code.encode(errors="replace"))
-                selector.register(process.stdout, selectors.EVENT_READ)
-                while len(output) <= self.max_output_bytes and selector.select(deadline - time.monotonic()):
-                    if not (chunk := os.read(process.stdout.fileno(), 2**16)):
-                        break
-                    output += chunk
-                if len(output) > self.max_output_bytes:
-                    note = f"\nStopped: the code printed more than {self.max_output_bytes} bytes."
-                elif (status := process.wait(max(deadline - time.monotonic(), 0))) not in (0, 1):
-                    note = f"\nThe code ended with status {status}."
-            except subprocess.TimeoutExpired:
-                note = f"\nStopped: the code ran for more than {seconds:g} seconds."
-            finally:
-                _kill(process)
+    def _output(self, process: subprocess.Popen[bytes], channel: socket.socket, code: str, seconds: float) -> str:
+        assert process.stdin
+        with process, channel, ExitStack() as stack:
+            stack.callback(_kill, process)
+            folder = _wait_for_start(process, channel)
+            stack.callback(os.close, folder)
+            with suppress(BrokenPipeError), process.stdin:
+                process.stdin.write(code.encode(errors="replace"))
+            output, note = self._watch(process, folder, seconds)
         return output[: self.max_output_bytes].decode(errors="replace").removesuffix("\n") + note
+
+    def _watch(self, process: subprocess.Popen[bytes], folder: int, seconds: float) -> tuple[bytes, str]:
+        """Reads the output until the code ends or passes a limit. Also returns a note on how it ended."""
+        assert process.stdout
+        output = b""
+        deadline = time.monotonic() + seconds
+        with selectors.PollSelector() as selector:
+            selector.register(process.stdout, selectors.EVENT_READ)
+            while True:
+                status = None
+                if not selector.get_map():  # code that closes its output may still be running
+                    with suppress(subprocess.TimeoutExpired):
+                        status = process.wait(_POLL_S)
+                elif selector.select(_POLL_S):
+                    chunk = os.read(process.stdout.fileno(), 2**16)
+                    output += chunk
+                    if not chunk:
+                        selector.unregister(process.stdout)
+                if len(output) > self.max_output_bytes:
+                    return output, f"\nStopped: the code printed more than {self.max_output_bytes} bytes."
+                if not self.unconfined and _count_files(folder) > self.max_files:
+                    return output, f"\nStopped: the code made more than {self.max_files} files."
+                if status is not None:
+                    return output, "" if status in (0, 1) else f"\nThe code ended with status {status}."
+                if time.monotonic() > deadline:
+                    return output, f"\nStopped: the code ran for more than {seconds:g} seconds."
+
+
+def _wait_for_start(process: subprocess.Popen[bytes], channel: socket.socket) -> int:
+    """Returns a descriptor of the code's folder. None of the model's code has run yet, so a failure is an Outage."""
+    assert process.stdout
+    channel.settimeout(_START_S)
+    with suppress(TimeoutError):
+        if descriptors := socket.recv_fds(channel, 1, 1)[1]:
+            return descriptors[0]
+    _kill(process)
+    raise Outage(f"The sandbox did not start: {process.stdout.read().decode(errors='replace').strip()}")
+
+
+def _count_files(folder: int) -> int:
+    """Empty files take none of a tmpfs's size, and bubblewrap has no option that limits their number."""
+    usage = os.fstatvfs(folder)
+    return usage.f_files - usage.f_ffree - 1  # less the folder itself
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

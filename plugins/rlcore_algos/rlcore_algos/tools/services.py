@@ -8,8 +8,11 @@ from typing import Any
 import aiohttp
 
 from rlcore.config import Count, Positive, Whole
-from rlcore_algos.remote import check_url, open_session, secret
+from rlcore.errors import Outage
+from rlcore_algos.remote import check_url, describe_fault, open_session, request_options, secret
 from rlcore_algos.tools.functions import FunctionTool
+
+_BAD_ARGUMENTS = (400, 413, 422)
 
 
 @dataclass
@@ -29,19 +32,25 @@ class Service(FunctionTool):
             await self._session.close()
 
     async def _post(self, body: dict[str, Any]) -> Any:
-        self._session = self._session or open_session(self._key)
+        """Raises Outage, unless the model's arguments may have caused the failure."""
+        self._session = self._session or open_session()
         for attempt in range(self.retries + 1):
             await asyncio.sleep(0.25 * (2**attempt - 1))
             try:
-                async with self._session.post(self.url, json=body, allow_redirects=False) as reply:
-                    if reply.status == 200:
+                async with self._session.post(self.url, json=body, **request_options(self.url, self._key)) as reply:
+                    if (status := reply.status) == 200:
                         return json.loads(await reply.read())
-                    fault = f"status {reply.status}"  # without its text, which may repeat the key
-                    if reply.status < 500 and reply.status not in (408, 429):
+                    fault = f"status {status}"  # without its text, which may repeat the key
+                    if status < 500 and status not in (408, 429):
                         break
             except aiohttp.ClientError as error:
-                fault = f"no answer ({type(error).__name__})"
-        raise ConnectionError(f"the service gave {fault}")
+                status = 0
+                fault = f"no answer ({describe_fault(error)})"
+        if status in _BAD_ARGUMENTS:
+            raise ValueError(f"the service gave {fault}")
+        if status == 500:  # a handler that raises on odd arguments gives this too
+            raise ConnectionError(f"the service gave {fault}")
+        raise Outage(f"{self.url} gave {fault}.")
 
 
 @dataclass
@@ -87,7 +96,7 @@ class Sandbox(Service):
         limits = {"compile_timeout": self.timeout_s, "run_timeout": self.timeout_s, "memory_limit_MB": self.memory_mb}
         answer = await self._post({"code": code, "language": self.language, **limits})
         if answer["status"] == "SandboxError":
-            raise ConnectionError(f"the service failed: {answer.get('message')}")
+            raise Outage(f"{self.url} could not run the code: {answer.get('message')}")
         stages = [stage for key in ("compile_result", "run_result") if (stage := answer.get(key))]
         output = "".join(stage.get(stream) or "" for stage in stages for stream in ("stdout", "stderr"))
         is_late = any(stage.get("status") == "TimeLimitExceeded" for stage in stages)

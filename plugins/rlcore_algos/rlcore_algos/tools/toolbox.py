@@ -1,6 +1,7 @@
 """An agent's tools: built from their settings, and used by one episode after another."""
 
 import asyncio
+import difflib
 import json
 import logging
 from collections import Counter
@@ -12,10 +13,12 @@ from typing import Any
 from rlcore import RunError, ToolResult, UsageError
 from rlcore.concurrency import block_on, settle
 from rlcore.config import build_component
-from rlcore.errors import suggest
+from rlcore.errors import Outage
 from rlcore.targets import is_target, load_target
-from rlcore_algos.calling import Cleanups, Overdue, call, detach, within
+from rlcore.time_limits import OutOfTime
+from rlcore_algos.calling import Cleanups, call, detach, within
 from rlcore_algos.tools.functions import FunctionTool, InvalidArguments, as_result
+from rlcore_algos.tools.health import Health
 
 log = logging.getLogger("rlcore")
 
@@ -61,7 +64,9 @@ class Toolbox:
                 self.schemas[name], self.owners[name] = schema, index
         limits = [getattr(tool, "max_concurrency", None) for tool in tools]
         self.rooms = [asyncio.Semaphore(limit) if limit else nullcontext() for limit in limits]
-        self._cleanups, self._warned = Cleanups(), set[str]()
+        self.health = [Health() for _ in tools]
+        self._cleanups = Cleanups()
+        self._warned: set[str] = set()
 
     def kwargs_of(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """By function, then by stage. ValueError if they are misshapen."""
@@ -73,8 +78,12 @@ class Toolbox:
         for name, stages in found.items():
             if not isinstance(stages, dict) or any(k not in _STAGES or type(v) is not dict for k, v in stages.items()):
                 raise ValueError(f"tools_kwargs.{name} may hold only the objects {', '.join(_STAGES[:3])}")
-            if name not in self.schemas:
-                self.warn(f"tools_kwargs names {name}, which is no tool of the agent. {suggest(name, self.schemas)}")
+            if name in self.schemas:
+                continue
+            # Data sets often carry settings for tools that a run does not use. A misspelt name would lose them.
+            if near := difflib.get_close_matches(name, self.schemas.keys() - found.keys(), n=1, cutoff=0.8):
+                raise ValueError(f"tools_kwargs names {name}, which is no tool of the agent. Did you mean {near[0]}?")
+            self.warn(f"tools_kwargs.{name} is not used, since the agent has no such tool.")
         return found
 
     @asynccontextmanager
@@ -116,18 +125,16 @@ class Session:
             self._states[index] = await within(self._box.timeout_s, call(tool.create, **self._of(index, "create")))
 
     async def execute(self, name: str, arguments: dict[str, Any]) -> ToolResult:
-        box, index = self._box, self._box.owners[name]
-        execute, kwargs = box.tools[index].execute, self._kwargs.get(name, {}).get("execute_kwargs", {})
+        """The model is told of a failure, unless it is an Outage: that ends the episode, which is then left out."""
+        box = self._box
         try:
-            async with box.rooms[index]:
-                result = await within(box.timeout_s, call(execute, self._states[index], name, arguments, **kwargs))
-            result = as_result(result)
+            result = as_result(await self._call(name, arguments))
             return result if isinstance(result.text, str) else replace(result, text=as_result(result.text).text)
-        except (RunError, UsageError):
+        except (RunError, UsageError, Outage):
             raise
         except InvalidArguments as error:
             return self.refuse(f"invalid arguments for {name}. {error}")
-        except Overdue as error:
+        except OutOfTime as error:
             self.counts["tool_timeouts"] += 1
             box.warn(f"The tool {name} ran past agent.tool_timeout_s. agent/tool_timeouts counts such calls.")
             return ToolResult(f"Error: {name} gave {error}.")
@@ -135,6 +142,22 @@ class Session:
             self.counts["tool_errors"] += 1
             box.warn(f"The tool {name} raised, and the model is told. agent/tool_errors counts such calls.", error)
             return ToolResult(f"Error: {name} raised {type(error).__name__}: {error}")
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> Any:
+        box = self._box
+        index = box.owners[name]
+        kwargs = self._kwargs.get(name, {}).get("execute_kwargs", {})
+        try:
+            async with box.rooms[index]:
+                work = call(box.tools[index].execute, self._states[index], name, arguments, **kwargs)
+                result = await within(box.timeout_s, work)
+        except (RunError, UsageError, InvalidArguments):
+            raise  # these say nothing about the tool's server
+        except Exception as error:
+            box.health[index].record(name, error)
+            raise
+        box.health[index].record(name, None)
+        return result
 
     def refuse(self, fault: str) -> ToolResult:
         self.counts["malformed_calls"] += 1
