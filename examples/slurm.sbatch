@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # GRPO on a Ray cluster that spans the job's nodes. Submit it from a folder that every node can see:
 #   sbatch examples/slurm.sbatch model.path=... data.train_files=... reward.function=math
-# A requeued job goes on from its last checkpoint.
+# A requeued job goes on from its last checkpoint. A job that is submitted again names the unfinished run at its
+# start: add trainer.output_dir=THAT_RUN to go on from it.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8

@@ -58,6 +58,7 @@ def lora_config(settings: ModelConfig, model: Any) -> Any:
         task_type="CAUSAL_LM" if is_causal else None,
         auto_mapping=None if is_causal else own_class,
         base_model_name_or_path=settings.location,
+        revision=settings.revision,
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
         target_modules=_short_names(chosen, model),

@@ -1,6 +1,5 @@
 """A run's agents: its own, and those that rows choose."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,6 @@ from rlcore.episodes import Prompt
 from rlcore.errors import UsageError, suggest
 from rlcore.model import Model
 from rlcore.registry import Registry
-
-log = logging.getLogger("rlcore")
 
 
 class Agents:
@@ -70,12 +67,7 @@ class Agents:
             self._add(name, build_component("agent", name, {}, f"data.agents.{name}"))
             return name
         except UsageError as error:
-            if self._config.data.agents:
-                raise UsageError(f"{found}. {error}") from None
-            self.by_name.pop(name, None)
-            if len(self._meanings) < 3:  # the column may mean something else
-                log.warning("%s. %s So agent=%s runs: see data.agents and data.agent_key.", found, error, own)
-            return None
+            raise UsageError(f"{found}. {error} To run agent={own} on every row, set data.agent_key=null.") from None
 
     def _add(self, name: str | None, agent: Any) -> None:
         self.by_name[name] = agent

@@ -1,21 +1,26 @@
 """`rlcore.run` and `rlcore.evaluate`: check everything, start the roles, and hand over to the loop."""
 
 import logging
-from collections.abc import AsyncIterator
+import shutil
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlcore.checkpoints.earlier import unfinished_twin
 from rlcore.checkpoints.hf_format import save_model
 from rlcore.checkpoints.locating import newest_first
 from rlcore.checkpoints.resuming import Resumption
 from rlcore.checkpoints.saving import Checkpointer
+from rlcore.checkpoints.starting import INITIAL
 from rlcore.concurrency import block_on
 from rlcore.config import Config
 from rlcore.config.recipe import Overrides
 from rlcore.console import show_logs
 from rlcore.contracts import Extent, Metrics, needs
-from rlcore.errors import RunError, WorkerDied
+from rlcore.disk import check_disk
+from rlcore.errors import RunError, RunStopped, WorkerDied
+from rlcore.evaluating import EvalTarget
 from rlcore.launchers import torchrun
 from rlcore.learner import Learner
 from rlcore.loop import Loop
@@ -24,10 +29,11 @@ from rlcore.recording.monitor import Monitor
 from rlcore.recording.recorder import Recorder
 from rlcore.recording.run_folder import RunFolder, checkpoints_of
 from rlcore.recording.timeline import Timeline
+from rlcore.registry import Registry
 from rlcore.roles import EngineRole, start_workers
 from rlcore.roles.cast import Cast
 from rlcore.signals import StopRequest
-from rlcore.sources.scoring import AgentFailed, RewardsFailed
+from rlcore.sources.failures import AgentFailed
 from rlcore.stalls import Watchdog
 
 log = logging.getLogger("rlcore")
@@ -61,7 +67,7 @@ def run(recipe: str | Path, overrides: Overrides = ()) -> Result:
     restart = _Restart()
     while True:
         try:
-            return _execute(recipe, overrides, restart)
+            return _execute(recipe, overrides, restart.apply, restart)
         except RunError as error:
             if not (isinstance(error, WorkerDied) or isinstance(error.__cause__, WorkerDied)) or not restart.left:
                 raise
@@ -71,11 +77,14 @@ def run(recipe: str | Path, overrides: Overrides = ()) -> Result:
 
 
 def evaluate(recipe: str | Path, overrides: Overrides = ()) -> Result:
-    """Validates `model.path` on `data.val_files`."""
-    return _execute(recipe, overrides, None)
+    """Validates on `data.val_files`: `model.path` with a recipe, or a run's newest weights with its own settings."""
+    target = EvalTarget.of(recipe, is_shipped=str(recipe) in Registry().recipes)
+    return _execute(target.recipe, overrides, target.apply, None)
 
 
-def _execute(recipe: str | Path, overrides: Overrides, restart: _Restart | None) -> Result:
+def _execute(
+    recipe: str | Path, overrides: Overrides, adjust: Callable[[Config], None], restart: _Restart | None
+) -> Result:
     """Without `restart`, it only validates."""
     training = restart is not None
     with show_logs(), ExitStack() as stack:
@@ -83,16 +92,24 @@ def _execute(recipe: str | Path, overrides: Overrides, restart: _Restart | None)
             block_on(torchrun.follow())
             return Result([], None, None)
         stack.enter_context(torchrun.leading())
-        run = prepare(recipe, overrides, training, restart.apply if restart else None)
-        config, model, extent = run.config, run.model, run.extent
+        run = prepare(recipe, overrides, training, adjust)
+        config, extent = run.config, run.extent
+        if training:
+            list(check_disk(run))
         folder = stack.enter_context(RunFolder(config, Path(recipe).stem, training))
-        resumption = Resumption.find(config, model, folder.path, folder.checkpoints, extent) if training else None
+        resumption = Resumption.find(run, folder.path, folder.checkpoints) if training else None
         if not (resumption and resumption.is_at_home):
             folder.make_room()
         if restart:
             restart.folder = folder.path
         log.info("Writing to %s", folder.path)
-        recorder = stack.enter_context(Recorder(config, run.registry, folder.path, model, extent.steps))
+        if not training:
+            log.info("Scoring %s", run.inputs.models["policy"].source)
+            stack.callback(shutil.rmtree, folder.path / INITIAL, ignore_errors=True)
+        elif not resumption and (notice := unfinished_twin(config, extent.data)):
+            log.warning("%s", notice)
+        run.opener.write(folder.path)
+        recorder = stack.enter_context(Recorder(config, run.registry, folder.path, run.model, extent.steps, run.inputs))
         started = _started(run.cast, recorder, stack.enter_context(Watchdog(config.trainer.stall_timeout_s)), training)
         try:
             finished = block_on(_train(started, extent, folder, resumption) if training else _evaluate(started))
@@ -110,23 +127,21 @@ async def _train(
         done = await resumption.load(learner, recorder) if resumption else 0
         if not (resumption and resumption.was_last):
             folder.set_aside(folder.model)
-        async with Checkpointer(learner, recorder, folder.checkpoints, extent, done) as checkpoints:
-            with StopRequest() as stop:
-                try:
-                    done = await loop.train(done, extent, checkpoints, stop)
-                except RewardsFailed:
-                    await checkpoints.finish(save=True)
-                    raise
+        with StopRequest() as stop:
+            async with Checkpointer(learner, recorder, folder.checkpoints, extent, done) as checkpoints:
+                done = await loop.train(done, extent, checkpoints, stop)
+                writes_model = done == extent.steps and not folder.model.exists()
+                if writes_model:  # before the last checkpoint, which is larger and matters less
+                    async with learner.roles["policy"].lock:
+                        await save_model(learner.roles["policy"], folder.model)
                 await checkpoints.finish(save=bool(done < extent.steps or config.trainer.save_freq or resumption))
+        if writes_model:
+            recorder.registry.hooks.rlcore_checkpoint_saved(step=done, path=str(folder.model))
         if done < extent.steps:
             notice = f"after step {done} of {extent.steps}. To go on, run again with trainer.output_dir={folder.path}"
             if stop.cause:
-                raise RunError(f"{stop.cause} stopped the run {notice}")
+                raise RunStopped(f"{stop.cause} stopped the run {notice}")
             log.info("Stopped %s", notice)
-        elif not folder.model.exists():
-            async with learner.roles["policy"].lock:
-                await save_model(learner.roles["policy"], folder.model)
-            recorder.registry.hooks.rlcore_checkpoint_saved(step=done, path=str(folder.model))
         return done == extent.steps
 
 

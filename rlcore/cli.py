@@ -47,7 +47,8 @@ def _parser() -> argparse.ArgumentParser:
         ("check", _check, "find what would stop a run, without loading weights"),
     ):
         sub = commands.add_parser(name, help=summary, description=summary)
-        sub.add_argument("recipe", help="a YAML file, or a name that `rlcore plugins` lists, such as grpo or sft")
+        also = "; or a run or a checkpoint, to score its weights with its settings" if name == "eval" else ""
+        sub.add_argument("recipe", help=f"a YAML file, or a name that `rlcore plugins` lists, such as grpo{also}")
         sub.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in optim.lr=1e-6")
         sub.set_defaults(command=command)
     sub.add_argument("--device-gib", type=_positive, metavar="N", help="plan for accelerators of this memory, as 80")

@@ -51,8 +51,6 @@ def check_combination(config: Config, training: bool) -> None:
         raise UsageError("trainer.output_dir must be a local or mounted folder. trainer.checkpoint_dir takes a URL.")
     if not training:
         return
-    if config.trainer.max_restarts and config.names["launcher"] == "inline":
-        log.warning("trainer.max_restarts needs launcher=ray. Otherwise let torchrun or the scheduler restart the run.")
     if config.trainer.max_restarts and "extra" not in config.checkpoint.save_contents:
         raise UsageError("trainer.max_restarts goes on from checkpoints. Add extra to checkpoint.save_contents.")
     _check_algorithm(config, chosen)
@@ -74,7 +72,7 @@ def check_combination(config: Config, training: bool) -> None:
         raise UsageError(f"{chosen['checkpoint']} cannot hold {chosen['engine']}. Set checkpoint={formats[0]}.")
     if "optimizer" in config.checkpoint.save_contents and not supports(parts.checkpoint, "optimizer"):
         raise UsageError(f"{chosen['checkpoint']} holds no optimiser. Set checkpoint.save_contents=[model,extra].")
-    if samples and "groups" in needs(parts.advantage) and config.rollout.n < 2:
+    if samples and not gives_episodes(parts.source) and "groups" in needs(parts.advantage) and config.rollout.n < 2:
         raise UsageError(f"{chosen['advantage']} compares a prompt's episodes. Set rollout.n to 2 or more.")
     if config.rollout.truncates:
         for group in ("rollout", "engine"):
@@ -137,8 +135,8 @@ def check_adapters_can_stop(config: Config, model: Model) -> None:
 
 def _check_algorithm(config: Config, chosen: dict[str, str]) -> None:
     algorithm, parts, source = config.algorithm, config.components, config.components.source
-    samples = "rollout" in needs(source)
     is_given = gives_episodes(source)
+    samples = "rollout" in needs(source) and not is_given
     if algorithm.max_staleness and not supports(source, "staleness"):
         raise UsageError(f"{chosen['source']} cannot sample ahead of training. Set algorithm.max_staleness=0.")
     if algorithm.max_staleness and not (config.correction.applies or algorithm.old_logprobs == "sampler"):

@@ -79,7 +79,8 @@ class Agent(Protocol):
     """Supports "lifecycle" if it has `prepare(config, model)`, called before the data is read, and `async close()`.
 
     With "framing", its `frame(row, messages, tools)` returns the messages and tool schemas that a row's prompt is
-    rendered from, or raises ValueError. With "turn_rewards", its episodes need no reward.function.
+    rendered from, or raises ValueError. With "turn_rewards", its episodes need no reward.function. With
+    "prompt_only", it reads no column of a row, so a context or choices that are not in the prompt are refused.
     """
 
     async def __call__(self, prompt: Prompt, policy: Policy) -> Episode:
@@ -399,6 +400,8 @@ class Extent:
     rows: int  # an epoch
     rows_per_step: int
     data: str = ""  # describes the rows, so that a resumed run notices other ones
+    answers: str = ""  # a digest of what rewards read from them, likewise
+    code: Mapping[str, str] = field(default_factory=dict, hash=False)  # a digest of each reward function's source
 
     def is_due(self, step: int, frequency: int | str) -> bool:
         if isinstance(frequency, str):  # after each epoch
@@ -417,6 +420,9 @@ class Source(Protocol):
     `files()` returns a function that gives, later and on another thread, more of its present state as {name: bytes}.
     `restore` then gets those after the state, if there are any. With "rows", `rlcore check` can ask it, for "train"
     and "val", for its `rows(split)`, as Prompts or Groups, and for how many it has `dropped(split)`.
+
+    One that gives its episodes may support "sampled_validation". If the run has a reward, it then gets the need
+    "rollout", and its `sample_validation(step)` returns scored groups, beside those of `validate`.
     """
 
     def prepare(self, config: Config, model: Model, training: bool) -> Extent:

@@ -1,13 +1,16 @@
 """A chat as exact tokens: sampled turns stay as they were sampled, and the template supplies what lies between."""
 
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
+from rlcore.chat.reading import Reading
 from rlcore.data.chat import Chat
 from rlcore.data.columns import template_options
 from rlcore.data.media import media_in, with_media
-from rlcore.data.turns import with_arguments
+from rlcore.data.messages import decoded
 from rlcore.episodes import Episode, FinishReason, Message, Prompt, Trajectory
 from rlcore.errors import RunError
 from rlcore.policy import Policy
@@ -43,6 +46,8 @@ class Conversation:
         self.messages: list[Message] = []
         self.trajectories: list[Trajectory] = []
         self._shown: list[Message] = []  # the messages as the template gets them
+        self._first_reply = 0  # the index in `messages` at which the prompt ends
+        self._readings: dict[str, Reading] = {}  # by each reply's sampled text
         self._text, self._turn, self._ending = "", "", ""  # the context, the reply to it, and that reply's end token
         if messages:
             self.rewrite(messages)
@@ -76,6 +81,8 @@ class Conversation:
         has_ended = ids and ids[-1] in self._ending_ids
         self._ending = tokenizer.decode(ids.pop()) if has_ended else ""
         self._turn += tokenizer.decode(ids)
+        self._first_reply = self._first_reply or len(self.messages)
+        self._readings[self._turn] = self.policy.readings[-1]
         self.messages.append({"role": "assistant", "content": self._turn})
         return self._turn
 
@@ -111,23 +118,41 @@ class Conversation:
         if not self.trajectories:  # its reply is then empty, and says that it ran out of room
             self.trajectories.append(Trajectory(*self._chat.encode_escaped(text, media_in(shown))))
         self.messages, self._shown, self._text, self._turn = given, shown, text, ""
+        self._first_reply = 0
         return True
 
     def episode(self, response: str | None = None) -> Episode:
         """Rewards judge `response`, or else the last reply."""
+        completion = [self._for_rewards(each) for each in self.messages[self._first_reply :]]
+        replies = [each for each in self.messages if each["role"] == "assistant"]
         if response is None:
-            replies = [each["content"] for each in self.messages if each["role"] == "assistant"]
-            response = self._chat.without_special_tokens(replies[-1]) if replies and replies[-1] else ""
+            text = replies[-1]["content"] or "" if replies else ""
+            response = self._readings[text].response if text in self._readings else text
+        elif not self.policy.reading_of(response):
+            completion.append({"role": "assistant", "content": response})
+        reading = self.policy.reading_of(response)
         reason: FinishReason = "stop" if self.finish_reason == "stop" else "length"
         kept = [each for each in self.trajectories if each.trained.any() or each.turn_rewards] or self.trajectories[:1]
-        return Episode(kept, response, reason, messages=list(self.messages))
+        return Episode(
+            kept,
+            response,
+            reason,
+            messages=list(self.messages),
+            reply=reading.reply if reading else None,
+            completion=completion if self._first_reply else None,
+        )
+
+    def _for_rewards(self, message: Message) -> Message:
+        is_sampled = message["role"] == "assistant" and len(message) == 2 and isinstance(message["content"], str)
+        reading = self._readings.get(message["content"]) if is_sampled else None
+        return reading.message() if reading else message
 
     def _render(self, messages: list[Message]) -> str:
         try:
-            calling = [with_arguments(message, as_text=False) for message in messages]
+            calling = [_with_arguments(message, as_text=False) for message in messages]
             return self._chat.render(calling, **self._options, add_generation_prompt=True)
         except ValueError:  # most templates take a call's arguments as an object, and some as JSON text
-            calling = [with_arguments(message, as_text=True) for message in messages]
+            calling = [_with_arguments(message, as_text=True) for message in messages]
             return self._chat.render(calling, **self._options, add_generation_prompt=True)
 
     def _continuation(self, before: str, text: str, reply: Message) -> int | None:
@@ -163,6 +188,18 @@ class Conversation:
         if not (has_room := length < policy.context_length and policy.spent < policy.sampling.max_new_tokens):
             self.finish_reason = "length"
         return has_room
+
+
+def _with_arguments(message: Message, as_text: bool) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    calls = json.loads(json.dumps(decoded(message["tool_calls"]), default=str))
+    for call in calls:
+        with suppress(ValueError, TypeError, KeyError, AttributeError):
+            function = call.get("function", call)
+            if isinstance(arguments := function["arguments"], str) != as_text:
+                function["arguments"] = json.dumps(arguments, ensure_ascii=False) if as_text else json.loads(arguments)
+    return message | {"tool_calls": calls}
 
 
 def _squeezed(text: str) -> str:

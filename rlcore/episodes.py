@@ -7,6 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rlcore.replies import split_reasoning
+
 Ids = NDArray[np.int32]
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length", "abort"]
@@ -162,11 +164,12 @@ class Episode:
     messages: list[Message] | None = None  # the whole chat, for people to read
     metrics: dict[str, float] = field(default_factory=dict)  # logged as agent/NAME, by their means
     reply: Reply | None = None  # `response`, split; the run fills it in before rewards see the episode
+    completion: list[Message] | None = None  # every turn after the prompt, in OpenAI's form, if there are several
 
     @property
     def answer(self) -> str:
         """The response without its reasoning and calls. Shipped rewards judge this."""
-        return self.reply.answer if self.reply else self.response
+        return self.reply.answer if self.reply else split_reasoning(self.response)[1]
 
 
 @dataclass(slots=True)
@@ -180,6 +183,7 @@ class Group:
     greedy: Episode | None = None  # scored and never trained on, for an advantage that needs it
     dropped: bool = False  # by algorithm.filter_groups: reported, and not trained on
     occurrence: int = 0  # which of the run's drawn prompts it is
+    is_validation: bool = False  # so a reward must not be shaped
 
 
 @dataclass(slots=True)

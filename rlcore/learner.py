@@ -25,13 +25,15 @@ from rlcore.roles.cast import columns_needed
 
 log = logging.getLogger("rlcore")
 
+_MOST_IDLE_STEPS = 3
+
 
 class Learner:
     def __init__(self, config: Config, roles: Mapping[str, EngineRole]) -> None:
         self.config, self.roles, self.kl = config, roles, KlCoefficient(config.algorithm)
         self._penalises = bool(config.algorithm.kl_coef) and config.algorithm.kl_in == "reward"
-        if config.algorithm.kl_coef and not self._penalises and config.algorithm.kl_estimator == "k1":
-            log.warning("In the loss, k1 restrains nothing. Set algorithm.kl_in=reward, or another kl_estimator.")
+        self._idle_steps = 0  # in a row, in which a fault kept the weights as they were
+        self._idle_cause: str | None = None  # of the latest step
 
     @property
     def trained(self) -> list[EngineRole]:
@@ -40,6 +42,9 @@ class Learner:
     async def learn(self, groups: list[Group], step: int, total_steps: int) -> Metrics:
         algorithm, lr = self.config.algorithm, self.config.optim.lr_at(step, total_steps)
         metrics = {"loss": 0.0, "grad_norm": 0.0, "lr": lr, "tokens/trained": 0, "tokens/total": 0, "perf/flops": 0}
+        self._idle_cause = None
+        if all(episode.score.reward is None for group in groups for episode in group.episodes):
+            self._idle_cause = "the reward was None or NaN for every episode. Check reward.function"
         if not (groups := _trainable(groups)):
             log.warning("This batch has no token to train on, so the weights stay as they are.")
             return metrics
@@ -73,18 +78,38 @@ class Learner:
             self.kl.observe(metrics["kl"], len(scored.rewards))
         return metrics
 
+    def require_progress(self, step: int, total_steps: int) -> None:
+        """Stops a run that cannot learn. It is called after each step."""
+        self._idle_steps = self._idle_steps + 1 if self._idle_cause else 0
+        if self._idle_steps >= _MOST_IDLE_STEPS or self._idle_steps == step == total_steps:
+            raise RunError(f"Nothing was learnt in the last {self._idle_steps} steps, because {self._idle_cause}.")
+
     async def cross_entropy(self, groups: list[Group]) -> float:
         """The mean over every trained token."""
-        return -(await self.roles["policy"].logprobs(rows_of(groups))).double().mean().item()
+        logprobs = [await self.roles["policy"].logprobs(rows_of(part)) for part in self._in_parts(groups)]
+        return -torch.cat(logprobs).double().mean().item()
 
     async def evaluate(self, groups: list[Group]) -> Metrics:
         """The loss and what it logs, with no update."""
-        rows = await self._rows(groups, several_updates=False)
-        logprobs = (await self.roles["policy"].logprobs(rows)).requires_grad_()
+        rows: list[Row] = []
+        found = []
+        for part in self._in_parts(groups):
+            own = await self._rows(part, several_updates=False)
+            found.append(await self.roles["policy"].logprobs(own))
+            groups_before, episodes_before = (rows[-1].group + 1, rows[-1].episode + 1) if rows else (0, 0)
+            rows += [
+                replace(row, group=row.group + groups_before, episode=row.episode + episodes_before) for row in own
+            ]
+        logprobs = torch.cat(found).requires_grad_()
         self._set_advantages(Scored.of(groups, rows))
         set_weights(rows, self.config.algorithm.aggregation, self.config.rollout.max_new_tokens)
         _, totals = self._objective()(collate(rows), TensorDict(logprobs=logprobs, entropy=0 * logprobs))
         return means_of([{name: total.item() for name, total in totals.items() if name != "entropy"}], len(logprobs))
+
+    def _in_parts(self, groups: list[Group]) -> list[list[Group]]:
+        """A call to the workers cannot be cancelled, so none takes much longer than a training step."""
+        size = 4 * self.config.data.train_batch_size
+        return [groups[start : start + size] for start in range(0, len(groups), size)]
 
     async def _rows(self, groups: list[Group], several_updates: bool) -> list[Row]:
         """With all that the models must say of them before the first update."""
@@ -150,6 +175,8 @@ class Learner:
             if not math.isfinite(grad_norm := await role.step(lr)):
                 log.warning("The gradient is not finite, so this update is skipped. Check the loss and optim.lr.")
             updates.append(totals | {"grad_norm": grad_norm})
+        if not any(math.isfinite(update["grad_norm"]) for update in updates):
+            self._idle_cause = f"the {role.name}'s gradient was not finite. Check the loss, the rewards and optim.lr"
         tokens = sum(row.count for rows in mini_batches for row in rows)
         return means_of(updates, tokens) | {"lr": lr, "perf/flops": sum(map(role.training_flops_of, mini_batches))}
 

@@ -20,7 +20,15 @@ from rlcore.config import ModelConfig
 from rlcore.end_tokens import count_twins, end_of_turn
 from rlcore.errors import UsageError
 from rlcore.storage import Folder
-from rlcore.tensor_files import SIDE_FILES, WEIGHT_FILES, fingerprint, model_folder, read_model, side_files
+from rlcore.tensor_files import (
+    SIDE_FILES,
+    WEIGHT_FILES,
+    StoredTensor,
+    fingerprint,
+    model_folder,
+    read_model,
+    side_files,
+)
 from rlcore.tensor_names import FileLayout, tied_names
 from rlcore.vision import Vision, auto_class, is_multimodal, takes_media, tower_parameters
 from rlcore.weights import read_weights
@@ -38,6 +46,8 @@ class Model:
     tokenizer: Any
     generation_config: Any = None
     value_head: bool = False  # in place of its output layer
+    # Those of a checkpoint or a merged adapter, until the run has written them as a Hugging Face folder.
+    unwritten_weights: dict[str, StoredTensor] | None = field(default=None, repr=False)
     _side_files: dict[str, bytes] | None = field(default=None, init=False, repr=False)
 
     @classmethod
@@ -45,14 +55,11 @@ class Model:
         path, trust = settings.path, settings.trust_remote_code
         if not Path(path).is_dir() and (path.startswith((".", "/")) or path.count("/") > 1):
             raise UsageError(f"model.path: there is no folder {path}. Give a model's folder or hub name.")
-        if Path(path, "adapter_config.json").exists() and not Path(path, "config.json").exists():
-            raise UsageError(
-                f"model.path: {path} is an adapter. Make it a model with `rlcore export {path} OUT --merge`."
-            )
+        options = {"revision": settings.revision, "trust_remote_code": trust}
         try:
-            config = AutoConfig.from_pretrained(path, trust_remote_code=trust)
+            config = AutoConfig.from_pretrained(path, **options)
             config.get_text_config()  # raises for a model with several text configs
-            model = cls(settings, config, AutoTokenizer.from_pretrained(path, trust_remote_code=trust))
+            model = cls(settings, config, AutoTokenizer.from_pretrained(path, **options))
         except Exception as error:
             remedy = (
                 "It needs its own code: read that, then set model.trust_remote_code=true."
@@ -63,14 +70,27 @@ class Model:
         if len(model.tokenizer) <= len(model.tokenizer.all_special_ids):
             raise UsageError(f"model.path: {path} holds no tokenizer. Save the model's tokenizer there.")
         if is_multimodal(config):
-            template = model_folder(path, _PROCESSORS_TEMPLATE) / _PROCESSORS_TEMPLATE
+            template = model.files(_PROCESSORS_TEMPLATE) / _PROCESSORS_TEMPLATE
             if template.exists():
                 model.tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
         if takes_media(config) and settings.processor_kwargs:
             _ = model.vision.processor  # loading it checks those options
         with suppress(OSError):
-            model.generation_config = GenerationConfig.from_pretrained(path)
+            model.generation_config = GenerationConfig.from_pretrained(path, revision=settings.revision)
         return model
+
+    def files(self, *patterns: str) -> Path:
+        """A folder with those of its files that match. From the hub, they are of the run's revision."""
+        return model_folder(self.settings.path, *patterns, revision=self.settings.revision)
+
+    def read_weights(self) -> dict[str, StoredTensor]:
+        return self.unwritten_weights or read_weights(self.settings.path, self.settings.revision)
+
+    def move_to(self, folder: Path) -> None:
+        """Its unwritten weights are now in that folder."""
+        self.settings.path = str(folder)
+        self.unwritten_weights = None
+        vars(self).pop("adapter_config", None)  # which names its base
 
     @property
     def context_length(self) -> int:
@@ -110,7 +130,7 @@ class Model:
         """Of the weights under an adapter. Empty without one, and for files that only transformers can read."""
         if self.settings.lora_rank:
             with suppress(Exception):
-                return fingerprint(read_model(Folder(model_folder(self.settings.path, *WEIGHT_FILES))))
+                return fingerprint(self.unwritten_weights or read_model(Folder(self.files(*WEIGHT_FILES))))
         return ""
 
     @cached_property
@@ -122,7 +142,7 @@ class Model:
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the tensors in its files that the model is known to use, tied ones once."""
         try:
-            layout = FileLayout.of(self._shell(), read_weights(self.settings.path))
+            layout = FileLayout.of(self._shell(), self.read_weights())
             return {name: view.shape for views in layout.views.values() for name, view in views.items()}
         except Exception as error:
             log.warning("A sync is not checked for missing tensors, since the model's files are unusual: %s", error)
@@ -131,7 +151,7 @@ class Model:
     def twins_of(self, ids: Collection[int]) -> dict[int, int]:
         """For each token, how many others its output layer cannot tell from it. Empty if that cannot be read."""
         with suppress(Exception):  # the engine reports a model without weights, or with damaged ones
-            files, shell = read_weights(self.settings.path), self._shell()
+            files, shell = self.read_weights(), self._shell()
             weight = shell.get_output_embeddings().weight
             state, layout = shell.state_dict(keep_vars=True), FileLayout.of(shell, files)
             (file,) = next(layout.views[name] for name, *_ in tied_names(shell) if state[name] is weight)
@@ -141,7 +161,7 @@ class Model:
     def read_side_files(self) -> dict[str, bytes]:
         """Those beside its weights. They are kept, so that a save does not depend on the folder or the hub."""
         if self._side_files is None:
-            self._side_files = side_files(Folder(model_folder(self.settings.path, *SIDE_FILES)))
+            self._side_files = side_files(Folder(self.files(*SIDE_FILES)))
         return self._side_files
 
     def save_metadata(self, folder: Path, dtype: torch.dtype) -> None:
@@ -175,7 +195,7 @@ class Model:
             config.architectures = [re.sub(r"For[A-Z]\w*$|LMHeadModel$", "ForTokenClassification", name)]
         config.save_pretrained(folder)
         if self.settings.trust_remote_code:
-            for code in model_folder(self.settings.path, "*.py").glob("*.py"):
+            for code in self.files("*.py").glob("*.py"):
                 shutil.copyfile(code, folder / code.name)
 
     def _leaves_out(self, side_file: str) -> bool:

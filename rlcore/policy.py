@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from rlcore.episodes import FinishReason, Generation, Prompt, Request, Sampling,
 from rlcore.seeds import derive_seed
 
 if TYPE_CHECKING:
+    from rlcore.chat.reading import Reading
     from rlcore.data.chat import Chat
 
 
@@ -28,6 +29,7 @@ class Policy:
     chat: Chat | None = None  # the run's template, for a Conversation
     prompt: Prompt | None = None  # whose media a trajectory gets that begins with its tokens
     group_seed: int = 0  # the same for a group's episodes, so that they can meet the same random task
+    readings: list[Reading] = field(default_factory=list)  # of the turns sampled so far
 
     async def generate(
         self, trajectory: Trajectory, max_new_tokens: int | None = None, stop: Sequence[str] = (), branch: int = 0
@@ -54,7 +56,16 @@ class Policy:
         ids = trajectory.token_ids[start:]
         if len(ids) and int(ids[-1]) in self.sampling.stop_token_ids:
             ids = ids[:-1]
-        return text_of(ids, self.tokenizer, skip_special_tokens=True), "stop" if reason == "stop" else "length"
+        reason = "stop" if reason == "stop" else "length"
+        if self.chat is None:
+            return text_of(ids, self.tokenizer, skip_special_tokens=True), reason
+        parse = self.chat.call_parser(self.prompt.row) if self.prompt and reason == "stop" else None
+        self.readings.append(self.chat.reader.read(text_of(ids, self.tokenizer), trajectory.token_ids[:start], parse))
+        return self.readings[-1].response, reason
+
+    def reading_of(self, response: str) -> Reading | None:
+        """The latest turn that has this text, if the model has sampled one."""
+        return next((each for each in reversed(self.readings) if each.response.strip() == response.strip()), None)
 
     def _give_media(self, trajectory: Trajectory) -> None:
         if (prompt := self.prompt) and prompt.media:

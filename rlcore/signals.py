@@ -1,21 +1,44 @@
-"""Turns SIGTERM and the first Ctrl-C into a request to save and stop."""
+"""Turns the signals of a scheduler or a closed terminal, and the first Ctrl-C, into a request to save and stop."""
 
 import asyncio
 import logging
 import signal
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 log = logging.getLogger("rlcore")
 T = TypeVar("T")
+
+WARNING_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
+
+@contextmanager
+def ignoring(numbers: Iterable[signal.Signals]) -> Iterator[None]:
+    """A signal often goes to every process of a job, and the controller needs its workers alive to save.
+
+    Processes that are started meanwhile go on ignoring them.
+    """
+    previous = {number: signal.signal(number, signal.SIG_IGN) for number in numbers if _is_main_thread()}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 class StopRequest:
     def __enter__(self) -> Self:
         self._loop = asyncio.get_running_loop()
         self._requested: asyncio.Future[str] = self._loop.create_future()
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        # nohup ignores SIGHUP, and a caller may have its own use for the others.
+        unused = [number for number in WARNING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+        numbers = [signal.SIGINT, signal.SIGTERM, *unused] if _is_main_thread() else []
         self._previous = {number: signal.getsignal(number) for number in numbers}
         for number in numbers:
             self._loop.add_signal_handler(number, self._request, number)

@@ -128,6 +128,9 @@ def read_file(folder: Folder, file: str, dtypes: Mapping[str, torch.dtype] = DTY
         size = int.from_bytes(folder.read(file, 0, 8), "little")
         header = json.loads(folder.read(file, 8, 8 + min(size, 2**27)))
         header.pop("__metadata__", None)
+        end = max((entry["data_offsets"][1] for entry in header.values()), default=0)
+        if (folder.size(file) or 0) < 8 + size + end:
+            raise UsageError(f"{folder}/{file} is cut short. Fetch or save it again.")
         return {
             name: in_file(folder, file, 8 + size + entry["data_offsets"][0], entry["shape"], dtypes[entry["dtype"]])
             for name, entry in header.items()
@@ -188,14 +191,14 @@ def is_adapter(tensors: Mapping[str, Any]) -> bool:
     return any(map(adapters.is_adapter, tensors))
 
 
-def model_folder(path: str, *patterns: str) -> Path:
+def model_folder(path: str, *patterns: str, revision: str | None = None) -> Path:
     """A local folder as it is, or the hub's files that match."""
     if Path(path).is_dir():
         return Path(path)
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(path, allow_patterns=list(patterns)))
+        return Path(snapshot_download(path, allow_patterns=list(patterns), revision=revision))
     except FileNotFoundError as error:
         if not hasattr(error, "snapshot_path"):
             raise

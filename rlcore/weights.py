@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -68,16 +69,21 @@ def require_tensors(
         raise UsageError(f"{folder} {'; '.join(wrong[:4])}{more}. Give the model.path that it was trained from.")
 
 
-def read_weights(path: str) -> dict[str, StoredTensor]:
+def read_weights(path: str, revision: str | None = None) -> dict[str, StoredTensor]:
     """Of a model's folder or hub name: from safetensors, or else from torch's own files, whose code is not run."""
-    folder = model_folder(path, *WEIGHT_FILES)
+    folder = model_folder(path, *WEIGHT_FILES, revision=revision)
     is_pickled = not any(folder.glob(WEIGHT_FILES[0]))
-    if not (is_pickled and (pickles := sorted(model_folder(path, _PICKLED).glob(_PICKLED)))):
+    if not (is_pickled and (pickles := sorted(model_folder(path, _PICKLED, revision=revision).glob(_PICKLED)))):
         return read_model(Folder(folder))
     from transformers.modeling_utils import load_state_dict
 
     tensors = (pair for file in pickles for pair in load_state_dict(file, weights_only=True).items())
     return {name: StoredTensor.of(tensor) for name, tensor in tensors}
+
+
+def has_weight_files(path: str) -> bool:
+    """False for a hub name."""
+    return any(Path(path).glob("*.safetensors")) or any(Path(path).glob("*.bin"))
 
 
 def marking_wide(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -86,11 +92,11 @@ def marking_wide(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]
     return {name: replace(t, keeps_dtype=t.keeps_dtype or t.dtype.itemsize > usual) for name, t in tensors.items()}
 
 
-def read_value_head(path: str, config: Any) -> dict[str, StoredTensor]:
+def read_value_head(path: str, config: Any, revision: str | None = None) -> dict[str, StoredTensor]:
     """A model's own, or else zeros. `config` is transformers'."""
     files: dict[str, StoredTensor] = {}
     with suppress(Exception):  # the engine reports a model without weights, or with damaged ones
-        files = read_weights(path)
+        files = read_weights(path, revision)
     head = {}
     for name, shape in {"score.weight": (1, config.get_text_config().hidden_size), "score.bias": (1,)}.items():
         head[name] = files.get(name) or StoredTensor.of(torch.zeros(shape))

@@ -88,5 +88,5 @@ class Console:
     def _time_left(self, step: int, metrics: Metrics) -> timedelta:
         # Paced from the end of the first step, which pays for compiling.
         first, ended = self._first = self._first or (step, time.monotonic())
-        pace = (time.monotonic() - ended) / (step - first) if step > first else metrics["time/step"]
+        pace = (time.monotonic() - ended) / (step - first) if step > first else metrics.get("time/step", 0)
         return timedelta(seconds=round(pace * (self._total - step)))

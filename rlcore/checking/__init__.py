@@ -1,7 +1,5 @@
 """`rlcore check`: all that can fail before the first step, without loading a weight or writing a file."""
 
-import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,15 +10,19 @@ from rlcore.builtin.devices import Cpu
 from rlcore.checking.data import describe_data, shapes_of
 from rlcore.checking.fitting import describe_memory
 from rlcore.checking.rewards import try_reward
+from rlcore.checkpoints.earlier import unfinished_twin
 from rlcore.checkpoints.resuming import Resumption
 from rlcore.concurrency import block_on
 from rlcore.config.recipe import Overrides
 from rlcore.console import show_logs
 from rlcore.contracts import EngineSetup, needs, supports
+from rlcore.disk import check_disk
+from rlcore.episodes import Prompt
 from rlcore.errors import UsageError
 from rlcore.preparing import Prepared, prepare
 from rlcore.recording.run_folder import checkpoints_of, refuse_finished_run
 from rlcore.redaction import without_known
+from rlcore.roles.engine import settings_of
 
 
 def check(recipe: str | Path, overrides: Overrides, device_gib: float | None = None) -> None:
@@ -34,8 +36,8 @@ def check(recipe: str | Path, overrides: Overrides, device_gib: float | None = N
             "Run": _describe_run(run),
             "Model": _try_models(run),
             "Data": describe_data(rows, run),
-            "Reward": try_reward(rows.get("train", []), run) if "rollout" in needs(source) else (),
-            "Disk": _describe_disk(run),
+            "Reward": try_reward(_scored_prompts(run, rows), run) if "rollout" in needs(source) else (),
+            "Disk": check_disk(run),
             "Memory": describe_memory(run, shapes_of(rows.get("train", []), run), device_gib),
         }
         try:
@@ -52,24 +54,28 @@ def check(recipe: str | Path, overrides: Overrides, device_gib: float | None = N
     print("Nothing stands in the way.")
 
 
+def _scored_prompts(run: Prepared, rows: dict[str, Any]) -> list[Prompt]:
+    source: Any = run.config.components.source
+    return source.sampled_prompts() if supports(source, "sampled_validation") else rows.get("train", [])
+
+
 def _describe_run(run: Prepared) -> Iterator[str]:
     config, (parameters, trained) = run.config, run.model.parameters
     shown = ("source", "engine", *["rollout", "agent", "reward"] * ("rollout" in needs(config.components.source)))
     yield "  ".join(f"{group}={config.names[group]}" for group in (*shown, "advantage", "loss", "launcher"))
     yield f"{run.model.config.model_type}, with {parameters:,} parameters, of which {trained:,} train"
     yield f"{run.extent.steps} steps of {run.extent.rows_per_step} rows"
-    for role, (own, _) in run.cast.items():
-        folder = Path(own.model.path)
-        if folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
-            raise UsageError(
-                f"{'model' if role == 'policy' else role}.path: {folder} holds no weights. Save them there."
-            )
     home = Path(config.trainer.output_dir or "runs/a new one").expanduser()
-    resumption = Resumption.find(config, run.model, home, checkpoints_of(config, home), run.extent)
+    resumption = Resumption.find(run, home, checkpoints_of(config, home))
     if not (resumption and resumption.is_at_home):
         refuse_finished_run(home)
     if resumption:
         yield f"goes on from {resumption.candidates[0]}"
+    elif notice := unfinished_twin(config, run.extent.data):
+        yield notice
+    for role, origin in run.inputs.models.items():
+        if origin.revision or Path(origin.name).resolve() != Path(origin.source).resolve():
+            yield f"{role}: {origin.name} is {origin.revision or origin.source}"
 
 
 def _try_models(run: Prepared) -> Iterator[str]:
@@ -78,35 +84,12 @@ def _try_models(run: Prepared) -> Iterator[str]:
         if not supports(engine, "trial") or (role == "reference" and not run.config.reference.path):
             continue
         replays = role == "policy" and bool(own.algorithm.routing_replay)
-        setup = EngineSetup(own.model, Cpu(), torch.float32, None, value_head=model.value_head, routing_replay=replays)
+        setup = EngineSetup(
+            settings_of(own, model), Cpu(), torch.float32, None, value_head=model.value_head, routing_replay=replays
+        )
         try:
             yield f"{role}: {engine.try_model(setup)}"
         except UsageError as error:
             raise UsageError(
                 str(error) if role == "policy" else str(error).replace("model.path", f"{role}.path")
             ) from error
-
-
-def _describe_disk(run: Prepared) -> Iterator[str]:
-    trainer, contents, steps = run.config.trainer, run.config.checkpoint.save_contents, run.extent.steps
-    models = [run.cast[role][1] for role in ("policy", "critic") if role in run.cast]
-    stored = [each.parameters[1 if each.settings.lora_rank else 0] for each in models]  # a frozen encoder too
-    trained, model = sum(each.parameters[1] for each in models), 2 * stored[0]
-    sizes = {"model": 4 * sum(stored), "optimizer": 8 * trained, "hf_model": model}
-    each = sum(size for name, size in sizes.items() if name in contents)
-    saves = sum(run.extent.is_due(step, trainer.save_freq) for step in range(1, steps)) + bool(trainer.save_freq)
-    kept = min(saves, (trainer.max_ckpt_to_keep or saves) + 1)  # a new one is complete before an old one goes
-    home = trainer.output_dir or "runs"
-    needed = {home: model}
-    if "://" not in (place := trainer.checkpoint_dir or home):
-        needed[place] = needed.get(place, 0) + kept * each
-    yield f"{kept} checkpoints of {each / 2**30:,.2f} GiB at a time, and the final model"
-    for name, size in needed.items():
-        given = Path(name).expanduser().resolve()
-        folder = next(path for path in (given, *given.parents) if path.exists())
-        if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise UsageError(f"{name} cannot be written to. Choose another trainer.output_dir or checkpoint_dir.")
-        free = shutil.disk_usage(folder).free
-        yield f"{name} needs {size / 2**30:,.2f} GiB, and has {free / 2**30:,.1f} free"
-        if size > free:
-            raise UsageError(f"{name} would fill up. Make room, or set trainer.max_ckpt_to_keep or checkpoint_dir.")

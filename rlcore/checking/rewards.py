@@ -48,7 +48,9 @@ def try_reward(prompts: Sequence[Any], run: Prepared) -> Iterator[str]:
                 "The reward does not prefer the reference answer of %s, in any common form. Check both.", origin
             )
         if errors := [score.error for score in scores if score.error]:
-            log.warning("The reward fails on some forms of an answer, whose episodes would be left out:\n%s", errors[0])
+            log.warning(
+                "The reward fails on some forms of an answer, which would get the lowest reward:\n%s", errors[0]
+            )
     _check_parts(groups, run)
 
 

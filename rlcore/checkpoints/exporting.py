@@ -30,7 +30,9 @@ from rlcore.weights import in_buckets, marking_wide, read_weights
 
 
 @dataclass
-class _Source:
+class StoredModel:
+    folder: Folder  # that it is read from
+    is_model_folder: bool  # as opposed to a checkpoint
     tensors: dict[str, StoredTensor]
     files: dict[str, bytes]  # all but the weights
     dtype: str | None  # that the run computed in
@@ -50,11 +52,12 @@ def export(
     out = Path(out).expanduser()
     if ":/" in out.as_posix() or (out.exists() and (out.is_file() or any(out.iterdir()))):
         raise UsageError(f"{out} must be a new or empty local folder. Choose another.")
-    model = _open(str(source), role)
+    model = open_stored(str(source), role)
+    print(f"Reading {model.folder}")
     if (merge or base) and not (merge and is_adapter(model.tensors)):
         raise UsageError("--merge is for a LoRA adapter, and --base is for --merge. Leave them out.")
     if merge:
-        model = _merged(model, base)
+        model = merged_into_base(model, base)
     if dtype := dtype or model.dtype:
         model.tensors = {name: tensor.to(getattr(torch, dtype)) for name, tensor in model.tensors.items()}
         if "config.json" in model.files:
@@ -62,6 +65,12 @@ def export(
                 key: value for key, value in json.loads(model.files["config.json"]).items() if key != "torch_dtype"
             }
             model.files["config.json"] = json.dumps(config | {"dtype": dtype}, indent=2).encode()
+    write_folder(model, out, shard_gb)
+    return out
+
+
+def write_folder(model: StoredModel, out: Path, shard_gb: float = 2.0) -> None:
+    """`out` exists only once it is complete."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
@@ -70,7 +79,6 @@ def export(
     except OSError as error:
         free = f" ({shutil.disk_usage(out.parent).free / 1e9:.1f} GB are free there)" if out.parent.is_dir() else ""
         raise RunError(f"{out} could not be written{free}. Make room, or choose another folder: {error}") from error
-    return out
 
 
 def compare(folder: Path, reference: str) -> int:
@@ -99,18 +107,20 @@ def compare(folder: Path, reference: str) -> int:
     return len(ours)
 
 
-def _open(location: str, role: str) -> _Source:
+def open_stored(location: str, role: str, or_policy: bool = False) -> StoredModel:
+    """The newest weights of a run, or those of a checkpoint or a model's folder. No tensor is read yet."""
     found, given = checkpoints_at(location), Folder(location)
     manifest = Manifest.read(found[0]) if found else None
+    if or_policy and not (manifest and role in manifest.roles):
+        role = "policy"
     # A run's final model is newer than any checkpoint but that of its last step.
     if role != "policy" and not manifest:
         raise UsageError(f"Only a checkpoint can hold a {role}, and {location} has none. Set trainer.save_freq.")
     if not manifest or (role == "policy" and manifest.step < manifest.total_steps and "model" in given.names()):
         if not {"model", "config.json", "adapter_config.json"} & set(given.names()):
-            raise UsageError(f"{location} holds no checkpoint and no model. Give a checkpoint or a run's folder.")
-        print(f"Reading {(folder := given / 'model' if 'model' in given.names() else given)}")
-        return _open_model(folder)
-    print(f"Reading {(folder := found[0])}")
+            raise UsageError(f"{location} holds no checkpoint and no model. Give a run that has saved one.")
+        return _open_model(given / "model" if "model" in given.names() else given)
+    folder = found[0]
     if role not in manifest.roles:
         raise UsageError(f"{folder} has no {role}. {suggest(role, manifest.roles)}")
     part = role if "model" in manifest.contents else "hf_model"
@@ -122,20 +132,24 @@ def _open(location: str, role: str) -> _Source:
     tensors = manifest.reader(Registry()).weights(folder / part) if part == role else read_model(folder / part)
     described = manifest.roles[role]
     files = {name: (folder / part).read(name) for name in described.metadata}
-    return _Source(marking_wide(tensors), files, described.dtype, manifest.base)
+    return StoredModel(folder, False, marking_wide(tensors), files, described.dtype, manifest.base)
 
 
-def _open_model(folder: Folder) -> _Source:
+def _open_model(folder: Folder) -> StoredModel:
     tensors = read_weights(folder.path) if folder.is_local else read_model(folder)
-    return _Source(marking_wide(tensors), side_files(folder), None)
+    return StoredModel(folder, True, marking_wide(tensors), side_files(folder), None)
 
 
-def _merged(adapter: _Source, base: str | None) -> _Source:
+def merged_into_base(adapter: StoredModel, base: str | None) -> StoredModel:
     settings = json.loads(adapter.files.pop("adapter_config.json"))
     try:
-        model = _open_model(_model_at(base or settings["base_model_name_or_path"]))
+        model = _open_model(
+            _model_at(base) if base else _model_at(settings["base_model_name_or_path"], settings.get("revision"))
+        )
     except UsageError as error:
-        raise UsageError(f"{error}\nGive the adapter's base, unquantised, with --base.") from error
+        raise UsageError(
+            f"{error}\nGive the adapter's base, unquantised, to `rlcore export --merge --base`."
+        ) from error
     if adapter.base and adapter.base != fingerprint(model.tensors):
         raise UsageError("The adapter was trained on other weights than its base now has. Give those with --base.")
     has_template = "tokenizer_config.json" in adapter.files  # which may be the run's own
@@ -143,17 +157,20 @@ def _merged(adapter: _Source, base: str | None) -> _Source:
     usual = str(max(model.tensors.values(), key=lambda tensor: tensor.nbytes).dtype).removeprefix("torch.")
     tensors, config = merged(model.tensors, model.files.get("config.json", b"{}"), adapter.tensors, settings)
     adapter.files.pop("README.md", None)  # peft's card, which describes an adapter
-    return _Source(tensors, files | adapter.files | {"config.json": config}, adapter.dtype or usual)
+    files |= adapter.files | {"config.json": config}
+    return StoredModel(adapter.folder, False, tensors, files, adapter.dtype or usual)
 
 
-def _model_at(path: str) -> Folder:
+def _model_at(path: str, revision: str | None = None) -> Folder:
     try:
-        return Folder(path if "://" in path else model_folder(path, *SIDE_FILES, "*model*.safetensors"))
+        return Folder(
+            path if "://" in path else model_folder(path, *SIDE_FILES, "*model*.safetensors", revision=revision)
+        )
     except Exception as error:
         raise UsageError(f"{path} is neither a model's folder nor a hub name that can be reached.\n{error}") from error
 
 
-def _write(model: _Source, folder: Folder, shard_bytes: float) -> None:
+def _write(model: StoredModel, folder: Folder, shard_bytes: float) -> None:
     write_model(folder, in_buckets(model.tensors.items(), shard_bytes))
     for name, data in model.files.items():
         folder.write(name, data)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rlcore.checkpoints import extra
 from rlcore.checkpoints.hf_format import HuggingFaceFormat
+from rlcore.checkpoints.inputs import Inputs
 from rlcore.checkpoints.locating import checkpoints_at, newest_first
 from rlcore.checkpoints.manifest import Damaged, Manifest, faults, steps_in
 from rlcore.concurrency import gather
@@ -17,7 +18,7 @@ from rlcore.config.recipe import flat_settings
 from rlcore.contracts import CheckpointFormat, Engine, Extent, Namespace
 from rlcore.errors import UsageError
 from rlcore.learner import Learner
-from rlcore.model import Model
+from rlcore.preparing import Prepared
 from rlcore.recording.recorder import Recorder
 from rlcore.roles import EngineRole
 from rlcore.storage import Digest, Folder
@@ -40,12 +41,14 @@ class Resumption:
     candidates: list[Folder]  # newest first
     is_own: bool
     base: str  # the model's fingerprint, under LoRA
+    inputs: Inputs
     is_at_home: bool = True  # the run's folder is the one that the checkpoint was saved from
     was_last: bool = False  # the loaded checkpoint ended its run, as it ends this one
 
     @classmethod
-    def find(cls, config: Config, model: Model, home: Path, root: Folder, extent: Extent) -> "Resumption | None":
+    def find(cls, run: Prepared, home: Path, root: Folder) -> "Resumption | None":
         """Before any model loads."""
+        config = run.config
         mode, own = config.trainer.resume_mode, newest_first(root)
         for step in steps_in(root)[1]:
             log.warning("The save of %s/step_%d was interrupted, so it is passed over.", root, step)
@@ -61,7 +64,9 @@ class Resumption:
             )
         if not candidates:
             return None
-        resumption = cls(config, extent, root, candidates, bool(own), model.base_fingerprint, bool(own))
+        resumption = cls(
+            config, run.extent, root, candidates, bool(own), run.model.base_fingerprint, run.inputs, bool(own)
+        )
         for folder in candidates:
             with suppress(Damaged):  # `load` reports it
                 resumption._check(folder, manifest := Manifest.read(folder))
@@ -158,6 +163,10 @@ class Resumption:
             counts_epochs = () if self.config.trainer.total_steps else ("data.train_batch_size",)
             refused = [changes[key] for key in (*_ORDER_ROWS, *counts_epochs) if key in changes]
             refused += [f"training data: {manifest.data} -> {self.extent.data}"] * (manifest.data != self.extent.data)
+            earlier = Inputs.read(folder)
+            refused += self._changed_in_place(earlier) if manifest.data == self.extent.data else []
+            edited = [name for name, digest in self.inputs.code.items() if earlier.code.get(name, digest) != digest]
+            changes |= {f"code of {name}": f"the code of the reward {name}" for name in edited}
             refused += [f"{self.extent.steps} steps in all"] * (self.extent.steps < manifest.step)
             if refused:
                 raise UsageError(
@@ -165,6 +174,17 @@ class Resumption:
                     + _START_OVER.format(folder)
                 )
         return changes
+
+    def _changed_in_place(self, earlier: Inputs) -> list[str]:
+        """What no key shows. A role other than the policy may be given another model on purpose."""
+        changed = []
+        if earlier.answers and self.inputs.answers and earlier.answers != self.inputs.answers:
+            changed.append("other answers in the training rows")
+        for role, origin in self.inputs.models.items():
+            before = earlier.models.get(role)
+            if before and origin.differs_from(before) and (role == "policy" or origin.name == before.name):
+                changed.append(f"other weights at {'model' if role == 'policy' else role}.path={origin.name}")
+        return changed
 
 
 def _contents(config: Config) -> list[str]:

@@ -19,13 +19,17 @@ def prune(root: Folder, trainer: TrainerConfig) -> None:
     if trainer.keep_best and len(kept) < len(committed):
         scores = {step: score for step in committed if (score := _score(root / f"step_{step}")) is not None}
         kept |= {max(scores, key=scores.__getitem__)} if scores else set()
+    old = sorted({*committed, *interrupted} - kept)
+    # A folder with neither a manifest nor a marker may be someone else's.
+    ours = [step for step in old if step in interrupted or MANIFEST in (root / f"step_{step}").names()]
+    remove_checkpoints(root, [f"step_{step}" for step in ours])
+
+
+def remove_checkpoints(root: Folder, names: list[str]) -> None:
     remaining: dict[str, str] = {}  # the cause, by the checkpoint's name
-    for step in sorted({*committed, *interrupted} - kept):
-        name = f"step_{step}"
+    for name in names:
         try:
-            # A folder with neither a manifest nor a marker may be someone else's.
-            if step in interrupted or MANIFEST in (root / name).names():
-                _remove(root, name)
+            _remove(root, name)
         except RunError:  # another run has taken the folder
             raise
         except Exception as error:  # each file system has its own
@@ -56,5 +60,5 @@ def _remove(root: Folder, name: str) -> None:
 def _score(folder: Folder) -> float | None:
     with suppress(UsageError):
         metrics = Manifest.read(folder).metrics
-        return -metrics["val/loss"] if "val/loss" in metrics else metrics.get("val/reward/mean")
+        return metrics.get("val/reward/mean", -metrics["val/loss"] if "val/loss" in metrics else None)
     return None

@@ -14,6 +14,7 @@ from rlcore.config.options import Spelled, build, option_names
 from rlcore.config.recipe import Overrides, flat_settings, read_settings
 from rlcore.config.roles import ROLES, config_of
 from rlcore.config.schema import GROUPS, SECTIONS, Components, Config
+from rlcore.contracts import needs, supports
 from rlcore.errors import UsageError, suggest
 from rlcore.registry import Registry
 from rlcore.targets import forget_user_code
@@ -24,7 +25,7 @@ log = logging.getLogger("rlcore")
 def compose(recipe: str | Path, overrides: Overrides = (), registry: Registry | None = None) -> Config:
     registry = registry or Registry()
     forget_user_code()
-    tree = read_settings(recipe, overrides, registry.recipes)
+    tree, given = read_settings(recipe, overrides, registry.recipes)
     _refuse_unknown({key: tree[key] for key in tree if key not in SECTIONS and key not in GROUPS}, {})
     interpolate = functools.partial(_interpolate, tree)
     names: dict[str, str] = {}
@@ -38,17 +39,13 @@ def compose(recipe: str | Path, overrides: Overrides = (), registry: Registry | 
             tree[group] = {name: getattr(choice, name) for name in option_names(classes[group])} | tree[group]
     _refuse_unknown(tree, classes)
     sections = {name: build(cls, tree.get(name, {}), name, interpolate) for name, cls in SECTIONS.items()}
-    if sections["algorithm"].max_staleness:  # which changes two defaults
-        if "importance" not in tree.get("correction", {}) and sections["algorithm"].old_logprobs == "trainer":
-            sections["correction"].importance = "token"
-        if "stall_timeout_s" not in tree.get("trainer", {}):
-            sections["trainer"].stall_timeout_s = 3600.0
     components = {group: build(cls, tree[group], group, interpolate) for group, cls in classes.items()}
     loggers = [
         build(registry.load("logger", name), {}, "logger", interpolate)
         for name in dict.fromkeys(["file", *sections["trainer"].logger])
     ]
-    config = Config(**sections, components=Components(**components, loggers=loggers), names=names)
+    config = Config(**sections, components=Components(**components, loggers=loggers), names=names, given=given)
+    _set_dependent_defaults(config, tree)
     flat_settings(config)  # from which logs learn the secrets among them
     for role in ROLES:
         config_of(config, role)  # which refuses a wrong key of a role that this run does not use, too
@@ -64,6 +61,26 @@ def build_component(kind: str, name: str, options: Mapping[str, Any], section: s
     for unknown in sorted(set(options) - set(option_names(cls))):
         raise UsageError(f"Unknown key {section}.{unknown}. {suggest(unknown, option_names(cls))}")
     return build(cls, options, section, lambda text, _: text)
+
+
+def _set_dependent_defaults(config: Config, tree: dict[str, Any]) -> None:
+    algorithm, parts = config.algorithm, config.components
+    # A loss that imitates or ranks episodes is right whoever sampled them.
+    is_policy_gradient = not supports(parts.advantage, "no_rewards") and "groups" not in needs(parts.loss)
+    is_replayed = supports(parts.source, "off_policy") and is_policy_gradient
+    is_unset = "importance" not in tree.get("correction", {})
+    if algorithm.old_logprobs == "trainer":
+        if algorithm.max_staleness and is_unset:
+            config.correction.importance = "token"
+        # The config.yaml of the run that stored the episodes has this key too, and had no need of it.
+        if is_replayed and "correction.importance" not in config.given and not config.correction.applies:
+            config.correction.importance = "token"
+    if algorithm.max_staleness and "stall_timeout_s" not in tree.get("trainer", {}):
+        config.trainer.stall_timeout_s = 3600.0
+    has_reward = config.names["reward"] != GROUPS["reward"] or getattr(parts.reward, "function", None) is not None
+    if has_reward and supports(parts.source, "sampled_validation"):
+        source: Any = parts.source
+        source.needs = needs(source) | {"rollout"}
 
 
 def _choose(registry: Registry, group: str, choice: Any) -> tuple[str, type]:

@@ -19,18 +19,22 @@ Overrides = Mapping[str, Any] | Sequence[str]
 _MOST_VALUES, _MOST_LEVELS = 1_000_000, 100
 
 
-def read_settings(recipe: str | Path, overrides: Overrides, shipped: Mapping[str, Path]) -> dict[str, Any]:
-    """Settings by section. A group's choice of component stands under "name"."""
+def read_settings(
+    recipe: str | Path, overrides: Overrides, shipped: Mapping[str, Path]
+) -> tuple[dict[str, Any], set[str]]:
+    """Settings by section, and the keys that the user has set. A group's choice of component stands under "name"."""
     pairs = list(overrides.items()) if isinstance(overrides, Mapping) else list(map(_split, overrides))
     tree: dict[str, Any] = {}
-    for layer in [*_layers(str(recipe), shipped, Path(), ()), pairs]:
+    given: set[str] = set()
+    for layer, is_users in [*_layers(str(recipe), shipped, Path(), ()), (pairs, True)]:
         leaves = [leaf for key, value in layer for leaf in _leaves(str(key), value)]
+        given |= {".".join(key.split(".")[:2]) for key, _ in leaves if is_users and "." in key}
         # Choices go first, because a new choice discards the options that earlier layers gave the old one.
         for key, value in sorted(leaves, key=lambda leaf: not leaf[0].endswith(".name")):
             _assign(tree, key, value)
             # Notes the secrets now, since an error in any other setting may quote them.
             hidden(key.rpartition(".")[2], _plain(value, escape=False, may_be_rows=key.startswith("data.")))
-    return tree
+    return tree, given
 
 
 def write_recipe(config: Config, versions: Mapping[str, str]) -> str:
@@ -83,8 +87,8 @@ for _dialect in (_Loader, _Dumper):  # YAML 1.1 takes 1e-5 for text
 
 def _layers(
     recipe: str, shipped: Mapping[str, Path], base: Path, parents: tuple[Path, ...]
-) -> Iterator[list[tuple[str, Any]]]:
-    """The settings of each recipe under `defaults`, then the recipe's own."""
+) -> Iterator[tuple[list[tuple[str, Any]], bool]]:
+    """The settings of each recipe under `defaults`, then the recipe's own, each with whether a user wrote them."""
     # A user's file comes before a plugin's recipe, so that installing a plugin changes no run.
     local = [base / Path(recipe).expanduser(), base / f"{recipe}.yaml"]
     found = [p.resolve() for p in (shipped_recipes().get(recipe), *local, shipped.get(recipe)) if p and p.is_file()]
@@ -101,14 +105,15 @@ def _layers(
         raise UsageError(f"{path} cannot be read as YAML in UTF-8. Correct it: {error}") from None
     if not isinstance(settings, dict):
         raise UsageError(f"{path} must hold sections of keys, such as `model: {{path: ...}}`.")
-    settings.pop("versions", None)
+    is_from_a_run = settings.pop("versions", None) is not None
+    is_users = not is_from_a_run and path not in {each.resolve() for each in shipped.values()}
     defaults = settings.pop("defaults", None) or []
     for entry in defaults if isinstance(defaults, list) else [defaults]:
         if isinstance(entry, dict):
-            yield [(str(group).removeprefix("override "), name) for group, name in entry.items()]
+            yield [(str(group).removeprefix("override "), name) for group, name in entry.items()], is_users
         elif entry != "_self_":
             yield from _layers(str(entry), shipped, path.parent, (*parents, path))
-    yield list(settings.items())
+    yield list(settings.items()), is_users
 
 
 def _check_extent(settings: Any, path: Path) -> None:

@@ -15,7 +15,8 @@ def config_of(config: Config, role: str) -> Config:
         return config
     section, model = getattr(config, role), replace(config.model, lora_rank=0)
     if path := section.path:
-        model = replace(model, path=path, max_length=None if role == "reward_model" else model.max_length)
+        max_length = None if role == "reward_model" else model.max_length
+        model = replace(model, path=path, revision=section.revision, max_length=max_length)
     common, engine = _changed([config.engine, config.components.engine], section.engine, f"{role}.engine")
     (optim,) = _changed([config.optim], getattr(section, "optim", {}), f"{role}.optim")
     return replace(

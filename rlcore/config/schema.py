@@ -21,7 +21,7 @@ Content = Literal["model", "optimizer", "extra", "hf_model"]
 
 @dataclass
 class ModelConfig:
-    path: str  # a folder or a hub name
+    path: str  # a model's folder, a hub name, a run, a checkpoint or an adapter
     trust_remote_code: bool = False  # lets the model's own code run
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # of compute; auto is the device's
     max_length: Count | None = None  # tokens of context, and of a supervised row; the model's own limit if unset
@@ -33,6 +33,7 @@ class ModelConfig:
     max_image_pixels: Count = 50_000_000  # of a file, before the processor shrinks it; a larger one is refused
     video_fps: Positive = 2.0  # frames taken from a second of a video file, and the rate of a list of frames
     max_video_frames: Count = 32  # taken from a file, evenly spread
+    revision: str | None = None  # a branch, tag or commit of a hub model; it is resolved once, when the run begins
 
     @property
     def location(self) -> str:
@@ -73,8 +74,9 @@ class RoleConfig:
 
 @dataclass
 class ModelRoleConfig(RoleConfig):
-    path: str | None = None  # a folder or a hub name; that of the reference and the critic is model.path if unset
+    path: str | None = None  # as model.path; that of the reference and the critic is model.path if unset
     engine: dict[str, Any] = field(default_factory=dict)  # the keys of `engine` in which it differs from the policy
+    revision: str | None = None  # as model.revision, for `path`
 
 
 @dataclass
@@ -113,6 +115,11 @@ class ValConfig:
     temperature: NonNegative = 0.0  # 0 is greedy
     top_k: Whole = 0  # 0 keeps every token
     top_p: Fraction = 1.0  # applied after top_k
+
+
+@dataclass
+class RewardConfig:
+    on_error: Literal["lowest", "skip", "stop"] = "lowest"  # for an episode whose reward raises or runs out of time
 
 
 @dataclass
@@ -207,6 +214,7 @@ class TrainerConfig:
     profile_steps: list[Count] = field(default_factory=list)  # to write traces of
     profile_ranks: list[Whole] = field(default_factory=lambda: [0])  # whose traces are written
     save_freq: Frequency = 0  # of checkpoints; unless it is 0, the last step is saved too
+    save_every_minutes: NonNegative = 30.0  # saves when that long has passed since the last save; 0 is never
     stop_after_step: Count | None = None  # saves and exits there; schedules still span the whole run
     resume_mode: str = "auto"  # "auto", "disable" or a checkpoint's path
     checkpoint_dir: str | None = None  # a folder or a URL; checkpoints/ in output_dir if unset
@@ -238,6 +246,7 @@ SECTIONS: dict[str, type] = {
     "data": DataConfig,
     "rollout": RolloutConfig,
     "val": ValConfig,
+    "reward": RewardConfig,
     "algorithm": AlgorithmConfig,
     "optim": OptimConfig,
     "engine": EngineConfig,
@@ -298,6 +307,9 @@ class Config:
     components: Components
     names: dict[str, str]  # of the components, by group
     correction: CorrectionConfig = field(default_factory=CorrectionConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
     teacher: ModelRoleConfig = field(default_factory=ModelRoleConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)
     reward_model: ModelRoleConfig = field(default_factory=ModelRoleConfig)
+    # The keys that the user has set, as opposed to a shipped recipe or a run's config.yaml.
+    given: set[str] = field(default_factory=set, compare=False)

@@ -1,7 +1,7 @@
 """Turns text and messages into tokens, alike for every kind of run."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from os.path import commonprefix
@@ -10,12 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from rlcore.chat.reading import CallParser, ReplyReader
+from rlcore.chat.template import Template, with_parts
+from rlcore.chat.tool_format import ToolFormat
 from rlcore.config import DataConfig
+from rlcore.data.messages import as_schema, row_tools
 from rlcore.episodes import Ids, Media, Message
 from rlcore.errors import UsageError
-from rlcore.vision import Vision, is_multimodal, takes_media
+from rlcore.vision import Vision, takes_media
 
 _BREAK = "\ufdd0"  # a noncharacter, at which text is tokenised apart
+_PIECE = 2**18  # characters of a huge text that are tokenised at a time
 
 
 class Chat:
@@ -32,7 +37,7 @@ class Chat:
 
     def with_system_prompt(self, messages: list[Message]) -> list[Message]:
         """A row's own system message wins."""
-        if self.data.system_prompt is None or messages[0]["role"] in ("system", "developer"):
+        if self.data.system_prompt is None or messages[0]["role"] == "system":
             return messages
         return [{"role": "system", "content": self.data.system_prompt}, *messages]
 
@@ -48,8 +53,8 @@ class Chat:
             )
         try:
             options = self.data.chat_template_kwargs | options
-            if self._needs_parts:
-                chats = [[m | {"content": _as_parts(m.get("content"))} for m in messages] for messages in chats]
+            if self.template.needs_parts:
+                chats = list(map(with_parts, chats))
             apply = partial(self.tokenizer.apply_chat_template, tools=tools or None, tokenize=False, **options)
             takes_many = apply.func.__qualname__.startswith("PreTrainedTokenizerBase.")  # a model's own code may not
             texts = apply(chats) if takes_many and len(chats) > 1 else [apply(messages) for messages in chats]
@@ -103,29 +108,54 @@ class Chat:
         text = text.replace(_BREAK, "").encode(errors="replace").decode()  # tokenizers fail on half a surrogate pair
         return (tokens or self._special).sub(lambda token: token[0][0] + _BREAK + token[0][1:], text)
 
+    def is_escaped(self, text: str) -> bool:
+        return _BREAK in text
+
     def encode_escaped(self, text: str, media: Sequence[Media], is_start: bool = True) -> tuple[Ids, tuple[Media, ...]]:
         """Of what the template has rendered."""
+        return self.expand(self.encode_apart(text, is_start), media)[:2]
+
+    def encode_apart(self, text: str, is_start: bool = True) -> list[int]:
+        """With escaped tokens as text, and without a BOS. Unless it `is_start`, the text follows other tokens."""
         ids: list[int] = []
         for index, piece in enumerate(text.split(_BREAK)):
-            # After a special token, since some tokenizers put a space before the start of a text.
-            lead = "" if is_start and not index else self._lead
-            ids += self.tokenizer.encode(lead + piece, add_special_tokens=False, verbose=False)[bool(lead) :]
-        return self.expand(ids, media)[:2]
+            lead, count = ("", 0) if is_start and not index else self._lead
+            ids += self._encode([lead + piece])[0][count:]
+        return ids
 
-    def without_special_tokens(self, text: str) -> str:
-        return self._special.sub("", text)
+    def window(self, text: str, limit: int) -> tuple[int, int]:
+        """Where to cut a huge text, such that well over `limit` tokens stay at the end that truncation keeps.
+
+        A tokenizer needs hundreds of bytes for each character that it is given at once.
+        """
+        from_end = self.data.truncation == "left"
+        kept = 0
+        count = 0
+        while len(text) - kept > _PIECE and count <= 1.01 * limit:
+            start = len(text) - kept - _PIECE if from_end else kept
+            count += len(self._encode([text[start : start + _PIECE]])[0])
+            kept += _PIECE
+        if count <= 1.01 * limit:
+            return 0, len(text)
+        return (len(text) - kept, len(text)) if from_end else (0, kept)
 
     @cached_property
-    def _needs_parts(self) -> bool:
-        """Some multimodal models' templates drop a content that is no list of parts."""
-        if not (self.vision and is_multimodal(self.vision.config)):
-            return False
-        chat = [{"role": "user", "content": "First text"}, {"role": "assistant", "content": "Second text"}]
-        try:
-            text = self.tokenizer.apply_chat_template(chat, tokenize=False, **self.data.chat_template_kwargs)
-        except Exception:
-            return True
-        return not all(message["content"] in text for message in chat)
+    def template(self) -> Template:
+        return Template(self.tokenizer, self.data.chat_template_kwargs)
+
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        return ToolFormat(self.template)
+
+    @cached_property
+    def reader(self) -> ReplyReader:
+        return ReplyReader(self.template)
+
+    def call_parser(self, row: dict[str, Any]) -> CallParser | None:
+        """For replies to a row that offers tools."""
+        tools = [as_schema(tool) for tool in row_tools(row) or () if isinstance(tool, Mapping)]
+        schemas = {tool["function"].get("name"): tool for tool in tools}
+        return partial(self.tool_format.parse, schemas=schemas) if schemas else None
 
     @cached_property
     def _special(self) -> re.Pattern[str]:
@@ -137,9 +167,13 @@ class Chat:
         return {index for index, token in added if token.special or index == self.tokenizer.eos_token_id}
 
     @cached_property
-    def _lead(self) -> str:
+    def _lead(self) -> tuple[str, int]:
+        """What to tokenise a text after, and its tokens. Some tokenizers put a space before the start of a text."""
         added = self.tokenizer.added_tokens_decoder.values()
-        return next((token.content for token in added if token.special and not token.rstrip), "")
+        lead = next((token.content for token in added if token.special and not token.rstrip), "")
+        if self.tokenizer.tokenize(lead + "a")[bool(lead)].startswith("▁"):  # and some after a special token too
+            lead = "\n"
+        return lead, len(self._encode([lead])[0])
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
@@ -166,10 +200,6 @@ def _flatten_globals(template: Any) -> None:
 
         compiled = _compile_jinja_template(template)
         compiled.globals = dict(compiled.globals)
-
-
-def _as_parts(content: Any) -> Any:
-    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
 
 
 def _template(setting: str) -> str:

@@ -1,20 +1,22 @@
 """Makes every row an episode whose trained tokens are the assistant's, under any chat template."""
 
 import logging
-from collections import defaultdict
+import re
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from rlcore.config import DataConfig
 from rlcore.data.chat import Chat
-from rlcore.data.columns import Columns, as_messages, template_options
+from rlcore.data.columns import Columns, template_options
 from rlcore.data.datasets import Dataset, read_datasets
+from rlcore.data.fitting import Fitter, Options, require_kept
 from rlcore.data.media import row_media, whole_media, with_media
+from rlcore.data.messages import as_messages
 from rlcore.data.rows import Kept, in_parts, keeps_overlong, row_errors, text_is_chat
-from rlcore.data.turns import Text, assistant_turns
-from rlcore.episodes import Episode, Group, Message, Prompt, Score, Trajectory
+from rlcore.data.turn_tokens import Text, TokenisedTexts, shared_texts, shortened
+from rlcore.data.turns import Turn, TurnWriter
+from rlcore.data.unused_columns import refuse_bad_examples, refuse_unused_columns
+from rlcore.episodes import Episode, Group, Message, Prompt, Score
 from rlcore.errors import UsageError
 from rlcore.model import Model
 
@@ -25,83 +27,112 @@ Reader = Callable[[dict[str, Any]], list[Example]]  # of a row
 
 
 def load_demonstrations(split: str, data: DataConfig, model: Model) -> Kept[Group]:
-    def open_dataset(dataset: Dataset, chat: Chat) -> tuple[Reader, bool]:
-        columns, template = Columns.for_demonstrations(dataset, data), data.prompt_template
-        return lambda row: [(columns.content(row, template), columns.completion(row), 1.0)], text_is_chat(columns, chat)
+    def open_dataset(dataset: Dataset) -> tuple[Columns, Reader]:
+        columns = Columns.for_demonstrations(dataset, data)
+        refuse_bad_examples(dataset, columns, data)
+        return columns, lambda row: [(columns.content(row, data.prompt_template), columns.completion(row), 1.0)]
 
     return load_examples(split, data, model, open_dataset)
 
 
 def load_examples(
-    split: str, data: DataConfig, model: Model, open_dataset: Callable[[Dataset, Chat], tuple[Reader, bool]]
+    split: str, data: DataConfig, model: Model, open_dataset: Callable[[Dataset], tuple[Columns, Reader]]
 ) -> Kept[Group]:
-    """A group for each row, with an episode for each example. `open_dataset` also says whether plain text is a chat."""
+    """A group for each row, with an episode for each of its examples."""
     if data.max_prompt_length:
         raise UsageError("data.max_prompt_length is for sampled prompts. Limit whole rows with model.max_length.")
-    chat, groups = Chat(model.tokenizer, data, model.vision), Kept[Group]()
-    endings = [ending for ending in model.tokenizer.convert_ids_to_tokens(sorted(model.end_token_ids)) if ending]
+    writer = _ExampleWriter(data, model)
+    groups = Kept[Group]()
     for dataset in read_datasets(getattr(data, f"{split}_files"), split):
-        (read, as_chat), found, flawed = open_dataset(dataset, chat), [], defaultdict(list)
-        for part in in_parts(dataset):
-            rows = []
-            for origin, row in part:
-                with row_errors(origin):
-                    rows.append([(_texts(p, c, row, origin, chat, as_chat, endings), r) for p, c, r in read(row)])
-                for flaw in {flaw for texts, _ in rows[-1] for text in texts for flaw in text.flaws}:
-                    flawed[flaw].append(origin)
-            flat = [text for examples in rows for texts, _ in examples for text in texts]
-            encoded = iter(chat.encode_with_spans([text.text for text in flat], [text.rendered for text in flat]))
-            for (origin, row), examples in zip(part, rows, strict=True):
-                with row_errors(origin):
-                    episodes = [
-                        Episode([_trajectory(chat, text, *next(encoded)) for text in texts], score=Score(reward))
-                        for texts, reward in examples
-                    ]
-                found.append(Group(dataset.prompt(origin, row), episodes))
-        for flaw, origins in flawed.items():
-            where = f"{len(origins)} rows (first {origins[0]})"
-            log.warning("In %s the chat template %s. Set data.chat_template to one that does not.", where, flaw)
-        groups += (fitting := _fit(found, model.context_length, data, dataset.name))
+        columns, read = open_dataset(dataset)
+        found = [group for part in in_parts(dataset) for group in writer.groups(dataset, part, columns, read)]
+        refuse_unused_columns([group.prompt for group in found], data, columns.names)
+        fitting = _fit(found, model.context_length, data, dataset.name)
+        groups += fitting
         groups.dropped += len(found) - len(fitting)
     return groups
 
 
-def _texts(
-    content: str | list[Message],
-    completion: Any,
-    row: dict[str, Any],
-    origin: str,
-    chat: Chat,
-    as_chat: bool,
-    endings: list[str],
-) -> list[Text]:
-    options, media = template_options(row), row_media(row, chat.vision)
-    as_chat = bool(as_chat or options["tools"] or any(media.values()))
-    if isinstance(content, str) and isinstance(completion, str) and not as_chat:
-        end = "" if completion.endswith(tuple(endings)) else chat.tokenizer.eos_token or ""
-        texts = [Text(whole := content + completion + end, [(len(content), len(whole))], rendered=False)]
-    else:
-        given = chat.with_system_prompt([{"role": "user", "content": content}] if isinstance(content, str) else content)
-        if isinstance(completion, str) and given[-1]["role"] == "assistant":
+class _ExampleWriter:
+    def __init__(self, data: DataConfig, model: Model) -> None:
+        self._chat = Chat(model.tokenizer, data, model.vision)
+        self._limit = model.context_length
+        self._endings = [token for token in model.tokenizer.convert_ids_to_tokens(sorted(model.end_token_ids)) if token]
+        ending = self._chat.pattern_of(tuple(model.end_token_ids)).pattern
+        self._early_ending = re.compile(rf"(?:{ending})(?!(?:\s|{ending})*\Z)")
+        self._writer = TurnWriter(self._chat, self._endings)
+        self._fitter = Fitter(self._chat, self._renderings)
+
+    def groups(
+        self, dataset: Dataset, rows: list[tuple[str, dict[str, Any]]], columns: Columns, read: Reader
+    ) -> list[Group]:
+        groups = []
+        written = []  # for each row, the texts of each example
+        for origin, row in rows:
+            prompt = dataset.prompt(origin, row)
+            with row_errors(origin):
+                examples = read(row)
+                written.append([self._texts(prompt, columns, *example[:2]) for example in examples])
+            prompt.content = examples[0][0]
+            groups.append(Group(prompt, [Episode([], score=Score(reward)) for _, _, reward in examples]))
+        tokenised = TokenisedTexts([text for row in written for texts in row for text in texts], self._chat)
+        for group, row_texts in zip(groups, written, strict=True):
+            for episode, texts in zip(group.episodes, row_texts, strict=True):
+                with row_errors(group.prompt.origin):
+                    episode.trajectories = [each for text in texts for each in tokenised.trajectories(text)]
+        return groups
+
+    def _texts(self, prompt: Prompt, columns: Columns, content: str | list[Message], completion: Any) -> list[Text]:
+        options = template_options(prompt.row)
+        media = row_media(prompt.row, self._chat.vision, self._chat.data.ignore_columns)
+        is_text = isinstance(content, str) and isinstance(completion, str)
+        if is_text and not (options["tools"] or any(media.values()) or text_is_chat(str(content), columns, self._chat)):
+            texts = [self._plain_text(str(content), columns.with_reasoning_inline(completion, prompt.row))]
+        else:
+            given = self._chat.with_system_prompt(columns.messages(prompt.row, content))
+            messages = _with_completion(given, columns.with_reasoning(completion, prompt.row))
+            texts = self._chat_texts(with_media(messages, self._chat.vision, media, prompt.origin), options)
+        for text in texts:
+            text.text.encode()  # JSON can hold half a surrogate pair, on which tokenizers fail obscurely
+        return [shortened(text, self._chat, self._limit) for text in texts]
+
+    def _plain_text(self, prompt: str, completion: str) -> Text:
+        has_ending = completion.rstrip().endswith(tuple(self._endings))
+        whole = prompt + completion + ("" if has_ending else self._chat.tokenizer.eos_token or "")
+        return Text(whole, [Turn(whole, len(prompt), len(whole))], is_rendered=False)
+
+    def _chat_texts(self, messages: list[Message], options: Options) -> list[Text]:
+        messages, options = self._fitter.fit(list(map(self._with_endings_as_text, messages)), options)
+        turns = self._writer.turns(messages, options)
+        for turn in turns:
+            require_kept(turn.text[: turn.start], messages[: turn.index], options["tools"])
+            require_kept(turn.text[turn.start : turn.end], [messages[turn.index]])
+        return shared_texts(turns)
+
+    def _renderings(self, messages: list[Message], options: Options) -> list[tuple[str, int]]:
+        """Each prompt holds all earlier messages, and with its turn it holds one more."""
+        turns = self._writer.turns(messages, options)
+        prompts = [(turn.text[: turn.start], turn.index) for turn in turns]
+        return prompts + [(turn.text[: turn.end], turn.index + 1) for turn in turns]
+
+    def _with_endings_as_text(self, message: Message) -> Message:
+        """An end token that an answer only quotes must not teach the model to stop there."""
+        is_answer = message["role"] == "assistant" and isinstance(message["content"], str)
+        if is_answer and self._early_ending.search(message["content"]):
+            return self._chat.escaped(message, self._early_ending)
+        return message
+
+
+def _with_completion(prompt: list[Message], completion: Any) -> list[Message]:
+    """Where the completion stands apart, the prompt's assistant turns are only context."""
+    if completion is None:
+        return prompt
+    if isinstance(completion, str):
+        if prompt[-1]["role"] == "assistant":
             raise ValueError("its prompt ends in an assistant turn. Move that text into the completion")
-        if isinstance(completion, str):
-            completion = [{"role": "assistant", "content": completion}]
-        added = [] if completion is None else as_messages(completion, "the completion")
-        messages = with_media(given + added, chat.vision, media, origin)
-        texts = assistant_turns(messages, len(given) if added else 0, chat, options, endings)
-    for text in texts:
-        text.text.encode()  # JSON can hold half a surrogate pair, on which tokenizers fail obscurely
-    return texts
-
-
-def _trajectory(chat: Chat, text: Text, ids: list[int], spans: np.ndarray) -> Trajectory:
-    expanded, media, sources = chat.expand(ids, text.media)
-    trajectory, spans = Trajectory(expanded, media), spans[sources]
-    for start, end in text.targets:
-        trajectory.trained |= (spans[:, 1] > start) & (spans[:, 0] < end)
-    for each in media:
-        trajectory.trained[each.start : each.end] = False
-    return trajectory
+        completion = [{"role": "assistant", "content": completion}]
+    context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]
+    return context + as_messages(completion, "the completion")
 
 
 def _fit(groups: list[Group], limit: int, data: DataConfig, name: str) -> list[Group]:

@@ -2,30 +2,33 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rlcore.episodes import Media, Message
 from rlcore.vision import IMAGE_TYPES, Vision, is_multimodal, takes_media
-from rlcore.vision.files import warn_once
 
 KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}  # by a content part's type
 _IDLE = ("text", "index")  # keys that some data sets give every part
 _TAG = re.compile(r"(<image>|<video>)")
 
 
-def row_media(row: Mapping[str, Any], vision: Vision | None) -> dict[str, list[Any]]:
-    """From the columns images and videos, or image and video. To a model of text they are columns like any other."""
+def row_media(row: Mapping[str, Any], vision: Vision | None, ignored: Collection[str] = ()) -> dict[str, list[Any]]:
+    """From the columns images and videos, or image and video, unless those are `ignored`."""
+    row = {name: value for name, value in row.items() if name not in ignored} if ignored else row
     if not (vision and takes_media(vision.config)):
         if isinstance(images := row.get("images"), list) and images:
             if vision and is_multimodal(vision.config):
                 raise ValueError(
                     f"it has images, and a model of the type {vision.config.model_type} trains only on text. "
-                    f"Remove them, or choose one of these types: {', '.join(IMAGE_TYPES)}"
+                    f"Set data.ignore_columns=[images], or choose one of these types: {', '.join(IMAGE_TYPES)}"
                 )
-            warn_once("Rows have images, and model.path is trained on text alone, so it does not see them.")
+            raise ValueError(
+                "it has images, and model.path takes only text. "
+                "Choose a vision model, or set data.ignore_columns=[images]"
+            )
         return {}
     found: dict[str, list[Any]] = {"image": [], "video": []}
     columns = {str(name).lower(): value for name, value in row.items() if value is not None}

@@ -3,30 +3,32 @@
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from rlcore.config import DataConfig
 from rlcore.data.chat import Chat
-from rlcore.data.columns import Columns, as_messages, lookup
+from rlcore.data.columns import Columns, lookup
 from rlcore.data.datasets import Dataset
 from rlcore.data.demonstrations import Example, Reader, load_examples
-from rlcore.data.rows import Kept, text_is_chat
-from rlcore.episodes import Group, Trajectory
+from rlcore.data.messages import as_messages
+from rlcore.data.rows import Kept
+from rlcore.episodes import Group
 from rlcore.model import Model
 
 log = logging.getLogger("rlcore")
 
 
 def load_preferences(split: str, data: DataConfig, model: Model) -> Kept[Group]:
-    def open_dataset(dataset: Dataset, chat: Chat) -> tuple[Reader, bool]:
+    chat = Chat(model.tokenizer, data, model.vision)
+
+    def open_dataset(dataset: Dataset) -> tuple[Columns, Reader]:
         sides = Columns.for_pairs(dataset, data)
-        is_implicit = all(lookup(row, sides[0].prompt) is None for row in dataset.rows)
-        as_chat = text_is_chat(sides[0], chat)
-        return lambda row: _pair(row, sides, data.prompt_template, is_implicit, as_chat), as_chat
+        if all(lookup(row, sides[0].prompt) is None for row in dataset.rows):
+            return replace(sides[0], prompt=""), lambda row: _pair(row, sides, chat, is_implicit=True)
+        return sides[0], lambda row: _pair(row, sides, chat, is_implicit=False)
 
     groups = load_examples(split, data, model, open_dataset)
-    for group in groups:
-        _start_together(*(episode.trajectories[0] for episode in group.episodes))
     if same := [group.prompt.origin for group in groups if _is_tie(group)]:
         log.warning(
             "In %d pairs (first %s) both sides have the same tokens, so they teach nothing.", len(same), same[0]
@@ -34,21 +36,19 @@ def load_preferences(split: str, data: DataConfig, model: Model) -> Kept[Group]:
     return groups
 
 
-def _pair(
-    row: dict[str, Any], sides: Sequence[Columns], template: str | None, is_implicit: bool, as_chat: bool
-) -> list[Example]:
+def _pair(row: dict[str, Any], sides: Sequence[Columns], chat: Chat, is_implicit: bool) -> list[Example]:
     columns, (chosen, rejected) = sides[0], (side.completion(row) for side in sides)
     is_text = isinstance(chosen, str) and isinstance(rejected, str)
     if not is_text:
         chosen, rejected = as_messages(chosen, "chosen"), as_messages(rejected, "rejected")
     # Many data sets have a prompt column, and whole conversations on both sides too.
     if is_implicit or not (is_text or chosen[0]["role"] == "assistant"):
-        if is_text and as_chat:
+        if is_text and (chat.data.prompt_format == "chat" or chat.data.system_prompt is not None or columns.system):
             raise ValueError("it has no prompt, and text alone does not tell where the user's turn ends")
         if not (start := _shared_text(chosen, rejected) if is_text else _shared_turns(chosen, rejected)):
             raise ValueError("it has no prompt, and chosen and rejected do not begin with the same one")
         row, chosen, rejected = row | {columns.prompt: chosen[:start]}, chosen[start:], rejected[start:]
-    prompt = columns.content(row, template)
+    prompt = columns.content(row, chat.data.prompt_template)
     return [(prompt, chosen, 1.0), (prompt, rejected, 0.0)]
 
 
@@ -69,13 +69,6 @@ def _shared_turns(chosen: list[Any], rejected: list[Any]) -> int:
 def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
-
-
-def _start_together(chosen: Trajectory, rejected: Trajectory) -> None:
-    """Where the prompt's last token has merged with one side's first, it counts on the other side too."""
-    first, second = sorted(int(side.trained.argmax()) for side in (chosen, rejected))
-    if first and second == first + 1:
-        chosen.trained[first] = rejected.trained[first] = True
 
 
 def _is_tie(group: Group) -> bool:

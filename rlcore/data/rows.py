@@ -36,15 +36,30 @@ def row_errors(origin: str) -> Iterator[None]:
         raise UsageError(f"{origin}: {error}. Correct or remove the row.") from None
 
 
-def text_is_chat(columns: Columns, chat: Chat) -> bool:
+def text_is_chat(text: str, columns: Columns, chat: Chat) -> bool:
+    """Whether a prompt that is text becomes a user's message. Otherwise the model continues it as it is."""
     data = chat.data
-    asks_for_chat = data.system_prompt is not None or bool(data.chat_template or data.chat_template_kwargs)
+    has_system_prompt = data.system_prompt is not None or bool(columns.system)
+    asks_for_chat = has_system_prompt or bool(data.chat_template or data.chat_template_kwargs)
+    if not columns.prompt:
+        return False
     if data.prompt_format == "plain" and asks_for_chat:
-        raise UsageError("data.prompt_format=plain leaves no place for a system prompt or a chat template. Unset one.")
+        remedy = f"Set data.ignore_columns=[{columns.system}]." if columns.system else "Unset one."
+        raise UsageError(f"data.prompt_format=plain leaves no place for a system prompt or a chat template. {remedy}")
     if data.prompt_format != "auto":
         return data.prompt_format == "chat"
-    # In TRL's formats, text under "prompt" is there to be continued. A question is there to be asked.
-    return asks_for_chat or (bool(chat.tokenizer.chat_template) and columns.prompt.lower() != "prompt")
+    if not chat.tokenizer.chat_template:
+        return asks_for_chat
+    is_named_prompt = columns.prompt.strip().lower() == "prompt"
+    if not has_system_prompt and chat.template.has_rendered(text, may_go_on=is_named_prompt):
+        return False
+    if is_named_prompt and not asks_for_chat:
+        raise UsageError(
+            f"The column {columns.prompt} holds plain text, and the model has a chat template. Set "
+            "data.prompt_format=chat to send each text as a user's message, as an instruction-tuned model expects, or "
+            "data.prompt_format=plain to have the model continue it."
+        )
+    return True
 
 
 def keeps_overlong(

@@ -16,6 +16,7 @@ import psutil
 
 from rlcore.errors import RunError, UsageError
 from rlcore.launchers.reaper import reaping
+from rlcore.signals import WARNING_SIGNALS, ignoring
 
 _TOKEN = secrets.token_hex(32)  # one a process, since Ray reads it only once
 
@@ -38,7 +39,7 @@ def connected(address: str | None) -> Iterator[bool]:
             settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
             options |= {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
         on_terminate, earlier = signal.getsignal(signal.SIGTERM), set(psutil.Process().children())
-        with _environment(settings):
+        with _environment(settings), ignoring(WARNING_SIGNALS):
             import ray
 
             ray._private.ray_constants.ENABLE_RAY_CLUSTER &= bool(address)  # in case ray was imported earlier

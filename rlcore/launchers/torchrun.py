@@ -21,6 +21,7 @@ from rlcore.collectives import COLLECTIVE_TIMEOUT, LOOPBACK, address_toward
 from rlcore.contracts import Device
 from rlcore.errors import RunError
 from rlcore.launchers.worker import Worker
+from rlcore.signals import WARNING_SIGNALS, ignoring
 from rlcore.targets import send_user_code_by_value
 
 _runs = itertools.count()  # a script may make several
@@ -125,13 +126,11 @@ async def follow() -> None:
                 connection.send_bytes(message[:8] + reply)
 
         # torchrun passes a signal to every rank, and the controller needs them all to save.
-        handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
         running: set[asyncio.Task[None]] = set()
-        while message := await messages.get():
-            running.add(task := asyncio.create_task(answer(message)))
-            task.add_done_callback(running.discard)
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        with ignoring([signal.SIGINT, signal.SIGTERM, *WARNING_SIGNALS]):
+            while message := await messages.get():
+                running.add(task := asyncio.create_task(answer(message)))
+                task.add_done_callback(running.discard)
         try:
             await asyncio.wait_for(worker.close(), 10)
         except TimeoutError:  # in a collective with a rank that has failed, which the controller reports

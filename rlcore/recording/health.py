@@ -52,8 +52,8 @@ class Health:
             )  # fmt: skip
         if (share := now.get("reward/failed", 0) / now.get("episodes/count", 1)) > 0.1:
             yield "failed", (
-                f"{share:.0%} of episodes have no reward, and leaving them out can bias training. Their errors are in "
-                "samples/. Mend the reward or the agent, or raise reward.timeout_s."
+                f"{share:.0%} of episodes got no score from the reward. Their errors are in samples/. Unless the "
+                "replies are to blame, mend the reward or the agent, or raise reward.timeout_s."
             )  # fmt: skip
         gap, start = now.get("logprob_gap/mean", 0), first.get("logprob_gap/mean", 0)
         if config.algorithm.max_staleness:

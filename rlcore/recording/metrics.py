@@ -42,7 +42,7 @@ def episode_metrics(groups: Sequence[Group]) -> Metrics:
         metrics["groups/dropped"] = dropped
     return metrics | {
         "episodes/count": len(episodes),
-        "reward/failed": len(episodes) - len(rewards),
+        "reward/failed": sum(episode.score.reward is None or bool(episode.score.error) for episode in episodes),
         "tokens/generated": sum(lengths),
         "response/length": float(np.mean(lengths)),
         "response/truncated": float(np.mean([episode.finish_reason == "length" for episode in played])),

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from typing import Any
 
 from rlcore.contracts import Extent, Metrics, gives_episodes, supports
 from rlcore.episodes import Group
@@ -12,6 +13,7 @@ from rlcore.recording.metrics import episode_metrics, speed_metrics, staleness_m
 from rlcore.recording.recorder import Recorder
 from rlcore.recording.timeline import Timeline
 from rlcore.recording.validation import metrics_at_k
+from rlcore.signals import StopRequest
 
 
 class Monitor:
@@ -20,24 +22,39 @@ class Monitor:
         self._trainer, self._source = learner.config.trainer, learner.config.components.source
         self._runs_ahead = learner.config.algorithm.max_staleness > 0
         self._validating: asyncio.Task[None] | None = None  # the step before, beside this one
+        self._stop: StopRequest | None = None
+        self._unrecorded: dict[int, Metrics] = {}  # of steps that are trained
+        self.last_trained = 0
 
     @asynccontextmanager
-    async def following(self, done: int) -> AsyncIterator[None]:
-        """Around the steps after `done`. No validation outlasts it."""
-        if not done and self._trainer.val_before_train and (metrics := await self.validate(0)):
+    async def following(self, done: int, stop: StopRequest) -> AsyncIterator[None]:
+        """Around the steps after `done`. No validation outlasts it, and every trained step is recorded."""
+        self._stop = stop
+        if not done and self._trainer.val_before_train and (metrics := await self._validate_unless_stopped(0)):
             self.recorder.record(0, metrics)
         try:
             yield
-            if self._validating:  # after a request to stop
+            if self._validating:
                 await self._validating
         finally:
             if self._validating:
                 self._validating.cancel()
                 await asyncio.gather(self._validating, return_exceptions=True)
+            for step in sorted(self._unrecorded):
+                self.recorder.record(step, self._unrecorded.pop(step))
 
-    def observe(self, split: str, step: int, groups: list[Group]) -> Metrics:
-        if gives_episodes(self._source):
-            return {}
+    @contextmanager
+    def observing(self, step: int, groups: list[Group], metrics: Metrics) -> Iterator[None]:
+        """Around the weight sync of a trained step. It adds to `metrics`, also if the sync fails."""
+        self.last_trained = step
+        self._unrecorded[step] = metrics
+        try:
+            yield
+        finally:
+            if not gives_episodes(self._source):
+                metrics |= self._observe("train", step, groups)
+
+    def _observe(self, split: str, step: int, groups: list[Group]) -> Metrics:
         self.recorder.keep(split, step, groups)
         metrics = episode_metrics(groups)
         if self._runs_ahead and split == "train":
@@ -58,8 +75,9 @@ class Monitor:
             try:
                 if earlier:
                     await earlier
-                metrics.update(await self.validate(step, is_beside) if is_due else {})
+                metrics.update(await self._validate_unless_stopped(step, is_beside) if is_due else {})
             finally:
+                del self._unrecorded[step]
                 self.recorder.record(step, metrics)
 
         if earlier:
@@ -71,17 +89,25 @@ class Monitor:
             self._validating = None
             await record()
 
+    async def _validate_unless_stopped(self, step: int, is_beside: bool = False) -> Metrics:
+        """A scheduler's grace period may be shorter than validation."""
+        assert self._stop
+        return await self._stop.unless_requested(self.validate(step, is_beside)) or {}
+
     async def validate(self, step: int, is_beside: bool = False) -> Metrics:
         began = time.perf_counter()
         async with nullcontext() if is_beside else self._timeline.phase("val"):
             if not (groups := await self._source.validate(step)):
                 return {}
-            metrics = self.observe("val", step, groups) | {"count": sum(len(group.episodes) for group in groups)}
+            metrics: Metrics = {"count": sum(len(group.episodes) for group in groups)}
             if supports(self._source, "demonstrations"):
                 metrics["loss"] = await self._learner.cross_entropy(groups)
             elif supports(self._source, "preferences"):
                 metrics |= await self._learner.evaluate(groups)
-            else:
-                metrics |= metrics_at_k(groups)
+            if gives_episodes(self._source):
+                source: Any = self._source
+                groups = await source.sample_validation(step) if supports(source, "sampled_validation") else []
+            if groups:
+                metrics = self._observe("val", step, groups) | metrics | metrics_at_k(groups)
         named = {f"val/{name}": value for name, value in metrics.items() if not name.startswith("perf/")}
         return named | {"time/val": time.perf_counter() - began}

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
+from rlcore.checkpoints.inputs import INPUTS, Inputs
 from rlcore.config import Config
 from rlcore.config.recipe import write_recipe
 from rlcore.contracts import Metrics, gives_episodes, supports
@@ -26,17 +27,22 @@ from rlcore.verl import metrics as verl
 
 
 class Recorder:
-    def __init__(self, config: Config, registry: Registry, folder: Path, model: Model, total_steps: int) -> None:
+    def __init__(
+        self, config: Config, registry: Registry, folder: Path, model: Model, total_steps: int, inputs: Inputs
+    ) -> None:
         self.config, self.registry, self.folder = config, registry, folder
         self._model, self._total_steps, self._health = model, total_steps, Health(config)
+        self._inputs = inputs
         self._aliases: dict[int, Metrics] = defaultdict(dict)  # by step
         self.history: list[Metrics] = []
         self.versions = {"python": platform.python_version()}
         self.versions |= {name: version(name) for name in ("torch", "transformers")}
         self.versions |= {plugin.package: plugin.version for plugin in registry.plugins}
+        self.versions |= {origin.source: origin.revision for origin in inputs.models.values() if origin.revision}
 
     def __enter__(self) -> Self:
         (self.folder / "config.yaml").write_text(write_recipe(self.config, self.versions), encoding="utf-8")
+        (self.folder / INPUTS).write_bytes(self._inputs.as_json())
         with ExitStack() as stack:
             self._loggers = [
                 stack.enter_context(running_logger(logger, self.config, self.folder, self._total_steps))
@@ -78,7 +84,9 @@ class Recorder:
 
     def keep(self, split: str, step: int, groups: list[Group]) -> None:
         trainer = self.config.trainer
-        write_samples(self.folder, split, step, groups, self._model, trainer.samples_per_step)
+        # The episodes are what an evaluation is run for, so it keeps them all.
+        count = None if trainer.samples_per_step and not self._total_steps else trainer.samples_per_step
+        write_samples(self.folder, split, step, groups, self._model, count)
         if trainer.metric_names == "verl":
             self._aliases[step] |= (verl.of_training if split == "train" else verl.of_validation)(groups)
         if split == "train" and supports(self.config.components.source, "staleness"):

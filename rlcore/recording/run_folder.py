@@ -6,12 +6,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Self
 
+from rlcore.checkpoints.inputs import INPUTS
 from rlcore.checkpoints.locking import locked
 from rlcore.config import Config
 from rlcore.errors import UsageError
 from rlcore.storage import Folder
 
-_RUN_FILES = ("config.yaml", "metrics.jsonl", "ledger.jsonl", "samples", "episodes", "traces")
+_RUN_FILES = ("config.yaml", "metrics.jsonl", INPUTS, "ledger.jsonl", "samples", "episodes", "traces")
 _TRACKERS_FILES = ("tensorboard", "wandb_run", "mlflow_run")
 
 

@@ -14,7 +14,9 @@ from rlcore.sources.episode_files import plain
 _THUMBNAIL = 384  # pixels of the longer side
 
 
-def write_samples(folder: Path, split: str, step: int, groups: Sequence[Group], model: Model, count: int) -> None:
+def write_samples(
+    folder: Path, split: str, step: int, groups: Sequence[Group], model: Model, count: int | None
+) -> None:
     lines = itertools.chain.from_iterable(_lines(folder, split, step, group, model) for group in groups)
     text = "".join(itertools.islice(lines, count))
     (folder / "samples").mkdir(exist_ok=True)

@@ -13,7 +13,7 @@ _BOXED = re.compile(r"\\boxed\s*\{")
 
 
 def metrics_at_k(groups: Sequence[Group]) -> Metrics:
-    """k is the number of episodes a prompt, and each power of two below it. Failed episodes are left out."""
+    """k is the number of episodes a prompt, and each power of two below it. Unjudged episodes are left out."""
     found: dict[str, list[float]] = defaultdict(list)
     for group in groups:
         size, episodes = len(group.episodes), [each for each in group.episodes if each.score.reward is not None]
@@ -42,7 +42,7 @@ def _vote(episodes: Sequence[Episode]) -> float:
     by_answer = defaultdict(list)
     for episode in episodes:
         answer = episode.score.prediction
-        by_answer[_final_answer(episode.response) if answer is None else answer].append(episode.score.reward or 0.0)
+        by_answer[_final_answer(episode.answer) if answer is None else answer].append(episode.score.reward or 0.0)
     most = max(map(len, by_answer.values()))
     return fmean(fmean(rewards) for rewards in by_answer.values() if len(rewards) == most)
 

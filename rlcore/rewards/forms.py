@@ -8,13 +8,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlcore.contracts import Extent
-from rlcore.episodes import Group, Prompt, Score
+from rlcore.episodes import Episode, Group, Message, Prompt, Score
 from rlcore.errors import UsageError, suggest
 from rlcore.rewards.scorers import SCORERS, check_answer
 from rlcore.targets import is_target, load_target
 
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 _VERL_BATCH = tuple(f"{name}s" for name in _VERL)
+_ANSWERS = ("ground_truth", "ground_truths")
 _TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
@@ -57,14 +58,21 @@ class RewardFunction:
     def takes_lists(self) -> bool:
         return self.is_trl or "solution_strs" in self.parameters
 
+    @property
+    def columns(self) -> set[str]:
+        """Those of a row that it names."""
+        return set(self.parameters) if self.is_trl else set()
+
     def check(self, prompts: Sequence[Prompt]) -> None:
         required = [
             name
             for name, parameter in self.parameters.items()
             if parameter.default is parameter.empty and parameter.kind.name not in ("VAR_KEYWORD", "VAR_POSITIONAL")
         ]
+        needs_answer = not self.is_trl and any(name in required and name not in self.kwargs for name in _ANSWERS)
         for prompt in prompts:
             given = (*_TRL, *prompt.row) if self.is_trl else _VERL_BATCH if self.takes_lists else _VERL
+            given = (*given, "episodes" if self.takes_lists else "episode")
             if missing := [name for name in required if name not in given and name not in self.kwargs]:
                 raise UsageError(
                     f"The reward {self.name} requires {missing[0]}, which {prompt.origin} cannot supply. Write it as "
@@ -74,6 +82,8 @@ class RewardFunction:
             try:
                 if self.function in SCORERS.values():
                     check_answer(self.function, prompt.answer)
+                elif needs_answer and prompt.answer is None:
+                    raise ValueError(f"it has no answer, and the reward {self.name} requires ground_truth")
             except ValueError as error:
                 raise UsageError(
                     f"{prompt.origin}: {error}. Correct the row, or set data.answer_key to one of its columns: "
@@ -83,23 +93,24 @@ class RewardFunction:
     def calls(self, groups: Sequence[Group], extent: Extent) -> list[dict[str, Any]]:
         """Arguments for one call on all the episodes, or for a call an episode where it takes no lists."""
         pairs = [(group.prompt, episode) for group in groups for episode in group.episodes]
+        episodes = [episode for _, episode in pairs]
         if not self.is_trl:
             values = [(p.data_source, e.response, p.answer, p.row.get("extra_info") or {}) for p, e in pairs]
             if self.takes_lists:
-                return [
-                    self.taken({name: [each[i] for each in values] for i, name in enumerate(_VERL_BATCH)} | self.kwargs)
-                ]
-            return [self.taken(dict(zip(_VERL, each, strict=True)) | self.kwargs) for each in values]
+                lists = {name: [each[i] for each in values] for i, name in enumerate(_VERL_BATCH)}
+                return [self.taken(lists | self._if_named("episodes", episodes) | self.kwargs)]
+            return [
+                self.taken(dict(zip(_VERL, each, strict=True)) | self._if_named("episode", episode) | self.kwargs)
+                for each, episode in zip(values, episodes, strict=True)
+            ]
         done = max(groups[0].step - 1, 0)
         epoch = done * extent.rows_per_step / max(extent.rows, 1)
         columns = dict.fromkeys(name for group in groups for name in group.prompt.row if name != "prompt")
-        arguments: dict[str, Any] = {name: [p.row.get(name) for p, _ in pairs] for name in columns}
+        arguments = self._if_named("episodes", episodes)
+        arguments |= {name: [p.row.get(name) for p, _ in pairs] for name in columns}
         arguments |= {
             "prompts": [p.content for p, _ in pairs],
-            "completions": [
-                e.response if isinstance(p.content, str) else [{"role": "assistant", "content": e.response}]
-                for p, e in pairs
-            ],
+            "completions": [e.response if isinstance(p.content, str) else _turns(e) for p, e in pairs],
             "completion_ids": [[i for t in e.trajectories for i in t.token_ids[t.trained].tolist()] for _, e in pairs],
             "trainer_state": SimpleNamespace(global_step=done, max_steps=extent.steps, epoch=epoch),
         }
@@ -117,6 +128,10 @@ class RewardFunction:
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
         return {name: value for name, value in arguments.items() if takes_all or name in self.parameters}
 
+    def _if_named(self, name: str, value: Any) -> dict[str, Any]:
+        """Whole episodes are large, so **kwargs alone does not ask for them."""
+        return {name: value} if name in self.parameters else {}
+
     def _loggers(self, logged: "_Logged") -> dict[str, Any]:
         return self.taken({"log_metric": logged.metric, "log_extra": logged.extra}) if self.is_trl else {}
 
@@ -130,7 +145,7 @@ class RewardFunction:
             if value is not None and not _is_number(value):
                 raise TypeError(f"{self.name} must give a number, None or a dict with a score, not {value!r:.80}")
             parts = {name: float(item) for name, item in fields.items() if _is_number(item) and math.isfinite(item)}
-            reward = None if value is None or not math.isfinite(value) else float(value)
+            reward = None if value is None else float(value)
             scores.append(Score(reward, parts, prediction=str(fields["pred"]) if "pred" in fields else None))
         return scores
 
@@ -147,6 +162,13 @@ class _Logged:
     def extra(self, column: str, values: Sequence[Any]) -> None:
         for fields, value in zip(self.fields, values, strict=True):
             fields[column] = value
+
+
+def _turns(episode: Episode) -> list[Message]:
+    if episode.completion:
+        return episode.completion
+    reasoning = {"reasoning_content": episode.reply.reasoning} if episode.reply and episode.reply.reasoning else {}
+    return [{"role": "assistant", "content": episode.response, **reasoning}]
 
 
 def _is_number(value: Any) -> bool:

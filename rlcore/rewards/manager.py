@@ -33,6 +33,7 @@ class FunctionRewards:
     def __post_init__(self) -> None:
         self._pool: WorkerPool | None = None
         self._digests: dict[str, str] = {}
+        self._functions: list[RewardFunction] = []
 
     def prepare(self, prompts: Sequence[Prompt], extent: Extent) -> None:
         specs = list(self.function) if isinstance(self.function, list | tuple) else [self.function]
@@ -60,6 +61,10 @@ class FunctionRewards:
     def code_digest(self) -> dict[str, str]:
         """For each of the user's functions, by its name, a digest of its source as `prepare` found it."""
         return dict(self._digests)
+
+    def columns_read(self) -> set[str]:
+        """The columns that its functions name."""
+        return {name for function in self._functions for name in function.columns}
 
     async def score(self, group: Group) -> list[Score]:
         by_function = await gather(self._scores(index, [group]) for index in range(len(self._functions)))

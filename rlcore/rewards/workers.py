@@ -19,6 +19,7 @@ from rlcore.errors import RunError
 from rlcore.rewards.failures import failed_scores
 from rlcore.rewards.forms import RewardFunction, load_function
 from rlcore.rewards.snapshot import import_from_snapshot
+from rlcore.signals import WARNING_SIGNALS
 from rlcore.time_limits import run_with_limit
 
 
@@ -89,7 +90,8 @@ class _Worker:
 
 
 def _serve(descriptor: int, parent: int) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process, and the step must finish
+    for number in (signal.SIGTERM, *WARNING_SIGNALS):  # a scheduler signals every process, and the step must finish
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as incoming:
         connection.setblocking(True)

@@ -1,11 +1,15 @@
 """Which models a run needs beside its rollout, and what each must be."""
 
-from rlcore.config import Config
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from rlcore.config import Config, ModelConfig
 from rlcore.config.roles import ROLES, config_of
-from rlcore.contracts import needs, supports
+from rlcore.contracts import gives_episodes, needs, supports
 from rlcore.errors import UsageError
 from rlcore.model import Model
-from rlcore.weights import read_value_head
+from rlcore.weights import has_weight_files
 
 Cast = dict[str, tuple[Config, Model]]  # by role, in the order in which they start
 
@@ -25,12 +29,12 @@ def engine_roles(config: Config, training: bool) -> list[str]:
         "teacher": "teacher_logprobs" in columns,
         "reference": "ref_logprobs" in columns and not is_under_adapters,
         "critic": "values" in columns,
-        "policy": training or not samples,
+        "policy": training or not samples or gives_episodes(parts.source),
     }
     return [role for role in used if used[role]]
 
 
-def open_cast(config: Config, model: Model, training: bool) -> Cast:
+def open_cast(config: Config, model: Model, training: bool, open_model: Callable[[str, ModelConfig], Model]) -> Cast:
     """Checks all that it can without loading a weight."""
     cast, roles = {}, engine_roles(config, training)
     for role in ROLES:
@@ -44,18 +48,25 @@ def open_cast(config: Config, model: Model, training: bool) -> Cast:
             cast[role] = own, model
             continue
         try:
-            cast[role] = own, opened = own, Model.open(own.model)
+            cast[role] = own, opened = own, open_model(role, own.model)
         except UsageError as error:
             raise UsageError(str(error).replace("model.path", f"{role}.path", 1)) from error
         opened.value_head = role in ("critic", "reward_model")
         if role != "reward_model" and not _reads_alike(opened, model):
             raise UsageError(f"{role}.path has another vocabulary than model.path. Choose a model of the same family.")
-        if (
-            role == "reward_model"
-            and not read_value_head(own.model.path, opened.config)["score.weight"].rows(0, 1).any()
-        ):
+        if role == "reward_model" and not _has_value_head(opened):
             raise UsageError(f"reward_model.path: {own.model.path} has no score.weight. Give a sequence classifier.")
+    for role, opened in [("model", model), *((role, each) for role, (_, each) in cast.items())]:
+        path = opened.settings.path
+        if Path(path).is_dir() and not (has_weight_files(path) or opened.unwritten_weights):
+            raise UsageError(f"{role}.path: {path} holds no weights. Save them there.")
     return cast
+
+
+def _has_value_head(model: Model) -> bool:
+    with suppress(Exception):
+        return bool(model.read_weights()["score.weight"].rows(0, 1).any())
+    return False
 
 
 def _reads_alike(other: Model, model: Model) -> bool:

@@ -2,7 +2,8 @@
 
 import asyncio
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from rlcore.batches import Row, collate, set_experts
 from rlcore.compiling import taking_turns
 from rlcore.concurrency import gather
-from rlcore.config import Config, OptimConfig
+from rlcore.config import Config, ModelConfig, OptimConfig
 from rlcore.contracts import Device, Engine, EngineLayout, EngineSetup, Metrics, Namespace, Workers, supports
 from rlcore.errors import UsageError
 from rlcore.flops import Flops, encoder_flops
@@ -36,13 +37,15 @@ class EngineRole:
         self.flops = Flops.of(model.config)
         # Held by whatever trains, saves or syncs it, since a rollout may ask for its weights at any time.
         self.lock = asyncio.Lock()
+        self.updates_begun = 0
+        self.has_failed = False  # some of its workers may then wait for ever in a collective
 
     async def start(self, optim: OptimConfig | None, beside_rollout: bool = False) -> None:
         config, device = self.config, self.config.components.device
         self.dtype = await compute_dtype(config, self.workers)
         self.peak_flops: float | None = await ask_device(config, self.workers, "peak_flops")
         setup = EngineSetup(
-            config.model,
+            settings_of(config, self.model),
             device,
             self.dtype,
             optim,
@@ -67,7 +70,8 @@ class EngineRole:
 
     async def call(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Runs `function(engine, *args)` on every worker."""
-        return await call_all(self.workers, _with_engine, self.name, function, *args)
+        with self._noting_failure():
+            return await call_all(self.workers, _with_engine, self.name, function, *args)
 
     async def logprobs(self, rows: Sequence[Row], method: str = "forward") -> Tensor:
         """Of the rows' trained tokens. With a value head, the values of the states before them."""
@@ -89,6 +93,7 @@ class EngineRole:
         return add_totals(totals for _, totals in results)
 
     async def step(self, lr: float) -> float:
+        self.updates_begun += 1
         return (await self.call(_step, lr))[0]
 
     async def peak_memory(self) -> int:
@@ -109,6 +114,14 @@ class EngineRole:
         text_passes, encoder_passes = (2, 1) if settings.lora_rank else (3, 1 if settings.freeze_vision else 3)
         return text_passes * self.flops_of(rows) + encoder_passes * encoding
 
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.has_failed = self.workers.size > 1
+            raise
+
     async def _deal(
         self, rows: Sequence[Row], function: Callable[..., Any], *args: Any, whole_groups: bool = False
     ) -> list[tuple[list[int], Any]]:
@@ -126,13 +139,19 @@ class EngineRole:
         )
         shares = [[[rows[index] for index in part] for part in parts] for parts in plans]
         ranks = [each.data_parallel_rank for each in self.layouts]
-        results = await gather(
-            self.workers.call(worker, _with_engine, self.name, function, shares[rank], *args)
-            for worker, rank in enumerate(ranks)
-        )
+        with self._noting_failure():
+            results = await gather(
+                self.workers.call(worker, _with_engine, self.name, function, shares[rank], *args)
+                for worker, rank in enumerate(ranks)
+            )
         note_progress()
         by_rank = dict(zip(ranks, results, strict=True))  # the workers of one data-parallel rank all return the same
         return [pair for rank, parts in enumerate(plans) for pair in zip(parts, by_rank[rank], strict=True)]
+
+
+def settings_of(config: Config, model: Model) -> ModelConfig:
+    """A role's settings, with the folder or the commit that its model's name was resolved to."""
+    return replace(config.model, path=model.settings.path, revision=model.settings.revision)
 
 
 def _by_row(results: list[tuple[list[int], np.ndarray]], sizes: Sequence[int]) -> list[np.ndarray]:

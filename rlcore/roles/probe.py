@@ -23,18 +23,38 @@ _TEMPERATURE = 0.8  # not 1, at which a server that ignores it would pass
 
 async def probe(policy: EngineRole, replicas: Sequence[Replica], tokens: int = _TOKENS) -> None:
     rows = await _sample(policy, replicas, tokens)
-    limit = policy.config.algorithm.gap_limit(policy.dtype == torch.float32)
+    limit = _limit(policy)
     for replica, gap in zip(replicas, await _gaps(policy, rows), strict=True):
         if not gap <= limit:
             raise _mismatch(replica, f"by {gap:.3g} a token, above algorithm.max_logprob_gap={limit}")
 
 
-async def probe_quickly(policy: EngineRole, replicas: Sequence[Replica]) -> None:
-    """With few tokens, since training waits. One of those can be far off by chance, so many must confirm it."""
-    try:
-        await probe(policy, replicas, _FEW_TOKENS)
-    except RunError:
-        await probe(policy, replicas, _MANY_TOKENS)
+class SyncWatch:
+    """Checks that replicas keep following the policy, with few tokens, since training waits.
+
+    In bf16, a replica that has stopped taking weights stays within the limit of the gap for many steps. It shows in
+    that the replica answers the same request exactly as before, while the policy has moved.
+    """
+
+    def __init__(self, policy: EngineRole, replicas: Sequence[Replica]) -> None:
+        self._policy = policy
+        self._replicas = replicas
+        self._earlier: list[tuple[np.ndarray, np.ndarray]] = []
+
+    async def check(self, sync: Callable[[], Awaitable[None]]) -> None:
+        """After a sync, which `sync` repeats."""
+        policy, earlier = self._policy, self._earlier
+        self._earlier = found = await _logprobs(policy, await _sample(policy, self._replicas, _FEW_TOKENS))
+        if not all(np.abs(sampled - scored).mean() <= _limit(policy) for sampled, scored in found):
+            await probe(policy, self._replicas, _MANY_TOKENS)  # one token can be far off by chance
+        stuck = [
+            replica
+            for replica, now, before in zip(self._replicas, found, earlier, strict=False)
+            if np.array_equal(now[0], before[0]) and not np.array_equal(now[1], before[1])
+        ]
+        if stuck:  # or a small update has been rounded away
+            await probe_by_disturbing(policy, stuck, sync)
+            await sync()
 
 
 async def probe_by_disturbing(
@@ -47,14 +67,21 @@ async def probe_by_disturbing(
     try:
         await sync()
         rows = await _sample(policy, replicas)
-    except ReplicaFailed:  # any other error ends the run
+        gaps = await _gaps(policy, rows)
+    except ReplicaFailed:
         await call_all(policy.workers, _restore)
         raise
-    gaps = await _gaps(policy, rows)
+    except BaseException:
+        policy.has_failed = True  # the run ends, and must not save the disturbed weights
+        raise
     await call_all(policy.workers, _restore)
     for replica, gap, undisturbed in zip(replicas, gaps, await _gaps(policy, rows), strict=True):
         if not gap <= undisturbed / 2:
             raise _mismatch(replica, f"by {gap:.3g} a token, against {undisturbed:.3g} from its earlier weights")
+
+
+def _limit(policy: EngineRole) -> float:
+    return policy.config.algorithm.gap_limit(policy.dtype == torch.float32)
 
 
 async def _sample(policy: EngineRole, replicas: Sequence[Replica], tokens: int = _TOKENS) -> list[Row]:
@@ -71,11 +98,13 @@ async def _sample(policy: EngineRole, replicas: Sequence[Replica], tokens: int =
 
 
 async def _gaps(policy: EngineRole, rows: list[Row]) -> list[float]:
+    return [float(np.abs(sampled - scored).mean()) for sampled, scored in await _logprobs(policy, rows)]
+
+
+async def _logprobs(policy: EngineRole, rows: list[Row]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Of each row, by the sampler and by the policy."""
     scored = (await policy.logprobs(rows)).split([row.count for row in rows]) if rows else ()
-    return [
-        float(np.abs(row.columns["sampler_logprobs"] - own.numpy()).mean())
-        for row, own in zip(rows, scored, strict=True)
-    ]
+    return [(row.columns["sampler_logprobs"], own.numpy()) for row, own in zip(rows, scored, strict=True)]
 
 
 def _mismatch(replica: Replica, extent: str) -> RunError:

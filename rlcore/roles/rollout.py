@@ -11,18 +11,20 @@ from typing import Any
 
 from rlcore.concurrency import gather, settle
 from rlcore.config import Config
-from rlcore.contracts import Metrics, RolloutSetup, Workers
+from rlcore.contracts import Metrics, RolloutSetup, Workers, supports
 from rlcore.episodes import Generation, Request
 from rlcore.errors import ReplicaFailed
 from rlcore.model import Model
 from rlcore.roles.dispatch import Dispatcher
 from rlcore.roles.engine import EngineRole
 from rlcore.roles.placement import call_all, compute_dtype, run_folder
-from rlcore.roles.probe import probe_quickly
+from rlcore.roles.probe import SyncWatch
 from rlcore.roles.replica import Replica, locate
 from rlcore.roles.supervisor import Supervisor
 from rlcore.router import Router
 from rlcore.servers import ServerRollout
+
+_STEPS_BETWEEN_CHECKS = 10
 
 
 class RolloutRole:
@@ -58,6 +60,8 @@ class RolloutRole:
             ranks = [rank % self.workers.size for rank in range(index * size, (index + 1) * size)]
             own = replace(setup, replica=index, places=tuple(places[rank] for rank in ranks))
             self.replicas.append(Replica(self.workers, ranks, rollout, own))
+        is_in_process = supports(rollout, "embedded") and self._sleeps
+        self._watch = SyncWatch(self.policy, self.replicas) if self.policy and not is_in_process else None
         self._router = Router(len(self.replicas))
         self.supervisor = supervisor = Supervisor(config, self.policy, self.replicas, setup)
         self._dispatchers = [Dispatcher(each, supervisor.restart, lambda: self._requests) for each in self.replicas]
@@ -108,15 +112,9 @@ class RolloutRole:
         async with AsyncExitStack() as stack:
             await gather(stack.enter_async_context(each.paused()) for each in self._dispatchers)
             await self.supervisor.update(version)
-            if self.runs_ahead and self.policy:  # stale episodes cannot show that a sync has failed
-                with suppress(ReplicaFailed):
-                    await probe_quickly(self.policy, self.replicas)
-                await self._count()
-
-    async def leave_policy(self) -> None:
-        """Waits for a restart that is under way, whose probe may have the policy's weights disturbed."""
-        async with self.supervisor.lock:
-            pass
+            # Stale episodes cannot show that a sync has failed. Fresh ones show it only once the gap is large.
+            if self._watch and (self.runs_ahead or version % _STEPS_BETWEEN_CHECKS == 0):
+                await self._check_sync(self._watch)
 
     def metrics(self) -> Metrics:
         """Since the last call."""
@@ -130,6 +128,13 @@ class RolloutRole:
 
     async def close(self) -> None:
         await gather(each.close() for each in self._dispatchers)
+
+    async def _check_sync(self, watch: SyncWatch) -> None:
+        try:
+            await watch.check(self.supervisor.sync_again)
+        except ReplicaFailed:  # the others may have been left with disturbed weights
+            await self.supervisor.update(self.supervisor.version)
+        await self._count()
 
     async def _count(self) -> None:
         async def count(replica: Replica) -> None:

@@ -26,15 +26,20 @@ class Supervisor:
         self.lock = policy.lock if policy else asyncio.Lock()
         self.awaits_policy = asyncio.Event()  # a replica has failed, and needs its weights
         self.restarts = 0  # since they were last reported
-        self._replicas, self._limit, self._version = replicas, config.rollout.max_restarts, 0
+        self._replicas, self._limit, self.version = replicas, config.rollout.max_restarts, 0
         self._is_served = isinstance(config.components.rollout, ServerRollout)
         self._sync = policy and (ServerSync if self._is_served else WeightSync)(policy, replicas, setup)
         self._failures = Counter[int]()  # of each replica, in this step
 
     async def update(self, version: int) -> None:
-        self._version = version
+        self.version = version
         await self._revive(self._replicas)
         self._failures.clear()
+
+    async def sync_again(self) -> None:
+        """Unlike `update`, it raises ReplicaFailed."""
+        if self._sync:
+            await self._sync.send(self._replicas, self.version)
 
     async def restart(self, replica: Replica) -> None:
         self.awaits_policy.set()
@@ -69,4 +74,4 @@ class Supervisor:
             await self.retire(replicas)
             await self.bring_up(replicas)
             with suppress(ReplicaFailed):  # which the replica has noted
-                return await self._sync.send(replicas, self._version) if self._sync else None
+                return await self._sync.send(replicas, self.version) if self._sync else None

@@ -14,6 +14,7 @@ import psutil
 
 from rlcore.errors import UsageError
 from rlcore.launchers.reaper import reaping
+from rlcore.redaction import scrubbed
 
 # These describe the trainer's process group and allocator, and would mislead a server.
 _NOT_INHERITED = re.compile(
@@ -76,6 +77,8 @@ class ServerProcess:
                     while child.status() != psutil.STATUS_ZOMBIE:
                         with suppress(psutil.TimeoutExpired):
                             child.wait(0.05)
+            with suppress(OSError):  # a server prints its settings
+                self.log.write_text(scrubbed(self.log.read_text(errors="replace")))
         with suppress(OSError):
             self.scratch.rmdir()
 

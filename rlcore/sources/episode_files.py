@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from rlcore.episodes import Episode, Group, Media, Prompt, Score, Trajectory
+from rlcore.episodes import Call, Episode, Group, Media, Prompt, Reply, Score, Trajectory
 from rlcore.errors import UsageError
 from rlcore.redaction import without_known
 
-_VERSIONS = (b"1", b"2")  # 1 lacks experts, details, occurrence and media_files
+_VERSIONS = (b"1", b"2", b"3")  # 1 lacks experts, details, occurrence and media_files, and 2 lacks the split reply
 _IDS = pa.list_(pa.int32())
 _ARRAYS = {"token_ids": np.int32, "trained": bool, "logprobs": np.float32, "versions": np.int32}
 _TRAJECTORY = pa.struct(
@@ -101,10 +101,10 @@ def _stored(group: Group) -> dict[str, Any]:
     episodes = [
         {
             "trajectories": list(map(_stored_trajectory, episode.trajectories)),
-            "response": episode.response.encode(errors="replace").decode(),
+            "response": without_known(episode.response).encode(errors="replace").decode(),
             "finish_reason": episode.finish_reason,
             "score": without_known(json.dumps(asdict(episode.score), default=float)),
-            "details": json.dumps({"messages": episode.messages, "metrics": episode.metrics}, default=plain),
+            "details": without_known(json.dumps(_details(episode), default=plain)),
         }
         for episode in group.episodes
     ]
@@ -120,6 +120,11 @@ def _stored(group: Group) -> dict[str, Any]:
             for file in files[key]
         ],
     }
+
+
+def _details(episode: Episode) -> dict[str, Any]:
+    reply = episode.reply and asdict(episode.reply)
+    return {"messages": episode.messages, "metrics": episode.metrics, "reply": reply, "completion": episode.completion}
 
 
 def _stored_trajectory(trajectory: Trajectory) -> dict[str, Any]:
@@ -146,6 +151,8 @@ def _episode(stored: dict[str, Any], row: dict[str, Any]) -> Episode:
         if shape := details.get("experts_shape"):
             trajectory.experts = np.frombuffer(arrays["experts"], "<i2").reshape(shape)
     score, details = Score(**json.loads(stored["score"])), json.loads(stored.get("details", "{}"))
+    if reply := details.get("reply"):
+        details["reply"] = Reply(**reply | {"calls": [Call(**call) for call in reply["calls"]]})
     return Episode(trajectories, stored["response"], stored["finish_reason"], score, **details)
 
 

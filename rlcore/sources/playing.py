@@ -13,12 +13,13 @@ from rlcore.config import Config
 from rlcore.contracts import RewardManager
 from rlcore.data.chat import Chat
 from rlcore.episodes import Episode, Group, Prompt, Sampling, Score
-from rlcore.errors import RunError, UsageError
+from rlcore.errors import Outage, RunError, UsageError
 from rlcore.model import Model
 from rlcore.policy import Policy
 from rlcore.roles import RolloutRole
 from rlcore.seeds import derive_seed
-from rlcore.sources.scoring import AgentFailed, scored
+from rlcore.sources.failures import AgentFailed
+from rlcore.sources.scoring import scored
 
 log = logging.getLogger("rlcore")
 
@@ -56,6 +57,7 @@ class Player:
                 episodes = await gather(self._episode(prompt, policy, errors) for policy in policies)
                 self.rollout.release((split, occurrence))
                 played = Group(prompt, episodes, step, sampling.temperature, occurrence=occurrence)
+                played.is_validation = split == "val"
                 finished[occurrence] = await scored(played, self.reward)
             # Copies, since later scoring must not reach what a checkpoint stores.
             return replace(finished[occurrence], episodes=list(map(replace, finished[occurrence].episodes)))
@@ -67,9 +69,8 @@ class Player:
                 error.add_note(f"The agent raised in all {total} episodes of a batch. This is from {origin}.")
                 raise AgentFailed from error
             first = f"{origin}:\n{''.join(traceback.format_exception(error))}"
-            log.warning(
-                "The agent raised in %d of %d episodes, which are left out. First on %s", len(errors), total, first
-            )
+            fate = "count as wrong" if split == "val" else "are left out"
+            log.warning("The agent raised in %d of %d episodes, which %s. First on %s", len(errors), total, fate, first)
         return groups
 
     async def _episode(self, prompt: Prompt, policy: Policy, errors: list[tuple[str, Exception]]) -> Episode:
@@ -81,11 +82,15 @@ class Player:
             raise
         except Exception as error:
             errors.append((prompt.origin, error))
-            episode = Episode([], score=Score(None, error=traceback.format_exc()))
+            episode = Episode([], score=Score(None, error=traceback.format_exc(), is_outage=isinstance(error, Outage)))
         if self.rollout.error:
             raise self.rollout.error
         if not isinstance(episode, Episode):
             raise RunError(f"{type(agent).__name__} must return an rlcore.Episode, not {episode!r:.80}.")
+        if episode.reply is None and (reading := policy.reading_of(episode.response)):
+            episode.reply = reading.reply
+            if reading.reply.calls and episode.completion is None:
+                episode.completion = [reading.message()]
         return episode
 
 

@@ -1,6 +1,5 @@
 """The source that trains on stored episodes, with no rollout."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +12,8 @@ from rlcore.errors import UsageError
 from rlcore.model import Model
 from rlcore.roles import EngineRole
 from rlcore.sources.episode_files import find_episodes, read_episodes, read_prompts
-from rlcore.sources.scoring import finish_scoring, report_failures, scored
-
-log = logging.getLogger("rlcore")
+from rlcore.sources.failures import settle_failures
+from rlcore.sources.scoring import finish_scoring, scored
 
 
 @dataclass
@@ -30,9 +28,8 @@ class ReplaySource:
     def prepare(self, config: Config, model: Model, training: bool) -> Extent:
         if not training:
             raise UsageError("source=replay has nothing to validate with. Set source=rollout.")
-        if config.data.val_files is not None:
-            log.warning("source=replay starts no rollout, so data.val_files is not used.")
         self._reward, self._files = config.components.reward, find_episodes(self.path.expanduser(), model.tokenizer)
+        self._on_error = config.reward.on_error
         steps = config.trainer.total_steps or config.trainer.total_epochs * len(self._files)
         extent = Extent(steps, len(self._files), 1, f"{len(self._files)} stored steps")
         if self.rescore:
@@ -46,7 +43,7 @@ class ReplaySource:
         groups = read_episodes(self._files[(step - 1) % len(self._files)], step)
         if self.rescore:
             await finish_scoring(await gather(scored(group, self._reward) for group in groups), self._reward)
-            report_failures(groups)
+            settle_failures(groups, self._on_error)
         return groups
 
     async def publish(self, version: int) -> None:

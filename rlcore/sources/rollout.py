@@ -8,7 +8,7 @@ import asyncio
 import itertools
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlcore.agents import Agents
@@ -27,9 +27,11 @@ from rlcore.roles import EngineRole, RolloutRole
 from rlcore.servers import ServerRollout
 from rlcore.sources.backlog import Backlog, Draw
 from rlcore.sources.drawing import Drawing, require_files
+from rlcore.sources.failures import settle_failures
 from rlcore.sources.playing import Player, sampling_of
 from rlcore.sources.refilling import refilled
-from rlcore.sources.scoring import TurnRewardsAlone, finish_scoring, report_failures, scored
+from rlcore.sources.reward_inputs import answers_digest, check_columns
+from rlcore.sources.scoring import TurnRewardsAlone, finish_scoring, scored
 
 
 @dataclass
@@ -65,7 +67,9 @@ class RolloutSource:
         if has_no_function and all(supports(self._agents.of(prompt), "turn_rewards") for prompt in everything):
             self._reward = TurnRewardsAlone()
         self._reward.prepare(everything, self._drawing.extent)
-        return self._drawing.extent
+        check_columns(everything, config, self._agents, self._reward)
+        code: dict[str, str] = getattr(self._reward, "code_digest", dict)()
+        return replace(self._drawing.extent, answers=answers_digest(self._train, self._reward), code=code)
 
     def rows(self, split: str) -> Kept[Prompt]:
         return self._train if split == "train" else self._val
@@ -105,10 +109,13 @@ class RolloutSource:
 
     async def validate(self, step: int) -> list[Group]:
         self._validation = asyncio.ensure_future(self._player.play("val", step, dict(enumerate(self._val)), {}, True))
-        report_failures(groups := await self._finished(await self._validation))
+        groups = await self._finished(await self._validation, is_batch=True)
         if not self._rollout.runs_ahead:
             await self._rollout.settle()
         return groups
+
+    async def sleep(self) -> None:
+        await self._rollout.sleep()
 
     def metrics(self) -> Metrics:
         return self._rollout.metrics()
@@ -146,10 +153,8 @@ class RolloutSource:
 
         # Refills would move the last, short batch into the run.
         groups = await draw(self._config.data.train_batch_size if algorithm.filter_groups else None)
-        report_failures(groups)
         if algorithm.filter_groups:
-            drawn, groups = len(groups), await refilled(groups, draw, algorithm)
-            report_failures(groups[drawn:], is_batch=False)
+            groups = await refilled(groups, draw, algorithm)
         for spare in draws[next(turns) :]:  # stored refills that the batch no longer needs
             groups += [Group(self._train[row], [], step, dropped=True, occurrence=o) for o, row in spare.rows.items()]
         return groups
@@ -159,13 +164,14 @@ class RolloutSource:
 
         async def play(split: str) -> list[Group]:
             await gather(scored(group, self._reward) for group in draw.finished[split].values())  # it may have changed
-            is_batch = split == "train" and not is_refill and len(prompts) >= self._config.data.train_batch_size
-            return await self._finished(await self._player.play(split, step, prompts, draw.finished[split], is_batch))
+            is_batch = split == "train" and not is_refill
+            is_full = is_batch and len(prompts) >= self._config.data.train_batch_size
+            groups = await self._player.play(split, step, prompts, draw.finished[split], is_full)
+            return await self._finished(groups, is_batch)
 
         splits = ["train", "greedy"] if "greedy" in needs(self._parts.advantage) else ["train"]
         groups, *baselines = await gather(map(play, splits))
         for greedy in baselines:
-            report_failures(greedy, is_batch=False)
             for group, baseline in zip(groups, greedy, strict=True):
                 group.greedy = baseline.episodes[0]
         if not draw.is_observed:
@@ -173,7 +179,8 @@ class RolloutSource:
             draw.is_observed = True
         return groups
 
-    async def _finished(self, groups: list[Group]) -> list[Group]:
+    async def _finished(self, groups: list[Group], is_batch: bool) -> list[Group]:
         async with self._turn:
             await finish_scoring(groups, self._reward)
+        settle_failures(groups, self._config.reward.on_error, is_batch)
         return groups

@@ -1,4 +1,4 @@
-"""Gives episodes their rewards, and lets no failure pass silently."""
+"""Gives episodes their rewards."""
 
 import logging
 import math
@@ -7,20 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from rlcore.contracts import Extent, RewardManager, supports
-from rlcore.episodes import Episode, Group, Prompt, Score
-from rlcore.errors import RunError
-from rlcore.rewards.parts import with_part
+from rlcore.episodes import Group, Prompt, Score
+from rlcore.rewards.parts import checked, with_part
+from rlcore.sources.failures import is_lost
 from rlcore.stalls import note_progress
 
 log = logging.getLogger("rlcore")
-
-
-class RewardsFailed(RunError):
-    """The weights are sound, so the run can save them before it stops."""
-
-
-class AgentFailed(RewardsFailed):
-    """Likewise. It stands for its cause, which the run then raises."""
 
 
 class TurnRewardsAlone:
@@ -60,29 +52,12 @@ async def finish_scoring(groups: list[Group], manager: Any) -> None:
             episode.score = with_part(episode.score, "turns", 1, Score(sum(rewards), error=error))
 
 
-def report_failures(groups: list[Group], is_batch: bool = True) -> None:
-    """Groups that are only extra to a batch may all fail by chance, and so never end the run."""
-    scores = [(group.prompt.origin, episode.score) for group in map(_played, groups) for episode in group.episodes]
-    errors = [f"{origin}:\n{score.error}" for origin, score in scores if score.error]
-    if is_batch and errors and all(score.reward is None for _, score in scores):
-        raise RewardsFailed(f"The reward failed on all {len(scores)} episodes of a batch. First on {errors[0]}")
-    if is_batch and scores and all(score.reward is None for _, score in scores):
-        log.warning("The reward gave None or NaN for all %d episodes of a batch. Check reward.function.", len(scores))
-    if errors:
-        counts = f"{len(errors)} of {len(scores)}"
-        log.warning("The reward failed on %s episodes, which are left out. First on %s", counts, errors[0])
-
-
 def _played(group: Group) -> Group:
     """Without the episodes whose agent raised, which no reward may bring back."""
-    episodes = [episode for episode in group.episodes if not _is_lost(episode)]
+    episodes = [episode for episode in group.episodes if not is_lost(episode)]
     return group if len(episodes) == len(group.episodes) else replace(group, episodes=episodes)
-
-
-def _is_lost(episode: Episode) -> bool:
-    return not episode.trajectories and episode.score.error is not None
 
 
 def _assign(group: Group, scores: Sequence[Score]) -> None:
     for episode, score in zip(group.episodes, scores, strict=True):
-        episode.score = score if score.reward is None or math.isfinite(score.reward) else replace(score, reward=None)
+        episode.score = checked(score, "The reward")

@@ -1,25 +1,32 @@
 """The sources that read their episodes from the data."""
 
+import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rlcore.config import Config
-from rlcore.contracts import Extent, Workers
+from rlcore.contracts import Extent, Workers, needs
 from rlcore.data.demonstrations import load_demonstrations
 from rlcore.data.preferences import load_preferences
 from rlcore.data.rows import Kept
 from rlcore.data.splits import without_overlap
-from rlcore.episodes import Group
+from rlcore.episodes import Group, Prompt
 from rlcore.model import Model
 from rlcore.roles import EngineRole
 from rlcore.sources.drawing import Drawing, require_files
+from rlcore.sources.rollout import RolloutSource
 
 
 @dataclass
 class SupervisedSource:
-    supports = frozenset({"demonstrations", "rows"})
+    """If the run has a reward, validation also samples replies to its prompts, and scores them."""
+
+    supports = frozenset({"demonstrations", "rows", "sampled_validation"})
     _load = staticmethod(load_demonstrations)
+
+    def __post_init__(self) -> None:
+        self._sampling: RolloutSource | None = None
 
     def prepare(self, config: Config, model: Model, training: bool) -> Extent:
         require_files(config, training)
@@ -29,7 +36,13 @@ class SupervisedSource:
         self._sampler = config.components.sampler
         texts = (t.token_ids for group in self._train for episode in group.episodes for t in episode.trajectories)
         self._drawing = Drawing(config, [group.prompt for group in self._train], texts)
+        if "rollout" in needs(self):
+            self._sampling = RolloutSource()
+            self._sampling.prepare(config, model, training=False)
         return self._drawing.extent
+
+    def sampled_prompts(self) -> list[Prompt]:
+        return self._sampling.rows("val") if self._sampling else []
 
     def rows(self, split: str) -> Kept[Group]:
         return self._train if split == "train" else self._val
@@ -38,7 +51,10 @@ class SupervisedSource:
         return self.rows(split).dropped
 
     async def start(self, policy: EngineRole | None, workers: Mapping[str, Workers]) -> None:
-        pass
+        self._policy = policy
+        if self._sampling:
+            await self._sampling.start(policy, workers)
+            await self._sampling.sleep()
 
     async def next_batch(self, step: int) -> list[Group]:
         groups = [replace(self._train[row], step=step) for row in self._drawing.draw().values()]
@@ -51,6 +67,16 @@ class SupervisedSource:
     async def validate(self, step: int) -> list[Group]:
         return self._val
 
+    async def sample_validation(self, step: int) -> list[Group]:
+        """The rollout gets weights only now, and sleeps through training."""
+        if not (self._sampling and self._policy):
+            return []
+        # A sync may disturb the policy's weights to test itself, so a request to stop must let it finish.
+        await asyncio.shield(_publish(self._sampling, self._policy, step))
+        groups = await self._sampling.validate(step)
+        await self._sampling.sleep()
+        return groups
+
     def state(self) -> Any:
         return self._drawing.state()
 
@@ -58,10 +84,16 @@ class SupervisedSource:
         self._drawing.restore(state)
 
     async def close(self) -> None:
-        pass
+        if self._sampling:
+            await self._sampling.close()
 
 
 @dataclass
 class PreferenceSource(SupervisedSource):
-    supports = frozenset({"preferences", "rows"})
+    supports = frozenset({"preferences", "rows", "sampled_validation"})
     _load = staticmethod(load_preferences)
+
+
+async def _publish(source: RolloutSource, policy: EngineRole, version: int) -> None:
+    async with policy.lock:
+        await source.publish(version)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import rlcore
 from rlcore.builtin.devices import Cpu
 from rlcore.config import compose
+from rlcore.contracts import gives_episodes
 from rlcore.storage import Folder
 from rlcore.testing.base import Suite
 from rlcore.testing.models import tiny_model
@@ -91,7 +92,10 @@ class _ResumingSuite(Suite):
     settings: ClassVar[dict[str, Any]] = {}  # beyond those of a tiny run
 
     def run(self, folder: Path, **trainer: Any) -> rlcore.Result:
-        settings = tiny_run(folder) | {self.group: self.fresh()} | self.settings
+        settings = tiny_run(folder)
+        if gives_episodes(component := self.fresh()):
+            settings = {key: value for key, value in settings.items() if not key.startswith(("rollout.", "reward."))}
+        settings |= {self.group: component} | self.settings
         return rlcore.run("grpo", settings | {f"trainer.{key}": value for key, value in trainer.items()})
 
     def test_stopped_run_goes_on_as_the_uninterrupted_one(self, tmp_path: Path) -> None:

@@ -50,7 +50,10 @@ class Vision:
         settings = self.settings
         try:
             processor = AutoProcessor.from_pretrained(
-                settings.path, trust_remote_code=settings.trust_remote_code, **settings.processor_kwargs
+                settings.path,
+                revision=settings.revision,
+                trust_remote_code=settings.trust_remote_code,
+                **settings.processor_kwargs,
             )
             processor.image_processor([[np.zeros((64, 64, 3), np.uint8)]])  # or else a row would be blamed
         except Exception as error:

@@ -5,11 +5,14 @@ import json
 import re
 from os.path import commonprefix
 
+import numpy as np
 import own_templates
 import pytest
 from stage import TEMPLATES, Stage, rendered, spelled, tokenizer
 
 from rlcore import UsageError
+from rlcore.config import DataConfig
+from rlcore.data.demonstrations import load_demonstrations
 from rlcore_algos.tools import BaseTool
 
 OWN = {name.lower(): getattr(own_templates, name) for name in ("KIMI", "MISTRAL_LIST", "MISTRAL_IDS", "LLAMA_4")}
@@ -249,7 +252,7 @@ def test_a_call_inside_reasoning_or_an_answer_does_not_run(name, reply, response
     played, ran = staged(name)
     episode = played.play(reply)
     assert not ran and episode.metrics["turns"] == 1
-    assert episode.response == (reply.replace("<|tool_call_end|>", "") if response is None else response)
+    assert episode.response == (reply if response is None else response)
 
 
 @pytest.mark.parametrize(
@@ -312,3 +315,16 @@ def test_a_tokenizers_response_template_is_used_where_it_reads_the_calls_back(mo
     check_episode("unknown")
     assert staged("unknown")[0].play("<use ping>{</use>", "Done").metrics["malformed_calls"] == 1
     check_episode("qwen3")  # as when data.chat_template has replaced the one that it describes
+
+
+@pytest.mark.parametrize("name", ["smollm2", "phi4", "qwen2_5", "gptoss"])
+def test_supervised_rows_have_the_format_of_the_tool_agent(name):
+    messages = [QUESTION, *exchange(name, [("ping", {"count": 7})], 0, None), {"role": "assistant", "content": "Done"}]
+    played, ran = staged(name)
+    data = DataConfig([{"messages": messages, "tools": TOOLS}], chat_template=tokenizer().chat_template)
+    (group,) = load_demonstrations("train", data, played.model)
+    (taught,) = group.episodes[0].trajectories
+    first, end, second, _ = np.flatnonzero(np.diff(taught.trained, prepend=False, append=False))
+    played.play(taught.token_ids[first:end].tolist(), "Done")
+    assert ran == [("ping", {"count": 7})]
+    assert played.contexts == [tokenizer().decode(taught.token_ids[:start]) for start in (first, second)]

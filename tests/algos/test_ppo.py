@@ -61,15 +61,16 @@ def test_a_step_is_that_of_verl_on_the_exported_models(tmp_path, spy):
     assert_tensors_agree(spy.seen[-1], policy.gradients(), 1e-5)
 
 
-@pytest.mark.parametrize("more", [{}, {"model.lora_rank": 4}, {"algorithm.kl_in": "loss"}], ids=str)
-def test_resumed_run_is_the_uninterrupted_one_bit_for_bit(tmp_path, caplog, more):
+@pytest.mark.parametrize(
+    "more", [{}, {"model.lora_rank": 4}, {"algorithm.kl_in": "loss", "algorithm.kl_estimator": "k3"}], ids=str
+)
+def test_resumed_run_is_the_uninterrupted_one_bit_for_bit(tmp_path, more):
     settings = ppo(tmp_path) | ADAPTIVE | {"critic.warmup_steps": 1, "trainer.save_freq": 4} | more
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     metrics = rlcore.run("ppo", settings | {"trainer.output_dir": whole}).metrics
     rlcore.run("ppo", settings | {"trainer.output_dir": resumed, "trainer.stop_after_step": 3})
     rlcore.run("ppo", settings | {"trainer.output_dir": resumed})
     assert metrics[-1]["kl_coef"] != 0.2
-    assert ("k1 restrains nothing" in caplog.text) == ("algorithm.kl_in" in more)
     assert outcome(resumed) == outcome(whole)
     assert_tensors_agree(critic_weights(resumed), critic_weights(whole), 0)
 
@@ -89,7 +90,7 @@ def test_warm_up_trains_only_the_critic_which_has_its_own_model_and_rate(tmp_pat
 def test_two_ranks_train_as_one(tmp_path):
     """With every role, and with groups that must stay whole."""
     steady = {"trainer.total_steps": 2, "trainer.save_freq": 2, "optim.eps": 1e-3}  # Adam would blow up rounding
-    rows = [f'{{"prompt": "Q{i}", "chosen": "{"ab" * i}", "rejected": "{"c" * (30 - 4 * i)}"}}' for i in range(7)]
+    rows = [f'{{"question": "Q{i}", "chosen": "{"ab" * i}", "rejected": "{"c" * (30 - 4 * i)}"}}' for i in range(7)]
     (tmp_path / "pairs.jsonl").write_text("\n".join(rows))
     pairs = {f"data.{split}_files": str(tmp_path / "pairs.jsonl") for split in ("train", "val")}
     scorer = exported(rlcore.run("ppo", ppo(tmp_path / "a") | steady).output_dir, tmp_path / "scorer", "critic")
@@ -127,4 +128,4 @@ def test_two_ranks_train_as_one(tmp_path):
 )
 def test_settings_that_cannot_work_are_refused(tmp_path, recipe, more, message):
     with pytest.raises(rlcore.UsageError, match=message):
-        rlcore.run(recipe, ppo(tmp_path) | more)
+        rlcore.run(recipe, scenarios.grpo(tmp_path) | more)

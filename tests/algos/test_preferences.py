@@ -58,6 +58,7 @@ def test_loss_gradient_and_validation_are_trls(base, tmp_path, spy, monkeypatch,
         "data.train_files": rows,
         "data.val_files": rows,
         "data.chat_template": template,
+        "data.prompt_format": "auto" if template else "plain",
     }
     common |= {"loss.beta": 0.3, "optim.lr": 3e-4, "optim.lr_decay_style": "constant", "data.train_batch_size": 3}
     first = rlcore.run("dpo", common | {"trainer.total_steps": 1, "trainer.output_dir": tmp_path / "one"})
@@ -86,6 +87,7 @@ def test_loss_gradient_and_validation_are_trls(base, tmp_path, spy, monkeypatch,
 
 
 CHAT = [("<s>user: Q</s>\nassistant: ", "good</s>"), ("<s>user: Q</s>\nassistant: ", "bad</s>")]
+SIDES = [("chosen", "good"), ("rejected", "bad")]
 WHOLE = FORMATS["implicit messages"]("Q", "good", "bad")
 
 
@@ -98,7 +100,17 @@ WHOLE = FORMATS["implicit messages"]("Q", "good", "bad")
         (WHOLE | {"rejected": [user("Q") | {"id": 7}, assistant("bad")]}, CHAT),
         ({"Question": "Q", "Chosen": "good", "Rejected": "bad"}, CHAT),
         ({"chosen": "It is blue", "rejected": "It is black"}, [("<s>It is", " blue</s>"), ("<s>It is", " black</s>")]),
-        ({"prompt": "1+1=", "chosen": 2, "rejected": ""}, [("<s>1+1=", "2</s>"), ("<s>1+1=", "</s>")]),
+        ({"question": "Q", "chosen": 2, "rejected": ""}, [(CHAT[0][0], "2</s>"), (CHAT[0][0], "</s>")]),
+        (
+            {
+                "conversations": [{"from": "human", "value": "Q"}],
+                "chosen": {"from": "gpt", "value": "good"},
+                "rejected": {"from": "gpt", "value": "bad"},
+            },
+            CHAT,
+        ),
+        ({side: [{"from": "human", "value": "Q"}, {"from": "gpt", "value": text}] for side, text in SIDES}, CHAT),
+        ({"instruction": "Q", "input": "", "chosen": "good", "rejected": "bad"}, CHAT),
     ],
 )
 def test_other_spellings_of_a_pair(base, row, expected):
@@ -111,22 +123,30 @@ def test_turns_that_both_sides_share_are_context(base):
     assert [trained for _, trained in found] == ["good</s>", "bad</s>"]
 
 
-def test_token_that_merges_with_the_prompts_end_on_one_side_is_trained_on_both(tmp_path):
+def test_both_sides_follow_the_prompts_own_tokens_where_a_token_could_span_its_end(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(folder := tiny_model(tmp_path))
     tokenizer.add_tokens(["=y"])
     tokenizer.save_pretrained(folder)
-    assert sides(folder, [FORMATS["text"]("x=", "y", "z")]) == [("<s>x", "=y</s>"), ("<s>x", "=z</s>")]
+    found = sides(folder, [FORMATS["text"]("x=", "y", "z")], prompt_format="plain")
+    assert found == [("<s>x=", "y</s>"), ("<s>x=", "z</s>")]
 
 
 def test_truncation_keeps_both_sides_context_alike_and_never_half_a_pair(base, caplog):
     rows = [FORMATS["text"]("abcdefgh", "1", "2345"), FORMATS["text"]("a", "1", "2" * 20)]
-    assert sides(base, rows, 10, truncation="left") == [("defgh", "1</s>"), ("defgh", "2345</s>")]
+    assert sides(base, rows, 10, truncation="left", prompt_format="plain") == [
+        ("defgh", "1</s>"),
+        ("defgh", "2345</s>"),
+    ]
     assert "Truncation leaves 1 rows" in caplog.text
 
 
 def test_row_without_its_prompt_is_not_taken_for_an_implicit_one(base):
     with pytest.raises(rlcore.UsageError, match="row 2: prompt must be text"):
-        sides(base, [FORMATS["text"]("Q", "a", "b"), FORMATS["text"](None, "I say yes", "I say no")])
+        sides(
+            base,
+            [FORMATS["text"]("Q", "a", "b"), FORMATS["text"](None, "I say yes", "I say no")],
+            prompt_format="plain",
+        )
 
 
 def test_pair_of_equal_sides_is_reported(base, caplog):

@@ -93,11 +93,11 @@ def test_reward_goes_from_chance_to_over_nine_tenths(toy, recipe, flipped):
         "rollout.max_new_tokens": 2,
         "algorithm.mini_batch_size": shipped.algorithm.mini_batch_size and 24 // size,
         "algorithm.max_refills": 1,
-        "critic.optim.lr": 0.003,
         "val.n": 64,
         "val.temperature": 1,
         "trainer.total_steps": 25,
     }
+    settings |= {"critic.optim.lr": 0.003} if recipe == "ppo" else {}
     first, *_, last = run(recipe, toy | settings | OPTIONS.get(recipe, {}), flipped)
     assert first["val/reward/mean"] == pytest.approx(0.5, abs=0.1)
     assert last["val/reward/mean"] < 0.5 if flipped else last["val/reward/mean"] > 0.9
@@ -112,9 +112,12 @@ def test_dpo_ranks_unseen_pairs(toy, model, tmp_path, flipped):
         rows[prompt, low, high]["rejected"] = high if prompt == "a" else low
     rows = list(rows.values())
     settings = {"data.train_files": rows[:300], "data.val_files": rows[300:], "data.chat_template": None}
+    settings |= {"data.prompt_format": "plain"}
     first, *_ = run("dpo", toy | settings | {"trainer.total_steps": 25}, flipped)
 
-    groups = load_preferences("val", DataConfig(val_files=rows[300:]), Model.open(ModelConfig(str(model))))
+    groups = load_preferences(
+        "val", DataConfig(val_files=rows[300:], prompt_format="plain"), Model.open(ModelConfig(str(model)))
+    )
     before, after = (Oracle(each).score(trajectories_of(groups))[0] for each in (model, tmp_path / "run/model"))
     chosen, rejected = (after - before).view(100, 2, -1).sum(2).T
     accuracy = (chosen > rejected).float().mean()

@@ -60,27 +60,20 @@ def test_trajectories_of_an_episode_share_a_micro_batch_in_which_their_prefix_co
     ]
 
 
-def test_rows_choose_their_agents(settings, caplog):
-    names = ["generous", None, "single_turn", "a customer"]
-    settings |= {"data.train_files": [{"question": "Well?", "agent_name": name} for name in names[:3]]}
+def test_rows_choose_their_agents(settings):
+    names = ["generous", None, "single_turn"]
+    settings |= {"data.train_files": [{"question": "Well?", "agent_name": name} for name in names]}
     settings |= {"agent": Rewarding, "sampler": "sequential", "trainer.total_steps": 1}
     agents = {"generous": {"name": f"{__file__}:Rewarding", "each": 2}}
     folder = rlcore.run("grpo", settings | {"data.agents": agents}).output_dir
     assert [line["parts"].get("turns") for line in lines(folder / "samples/train_1.jsonl")[::4]] == [4, 0.5, None]
 
-    settings |= {
-        "data.train_files": [{"question": "Well?", "agent_name": names[3]}],
-        "trainer.output_dir": folder / "b",
-    }
-    with pytest.raises(rlcore.UsageError, match="row 1: agent_name is 'a customer'"):
-        rlcore.run("grpo", settings | {"data.agents": agents})
-    assert rlcore.run("grpo", settings).metrics[0]["agent/turns"] == 2
-    assert "names no agent" in caplog.text
-
 
 def test_row_cannot_name_a_file_to_run(settings, tmp_path):
     (tmp_path / "planted.py").write_text("import sys; sys.planted = True")
-    rlcore.run("grpo", settings | {"data.train_files": [{"question": "?", "agent_name": f"{tmp_path}/planted.py:A"}]})
+    rows = [{"question": "?", "agent_name": f"{tmp_path}/planted.py:A"}]
+    with pytest.raises(rlcore.UsageError, match="names no agent"):
+        rlcore.run("grpo", settings | {"data.train_files": rows})
     assert not hasattr(sys, "planted")
 
 
@@ -127,10 +120,12 @@ def test_turn_rewards_do_not_stand_in_for_a_reward_that_is_missing(settings):
     assert (line["reward/failed"], line["reward/mean"]) == (6, 1)
 
 
-def test_column_that_names_an_agent_by_chance_leaves_the_runs_own(settings, caplog):
-    rows = [{"question": "Well?", "agent_name": name} for name in ("openai", "tool", "tool_agent")]
-    assert rlcore.run("grpo", settings | {"data.train_files": rows}).metrics[0]["grad_norm"] > 0
-    assert caplog.text.count("So agent=single_turn runs") == 3
+@pytest.mark.parametrize("name", ["openai", "tool_agent", "a customer"])
+def test_row_that_names_no_working_agent_is_refused_unless_the_column_is_ignored(settings, name):
+    settings |= {"data.train_files": [{"question": "Well?", "agent_name": name}]}
+    with pytest.raises(rlcore.UsageError, match=rf"(?s)row 1: agent_name is '{name}'.*data.agent_key=null"):
+        rlcore.run("grpo", settings)
+    assert rlcore.run("grpo", settings | {"data.agent_key": None}).metrics[0]["grad_norm"] > 0
 
 
 def test_verls_name_means_the_configured_agent(settings):

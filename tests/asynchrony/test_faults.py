@@ -2,9 +2,7 @@
 
 import asyncio
 import multiprocessing
-import os
 import random
-import signal
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -184,22 +182,3 @@ def test_run_is_saved_before_a_batch_of_agents_errors_ends_it(settings, tmp_path
     with pytest.raises(ConnectionError):
         rlcore.run("grpo", settings | {"agent": Outage, "sampler": "sequential"})
     assert (tmp_path / "run/checkpoints/step_1/manifest.json").exists()
-
-
-def test_stop_by_a_signal_keeps_the_validation_that_was_under_way(settings, tmp_path):
-    @dataclass
-    class Signals(SingleTurn):
-        async def __call__(self, prompt, policy):
-            if prompt.answer == "val":
-                os.kill(os.getpid(), signal.SIGTERM)
-                await asyncio.sleep(1)
-            return await super().__call__(prompt, policy)
-
-    settings |= {"agent": Signals, "data.val_files": [{"question": "?", "answer": "val"}], "trainer.test_freq": 1}
-    with pytest.raises(rlcore.RunError, match="SIGTERM stopped the run"):
-        rlcore.run(
-            "grpo",
-            settings | {"algorithm.max_staleness": 1, "trainer.val_before_train": False, "trainer.total_steps": 9},
-        )
-    (checkpoint,) = tmp_path.glob("run/checkpoints/step_*")
-    assert all(line["val/count"] == 1 for line in lines(checkpoint / "metrics.jsonl"))

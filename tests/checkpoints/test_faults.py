@@ -125,7 +125,7 @@ def test_full_disk_with_keep_one_leaves_the_last_checkpoint(saved, tmp_path, mon
 
     with (
         monkeypatch.context() as patch,
-        pytest.raises(rlcore.RunError, match=r"(?s)step_3 could not be saved.*No space"),
+        pytest.raises(rlcore.RunError, match=r"(?s)could not be written.*No space"),
     ):
         patch.setattr("os.fsync", fsync)
         rlcore.run("sft", saved | {"trainer.max_ckpt_to_keep": 1})

@@ -83,7 +83,7 @@ def test_verls_columns(tmp_path, load):
     ],
 )
 def test_trls_formats_each_begin_with_exactly_one_bos(load, row, text):
-    assert load([row])[1] == [text]
+    assert load([row], prompt_format="plain")[1] == [text]
 
 
 def test_system_prompt_and_template(load):
@@ -115,7 +115,8 @@ def test_prompt_that_is_too_long_only_with_its_tools_is_caught(load):
     ("truncation", "texts"), [("drop", ["<s>ab"]), ("left", ["<s>ab", "defg"]), ("right", ["<s>ab", "<s>abc"])]
 )
 def test_overlong_prompts_are_counted(load, caplog, truncation, texts):
-    assert load([{"prompt": "ab"}, {"prompt": "abcdefg"}], max_prompt_length=4, truncation=truncation)[1] == texts
+    rows = [{"prompt": "ab"}, {"prompt": "abcdefg"}]
+    assert load(rows, max_prompt_length=4, truncation=truncation, prompt_format="plain")[1] == texts
     assert "1 of 2 prompts" in caplog.text
 
 
@@ -125,7 +126,6 @@ def test_overlong_prompts_are_counted(load, caplog, truncation, texts):
         ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": "b"', "a.jsonl, line 3 is not valid JSON"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": null}', "a.jsonl, line 2: prompt must be text"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": [{"role": "user"}]}', "line 2: each message"),
-        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "caf\xe9"}', "line 2 is not UTF-8"),
         ("a.jsonl", b'{"prompt": "a"}\n3', "line 2 is not an object"),
         ("a.jsonl", b'{"text": "a"}', "Set data.prompt_key to one of its columns: 'text'"),
         ("a.jsonl", b"", "holds no rows"),
@@ -137,7 +137,7 @@ def test_overlong_prompts_are_counted(load, caplog, truncation, texts):
 def test_bad_row_is_named_by_file_and_line(tmp_path, load, name, content, words):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=words):
-        load(str(tmp_path / name))
+        load(str(tmp_path / name), prompt_format="chat")
 
 
 @pytest.mark.parametrize("spell", [lambda value: value, json.dumps, repr])
@@ -149,7 +149,7 @@ def test_answer_is_the_text_of_a_closing_assistant_message(load, spell):
 
 
 def test_nulls_in_extra_info_reach_the_reward(tmp_path, load):
-    rows = [{"prompt": "Q", "extra_info": {"hint": hint}} for hint in ("h", None)]
+    rows = [{"question": "Q", "extra_info": {"hint": hint}} for hint in ("h", None)]
     assert [prompt.row for prompt in load(write(tmp_path / "a.parquet", rows))[0]] == rows
 
 
@@ -175,3 +175,32 @@ def test_rows_keep_their_own_options_and_the_one_that_a_template_refuses_is_name
     assert load(rows, chat_template=template)[1] == ["a?", "a!"]
     with pytest.raises(UsageError, match=r"row 2.*no b"):
         load([{"question": text} for text in "abc"], chat_template=template)
+
+
+def test_plain_text_under_prompt_is_refused_until_its_format_is_known_unless_it_is_rendered(load):
+    with pytest.raises(UsageError, match=r"prompt_format=chat .* data.prompt_format=plain"):
+        load([{"prompt": "Q"}])
+    rendered = "<s>user: Q</s>\nassistant: "
+    assert load([{"prompt": "Q"}], prompt_format="chat")[1] == [rendered]
+    for column in ("prompt", "question"):
+        assert load([{column: rendered}])[1] == [rendered]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system": "S", "question": "Q", "answer": "A"},
+        {"system_prompt": "S", "prompt": "Q", "answer": "A"},
+        {"system": "S", "instruction": "Q", "input": "", "output": "A"},
+        {"prompt": [{"role": "developer", "content": [{"type": "text", "text": "S"}]}, *user("Q")], "answer": "A"},
+        {"system": "S", "conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
+    ],
+)
+def test_formats_that_people_have_give_one_prompt_and_answer(load, row):
+    (prompt,), texts = load([row], system_prompt="For rows without one")
+    assert (texts, prompt.answer) == (["<s>system: S</s>\nuser: Q</s>\nassistant: "], "A")
+
+
+def test_answers_that_pandas_wrote_to_a_csv_file_are_those_of_json(tmp_path, load):
+    (tmp_path / "a.csv").write_text("question,answer\nCapital?,\"['Paris', 'paris']\"\nSum?,42.0\nAgent?,007\n")
+    assert [prompt.answer for prompt in load(str(tmp_path / "a.csv"))[0]] == [["Paris", "paris"], 42, "007"]

@@ -19,6 +19,8 @@ REASONING = """{%- set state = namespace(last=0) %}
 {{- m.content }}{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}{% endfor %}</s>{{ '\n' }}
 {%- endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"""
 
+PLAIN = {"prompt_format": "plain"}
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -59,7 +61,25 @@ def turns(*contents, **last):
             "<s>user: Q</s>\nassistant: A</s>\nuser: R</s>\nassistant: «B</s>»\n",
         ),
         ({"question": "Q", "answer": 4}, "<s>user: Q</s>\nassistant: «4</s>»\n"),
-        ({"prompt": "The sky is", "completion": " blue."}, "<s>The sky is« blue.</s>»"),
+        ({"text": "The sky is blue."}, "<s>«The sky is blue.</s>»"),
+        ({"instruction": "Q", "input": "R", "output": "A"}, "<s>user: Q\n\nR</s>\nassistant: «A</s>»\n"),
+        ({"instruction": "Q", "input": "", "output": "A", "text": "Q A"}, "<s>user: Q</s>\nassistant: «A</s>»\n"),
+        (
+            {"instruction": "R", "output": "B", "history": [["Q", "A"]], "system": "S"},
+            "<s>system: S</s>\nuser: Q</s>\nassistant: A</s>\nuser: R</s>\nassistant: «B</s>»\n",
+        ),
+        (
+            {"conversations": [{"from": role, "value": role[0]} for role in ("system", "human", "gpt")]},
+            "<s>system: s</s>\nuser: h</s>\nassistant: «g</s>»\n",
+        ),
+        (
+            {"question": "Q", "reasoning": "Hm.", "answer": "A"},
+            "<s>user: Q</s>\nassistant: «<think>\nHm.\n</think>\n\nA</s>»\n",
+        ),
+        (
+            {"question": "Q of C", "context": "C", "answer": "A", "label": True},
+            "<s>user: Q of C</s>\nassistant: «A</s>»\n",
+        ),
     ],
 )
 def test_only_the_assistants_tokens_and_its_end_token_are_trained_after_one_bos(marked, row, text):
@@ -89,7 +109,7 @@ def test_template_that_renders_a_prompt_unlike_a_finished_conversation(marked):
         "{% if add_generation_prompt %}Be brief. {% endif %}"
         "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     )
-    assert marked({"messages": turns("Q", "A")}, chat_template=template) == ["user: Q</s>assistant: «A</s>»"]
+    assert marked({"messages": turns("Q", "A")}, chat_template=template) == ["Be brief. user: Q</s>«assistant: A</s>»"]
 
 
 def test_real_template_and_tokenizer(marked):
@@ -103,7 +123,7 @@ def test_real_template_and_tokenizer(marked):
 
 @pytest.mark.parametrize(("side", "text"), [("left", "d«ef</s>»"), ("right", "<s>a«bc»")])
 def test_truncation(marked, side, text):
-    assert marked({"prompt": "a", "completion": "bcdef"}, max_length=4, truncation=side) == [text]
+    assert marked({"prompt": "a", "completion": "bcdef"}, max_length=4, truncation=side, **PLAIN) == [text]
 
 
 @pytest.mark.parametrize(
@@ -111,8 +131,21 @@ def test_truncation(marked, side, text):
     [
         ({"messages": turns("Q")}, {}, "row 1: it has no assistant message"),
         ({"prompt": "Q", "label": "A"}, {}, "Set data.answer_key"),
-        ({"prompt": "abcd", "completion": "e"}, {"max_length": 4, "truncation": "error"}, "Raise model.max_length"),
-        ({"prompt": "abcd", "completion": "e"}, {"max_length": 4, "truncation": "right"}, "no assistant token"),
+        (
+            {"prompt": "abcd", "completion": "e"},
+            {"max_length": 4, "truncation": "error"} | PLAIN,
+            "Raise model.max_length",
+        ),
+        ({"prompt": "abcd", "completion": "e"}, {"max_length": 4, "truncation": "right"} | PLAIN, "no assistant token"),
+        ({"prompt": "The sky is", "completion": " blue."}, {}, "data.prompt_format=plain"),
+        ({"body": "Q"}, {"prompt_key": "body", "answer_key": "body"}, "would learn to repeat it"),
+        ({"text": "Fine film", "label": "good"}, {}, "data.answer_key=label"),
+        ({"question": "Q", "answer": "A", "label": False}, {}, r"row 1: its label is False.*ignore_columns=\[label"),
+        ({"question": "Q", "context": "C", "answer": "A"}, {}, r"data.prompt_template.*ignore_columns=\[context"),
+        ({"question": "Q", "choices": ["X", "Y"], "answer": "A"}, {}, "would not see the column choices"),
+        ({"system": "S", "messages": [{"role": "system", "content": "T"}, *turns("Q", "A")]}, {}, "another in system"),
+        ({"messages": turns("Q", [{"type": "input_audio"}])}, {}, "a part that is not text"),
+        ({"messages": turns("Q", "A", weight=0.5)}, {}, "only 0 and 1"),
     ],
 )
 def test_rows_that_cannot_be_trained_on_are_refused(marked, row, settings, words):
@@ -126,13 +159,43 @@ def test_turn_that_ends_with_the_next_ones_opening_token_is_taught_to_stop(marke
     assert marked({"messages": turns("Q", "A", "R", "B")}, chat_template=template) == ["</s>Q>«A</s>»R>«B</s>»"]
 
 
-def test_what_a_template_drops_does_not_pass_silently(marked, caplog):
-    marked({"messages": turns("Q", "A", reasoning_content="because")})
-    assert "drops part of an assistant turn" in caplog.text
-    with pytest.raises(UsageError, match="does not render the tool calls of message 2"):
-        marked({"messages": turns("Q", "", tool_calls=[{"function": {"name": "search", "arguments": {}}}])})
-    with pytest.raises(UsageError, match="know the role 'human'"):
-        marked({"messages": [{"role": "human", "content": "Q"}, turns("", "A")[1]]})
+def test_template_without_an_end_token_still_teaches_the_model_to_stop(marked):
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}.{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+    )
+    assert marked({"messages": turns("Q", "A")}, chat_template=template) == ["user: Q.assistant: «A.</s>»"]
+
+
+def test_end_token_that_an_answer_quotes_is_text(folder):
+    model = Model.open(ModelConfig(str(folder)))
+    (group,) = load_demonstrations("train", DataConfig([{"messages": turns("Q", "Use </s> in HTML")}]), model)
+    (trajectory,) = group.episodes[0].trajectories
+    trained = trajectory.token_ids[trajectory.trained].tolist()
+    assert model.tokenizer.decode(trained) == "Use </s> in HTML</s>" and trained.count(1) == 1
+
+
+def test_named_columns_are_used_or_ignored(marked):
+    row = {"question": "Q", "context": "C", "answer": "A", "label": False}
+    assert marked(row, ignore_columns=["context", "label"]) == ["<s>user: Q</s>\nassistant: «A</s>»\n"]
+    found = marked(row, prompt_template="{context} {prompt}", ignore_columns=["label"])
+    assert found == ["<s>user: C Q</s>\nassistant: «A</s>»\n"]
+
+
+def test_huge_row_is_never_tokenised_whole(folder, monkeypatch):
+    model = Model.open(ModelConfig(str(folder), max_length=8))
+    tokenise, sizes = type(model.tokenizer).__call__, []
+
+    def measured(self, texts, **options):
+        sizes.append(sum(map(len, texts)))
+        return tokenise(self, texts, **options)
+
+    monkeypatch.setattr(type(model.tokenizer), "__call__", measured)
+    rows = [{"question": "Q", "answer": "word " * 4_000_000 + "end"}]
+    with pytest.raises(UsageError, match=r"1 of 1 rows .* exceed 8 tokens"):
+        load_demonstrations("train", DataConfig(rows, truncation="error"), model)
+    (group,) = load_demonstrations("train", DataConfig(rows, truncation="left"), model)
+    assert model.tokenizer.decode(group.episodes[0].trajectories[0].token_ids) == "rd end</s>\n"
+    assert max(sizes) < 1_000_000
 
 
 def test_turn_of_weight_zero_is_only_context(marked):

@@ -46,7 +46,8 @@ def test_replay_repeats_the_run_with_no_rollout_and_can_rescore(settings, tmp_pa
         "source.path": stored.output_dir,
         "reward.function": lambda completions, answer: answer,
     }
-    replayed = rlcore.run("grpo", settings | {"trainer.output_dir": tmp_path / "replayed"})
+    uncorrected = {"correction.importance": None}  # whose weights would differ from 1 by rounding
+    replayed = rlcore.run("grpo", settings | uncorrected | {"trainer.output_dir": tmp_path / "replayed"})
     assert weights(replayed.model_path) == weights(stored.model_path)
     rescored = rlcore.run("grpo", settings | {"trainer.output_dir": tmp_path / "rescored", "source.rescore": True})
     assert rescored.metrics[0]["reward/mean"] == pytest.approx(sum(drawn(stored)[:3]) / 3)

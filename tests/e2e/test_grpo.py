@@ -111,9 +111,10 @@ class Infinite(Grpo):
     [({"reward.function": lambda solution_str: None}, "no token to train on"), ({"advantage": Infinite}, "not finite")],
 )
 def test_batch_that_cannot_train_warns_and_changes_no_weight(settings, caplog, change, warning):
-    result = rlcore.run("grpo", settings | change | {"optim.weight_decay": 0.1})
+    settings |= {"optim.weight_decay": 0.1, "trainer.stop_after_step": 1, "checkpoint.save_contents": ["hf_model"]}
+    result = rlcore.run("grpo", settings | change)
     assert warning in caplog.text
-    assert weights(result.model_path) == weights(settings["model.path"])
+    assert weights(result.output_dir / "checkpoints/step_1/hf_model") == weights(settings["model.path"])
 
 
 def test_end_token_is_trained_on_though_it_is_the_pad_token(settings):

@@ -155,7 +155,7 @@ def test_no_file_of_a_run_or_a_tracker_holds_a_secret(root):
 def test_trackers_record_how_each_run_ended(root):
     statuses = {name: mlflow_run(root / name).info.status for name in ("rl", "error", "signal")}
     assert (statuses["rl"], statuses["error"]) == ("FINISHED", "FAILED")
-    assert statuses["signal"] in ("KILLED", "FAILED")
+    assert statuses["signal"] == "KILLED"
     exits = {name: [r.exit.exit_code for r in wandb_records(root / name) if r.HasField("exit")] for name in statuses}
     assert exits == {"rl": [0], "error": [1], "signal": [1]}
 

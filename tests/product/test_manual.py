@@ -57,7 +57,10 @@ def test_command_works_on_a_tiny_model(words, tiny, tmp_path, monkeypatch):
     command, *rest = (word for word in words if word != "...")
     if command in ("run", "eval", "check"):
         is_unscored = rest[0] != "sft" and not any(word.startswith("reward") for word in rest)
-        rest += [*tiny[1], *["reward.function=exact"] * is_unscored]
+        own = [word for word in tiny[1] if rest[0] != "sft" or not word.startswith("rollout.")]
+        if Path(rest[0]).is_dir():  # a run, which has its own settings
+            own, is_unscored = [], False
+        rest += [*own, *["reward.function=exact"] * is_unscored]
         if set(ELSEWHERE) & set(rest) or rest[0] in ("pictures", "geometry3k"):
             return check_combination(compose(rest[0], rest[1:]), training=True)
     assert main([command, *rest]) == 0

@@ -26,7 +26,7 @@ HEALTHY |= {"reward/failed": 0, "episodes/count": 64, "logprob_gap/mean": 0.005,
         ({"groups/uniform": 1}, "equal rewards"),
         ({"response/truncated": 0.7}, "70% of episodes ran out of tokens"),
         ({"entropy": 0.05}, "entropy has collapsed from 1 to 0.05"),
-        ({"reward/failed": 16}, "25% of episodes have no reward"),
+        ({"reward/failed": 16}, "25% of episodes got no score"),
         ({"logprob_gap/mean": 0.05}, "drifting apart"),
     ],
 )
@@ -128,7 +128,7 @@ def test_yaml_whose_aliases_stand_for_billions_of_values_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("Report,\n,\nquestion,answer\nWell?,4\n", "remove what is above the header"),
+        ("Report,\n,\nquestion,answer\nWell?,4\n", "above the header"),
         ("question,answer\n,4\n", "is empty"),
     ],
 )

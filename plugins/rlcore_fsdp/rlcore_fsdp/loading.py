@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from rlcore.config import ModelConfig
 from rlcore.tensor_files import StoredTensor, are_equal
 from rlcore.tensor_names import FileLayout
 from rlcore.vision import auto_class, takes_media, tower_parameters
-from rlcore.weights import View, assemble, marking_wide, read_value_head, read_weights
+from rlcore.weights import View, assemble, has_weight_files, marking_wide, read_value_head, read_weights
 from rlcore_fsdp import lora
 from rlcore_fsdp.names import FileNames, ValueHead, head_name
 
@@ -114,7 +113,7 @@ def _open(settings: ModelConfig, value_head: bool, trial: bool) -> tuple[Any, di
     """A model with its buffers on the CPU, the tensors of its files, and where those belong in it."""
     trust = {"trust_remote_code": settings.trust_remote_code}
     try:
-        config = AutoConfig.from_pretrained(settings.path, **trust)
+        config = AutoConfig.from_pretrained(settings.path, revision=settings.revision, **trust)
         if getattr(config, "quantization_config", None):
             raise UsageError(f"model.path: {settings.path} is quantised and cannot be trained. Use its full weights.")
         with register_module_parameter_registration_hook(_on_meta), _ExpertsOnMeta():
@@ -122,12 +121,12 @@ def _open(settings: ModelConfig, value_head: bool, trial: bool) -> tuple[Any, di
             if value_head:
                 model.set_output_embeddings(ValueHead(config.get_text_config().hidden_size, 1))
                 model.all_tied_weights_keys = {}
-        if trial and not Path(settings.path).is_dir():
+        if trial and not has_weight_files(settings.path):  # they would have to be fetched or written first
             return model, {}, FileLayout()
-        files = marking_wide(read_weights(settings.path))
+        files = marking_wide(read_weights(settings.path, settings.revision))
         layout = FileLayout.of(model, files)
         if value_head:
-            head = read_value_head(settings.path, config)
+            head = read_value_head(settings.path, config, settings.revision)
             _place_value_head(model, layout, head)
             files |= head
         elif not trial and any(not are_equal(files[copy], files[name]) for copy, name in layout.copies.items()):

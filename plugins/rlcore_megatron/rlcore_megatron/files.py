@@ -28,12 +28,12 @@ class Files:
 
     @classmethod
     def open(cls, settings: ModelConfig, value_head: bool) -> "Files":
-        path = settings.path
+        path, revision = settings.path, settings.revision
         # Only a type that transformers lacks needs its own code, and only to describe the model.
-        if PreTrainedConfig.get_config_dict(path)[0].get("model_type") in CONFIG_MAPPING:
+        if PreTrainedConfig.get_config_dict(path, revision=revision)[0].get("model_type") in CONFIG_MAPPING:
             settings = replace(settings, trust_remote_code=False)
-        config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
-        tensors = read_model(Folder(model_folder(path, *WEIGHT_FILES)), DTYPES | {"F8_E4M3": _FP8})
+        config = AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=settings.trust_remote_code)
+        tensors = read_model(Folder(model_folder(path, *WEIGHT_FILES, revision=revision)), DTYPES | {"F8_E4M3": _FP8})
         tensors = _dequantised(tensors, getattr(config, "quantization_config", None) or {}, path)
         unused = {name: tensors.pop(name) for name in list(tensors) if name.endswith("rotary_emb.inv_freq")}
         twins = [tensors.get(name) for name in ("lm_head.weight", "model.embed_tokens.weight")]
@@ -41,7 +41,7 @@ class Files:
             config.tie_word_embeddings = are_equal(twins[0], twins[1])  # transformers unties those that differ
         if value_head or config.tie_word_embeddings:
             tensors.pop("lm_head.weight", None)
-        files = cls(settings, config, read_value_head(path, config) | tensors if value_head else tensors)
+        files = cls(settings, config, read_value_head(path, config, revision) | tensors if value_head else tensors)
         files.unused = {name: replace(tensor, keeps_dtype=True) for name, tensor in unused.items()}
         if twins[0] and config.tie_word_embeddings:
             files.tied_copies = {"lm_head.weight": "model.embed_tokens.weight"}

@@ -34,6 +34,7 @@ class SglangRollout(ServerRollout):
         **dict.fromkeys(("tp_size", "tensor_parallel_size"), "rollout.tensor_parallel_size"),
         **dict.fromkeys(("dp_size", "data_parallel_size", "attn_dp_size"), "rollout.data_parallel_size"),
         "model_path": "model.path",
+        "revision": "model.revision",
         "trust_remote_code": "model.trust_remote_code",
         "context_length": "model.max_length",
     }
@@ -55,6 +56,7 @@ class SglangRollout(ServerRollout):
         host = setup.places[setup.rank].host
         flags: dict[str, Any] = {
             "model_path": settings.location,
+            "revision": settings.revision,
             "host": "127.0.0.1",
             "port": port,
             "device": setup.device.activate().type,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import transformers
 
 from rlcore import Generation, Request, RunError, UsageError
 from rlcore.config import Config
@@ -39,6 +40,7 @@ class VllmRollout(ServerRollout):
         ),
         **{name: f"rollout.{name}" for name in ("tensor_parallel_size", "data_parallel_size")},
         "model": "model.path",
+        "revision": "model.revision",
         "trust_remote_code": "model.trust_remote_code",
         "max_model_len": "model.max_length",
         "hf_token": "the environment variable HF_TOKEN",
@@ -61,6 +63,7 @@ class VllmRollout(ServerRollout):
             "dtype": str(setup.dtype).removeprefix("torch."),
             "max_model_len": setup.model.context_length,
             "trust_remote_code": settings.trust_remote_code,
+            "revision": settings.revision,
             "generation_config": "vllm",  # the model's own would bring penalties and cut-offs
             "logprobs_mode": "processed_logprobs",  # after temperature
             "return_sampling_mask": setup.kept_ids,
@@ -194,6 +197,11 @@ class VllmRollout(ServerRollout):
         if any(each.kind == "video" for each in request.media):
             if not model.config.model_type.startswith("qwen"):
                 raise UsageError("rollout=vllm takes videos only for the Qwen-VL family. Set rollout=native.")
+            if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
+                raise UsageError(
+                    "Older releases of transformers give a video's frames other positions than vLLM does. "
+                    "Install transformers 5.27 or later, or set rollout=native."
+                )
             features = await asyncio.to_thread(features_of, request, model.vision, self.setup.dtype)
             return prompt | {"features": features, "return_token_ids": True}
         if not self.images.can_place(request):

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from rlcore.chat.template import Template
+from rlcore.chat.tool_format import Choice
 from rlcore.config import Config, Count
 from rlcore.conversation import History
 from rlcore.episodes import Message, ToolResult
 from rlcore.model import Model
-from rlcore_algos.agents.call_format import CallFormat, Choice
+from rlcore_algos.agents.call_format import CallFormat
 
 
 @dataclass(kw_only=True)
@@ -33,7 +35,7 @@ class Calling(Chatting):
     @cached_property
     def _format(self) -> CallFormat:
         """Not in `prepare`, before which the tokenizer lacks data.chat_template."""
-        return CallFormat(self._tokenizer, self._template_options, self.call_format)
+        return CallFormat(Template(self._tokenizer, self._template_options), self.call_format)
 
 
 def content_of(result: ToolResult) -> Any:

@@ -12,8 +12,8 @@ import pydantic
 
 from rlcore import Conversation, Episode, Media, Policy, Prompt
 from rlcore.conversation import History
-from rlcore.episodes import Message
-from rlcore_algos.agents.call_format import CallFormat, Reply, add_after
+from rlcore.episodes import Call, Message
+from rlcore_algos.agents.call_format import CallFormat, Turn, add_after
 
 _Count = Annotated[int, pydantic.Field(ge=1)]
 _Stop = Annotated[str, pydantic.Field(min_length=1)]
@@ -66,9 +66,9 @@ class Completions:
         self._prompt, self._policy, self._format, self._history, self._limit = prompt, policy, format, history, limit
         self._chats: list[Conversation] = []
         self._last: Conversation | None = None
-        self._open: dict[str, list[tuple[Conversation, Reply]]] = defaultdict(list)  # by the history that extends them
-        self._sampled: dict[str, Reply] = {}  # behind each message that was given out
-        self._response = ""  # the latest reply
+        self._open: dict[str, list[tuple[Conversation, Turn]]] = defaultdict(list)  # by the history that extends them
+        self._sampled: dict[str, Turn] = {}  # behind each message that was given out
+        self._latest: tuple[list[Message], Turn] | None = None  # a request's messages, and the reply to them
         self._asked, self._media = Counter[str](), dict[str, Media]()
         self._turns = self._calls = self._malformed = 0
         self._lock = asyncio.Lock()  # what a request may spend depends on what the one before has spent
@@ -102,16 +102,26 @@ class Completions:
         self._last.trajectory.add_reward(reward)
 
     def episode(self, response: str | None) -> Episode:
-        if self._last is None:
+        if self._last is None or self._latest is None:
             cause = "was too long for the model" if self.ran_out else "never reached base_url"
             raise ValueError(f"agent.function got no reply: its request {cause}.")
-        episode = self._last.episode(self._response if response is None else response)
+        messages, turn = self._latest
+        reading = turn.reading
+        episode = self._last.episode(reading.response if response is None else response)
+        is_sampled = episode.response.strip() == reading.response.strip()
+        last = reading.message() if is_sampled else {"role": "assistant", "content": episode.response}
         return replace(
             episode,
+            reply=reading.reply if is_sampled else None,
+            completion=[*self._since_first_reply(messages), last],
             trajectories=[t for chat in self._chats for t in chat.trajectories if t.trained.any() or t.turn_rewards],
             finish_reason="length" if self.ran_out else episode.finish_reason,
             metrics={"turns": self._turns, "tool_calls": self._calls, "malformed_calls": self._malformed},
         )
+
+    def _since_first_reply(self, messages: list[Message]) -> list[Message]:
+        first = next((index for index, each in enumerate(messages) if _key(each) in self._sampled), len(messages))
+        return messages[first:]
 
     async def _choice(self, request: ChatRequest) -> tuple[dict[str, Any], int]:
         """Also the tokens of its context."""
@@ -140,11 +150,11 @@ class Completions:
         if self._history == "append" or text.strip() == whole.strip():  # or else the next context lacks the stop
             self._open[asked + key].append((chat, reply))
         self._sampled[key] = reply
-        self._response = reply.text
+        self._latest = (messages, reply)
         reason = "tool_calls" if "tool_calls" in message else chat.finish_reason
         return {"message": message, "finish_reason": reason}, context
 
-    def _read(self, chat: Conversation, start: int, schemas: dict[str, Any], history: list[Message]) -> Reply:
+    def _read(self, chat: Conversation, start: int, schemas: dict[str, Any], history: list[Message]) -> Turn:
         """A reply with a malformed call is all text, as inference servers return it."""
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in history)
         reply = self._format().read(chat, start, schemas, earlier_calls)
@@ -153,14 +163,14 @@ class Completions:
         self._malformed += faults
         return self._format().read(chat, start, {}, earlier_calls) if faults else reply
 
-    def _message(self, reply: Reply) -> Message:
+    def _message(self, reply: Turn) -> Message:
         """The client gets ids that are unique in the episode. The template gets the calls' own."""
         if not reply.calls:
-            return {"role": "assistant", "content": reply.text}
+            return {"role": "assistant", "content": reply.reading.response}
         first = self._calls - len(reply.calls)
         functions = [{"name": each.name, "arguments": json.dumps(each.arguments)} for each in reply.calls]
         listed = [{"id": f"call_{i}", "type": "function", "function": f} for i, f in enumerate(functions, first)]
-        return {"role": "assistant", "content": reply.preamble.strip() or None, "tool_calls": listed}
+        return {"role": "assistant", "content": reply.reading.preamble.strip() or None, "tool_calls": listed}
 
     def _extended(self, keys: list[str], messages: list[Message]) -> Conversation | None:
         """Each reply is extended once, so that no sampled token is trained on twice."""
@@ -186,10 +196,11 @@ class Completions:
         self._chats.append(chat)
         return chat
 
-    def _shown(self, messages: list[Message], sampled: dict[str, Reply]) -> list[Message]:
-        def reply_behind(message: Message) -> Reply | None:
+    def _shown(self, messages: list[Message], sampled: dict[str, Turn]) -> list[Message]:
+        def reply_behind(message: Message) -> tuple[Message, list[Call]] | None:
             is_text = message["role"] == "assistant" and isinstance(message["content"], str)
-            return sampled.get(_key(message)) if is_text else None
+            turn = sampled.get(_key(message)) if is_text else None
+            return (turn.message, turn.calls) if turn else None
 
         unlinked = [
             each | {"content": list(map(self._unlinked, each["content"]))}

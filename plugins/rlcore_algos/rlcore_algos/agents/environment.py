@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlcore import Conversation, Episode, Policy, Prompt, UsageError
+from rlcore.chat.template import joined
 from rlcore.config import Config, Count, Positive
 from rlcore.episodes import Message
 from rlcore.model import Model
-from rlcore_algos.agents.call_format import joined
 from rlcore_algos.agents.chatting import Chatting, content_of
-from rlcore_algos.agents.reasoning import split_reasoning
 from rlcore_algos.calling import Cleanups, Thread, asked_for, load_callable, within
 from rlcore_algos.tools.functions import as_result
 
@@ -62,7 +61,8 @@ class EnvironmentAgent(Chatting):
         goes_on = first is None or chat.rewrite(_merged(chat.messages, _messages(first)))
         while goes_on:
             await chat.reply(self.max_tokens_per_turn)
-            action, turns = split_reasoning(chat.episode().response)[1].strip(), turns + 1
+            action = chat.episode().answer.strip()
+            turns += 1
             observation, reward, terminated, truncated, info = _outcome(await ask(environment.step, action))
             if reward is not None:
                 chat.trajectory.add_reward(reward)

@@ -1,17 +1,17 @@
 """The agent that lets the model call tools until it answers."""
 
-import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlcore import Conversation, Episode, Policy, Prompt, ToolResult, UsageError
+from rlcore.chat.calls import Schemas
 from rlcore.concurrency import gather
 from rlcore.config import Config, Count, Positive
-from rlcore.episodes import Message
+from rlcore.data.messages import row_tools
+from rlcore.episodes import Call, Message
 from rlcore.errors import suggest
 from rlcore.model import Model
-from rlcore_algos.agents.call_format import Reply, add_after
-from rlcore_algos.agents.calls import Call, Schemas
+from rlcore_algos.agents.call_format import Turn, add_after
 from rlcore_algos.agents.chatting import Calling, content_of
 from rlcore_algos.tools.toolbox import Session, Toolbox, build_tool
 from rlcore_algos.tools.verl import read_tool_config
@@ -47,11 +47,13 @@ class ToolAgent(Calling):
         self._format.stop_after_calls(policy)
         chat, offered, count = Conversation.of(prompt, policy, self.history), self._offered(prompt.row), 0
         earlier = sum(len(message.get("tool_calls") or ()) for message in chat.messages)  # calls in the prompt
+        completion: list[Message] = []
         async with self._box.opened(prompt.row, lambda reward: chat.trajectory.add_reward(reward)) as session:
             for turn in range(1, self.max_turns + 1):
                 start = len(chat.trajectory)
                 await chat.reply(self.max_tokens_per_turn)
                 reply = self._format.read(chat, start, offered, earlier + count)
+                completion.append(reply.reading.message())
                 if not (calls := reply.calls):
                     break
                 if turn == self.max_turns:
@@ -64,7 +66,11 @@ class ToolAgent(Calling):
                     chat.trajectory.add_reward(reward)
                 if not self._answer(chat, session, reply, results):
                     break
-        return replace(chat.episode(reply.text), metrics={"turns": turn, "tool_calls": count, **session.counts})
+                for call, result in zip(calls, results, strict=True):
+                    completion.append({"role": "tool", "name": call.name, "content": result.text})
+        metrics: dict[str, float] = {"turns": turn, "tool_calls": count, **session.counts}
+        episode = chat.episode(reply.reading.response)
+        return replace(episode, reply=reply.reading.reply, completion=completion, metrics=metrics)
 
     async def close(self) -> None:
         if hasattr(self, "_box"):
@@ -72,10 +78,10 @@ class ToolAgent(Calling):
 
     def _offered(self, row: dict[str, Any]) -> Schemas:
         """A row's column `tools` chooses among the agent's, by names or with schemas of its own."""
-        if (listed := row.get("tools")) is None or not len(listed):
+        if not (listed := row_tools(row)):
             return self._box.schemas
         offered = {}
-        for each in json.loads(listed) if isinstance(listed, str) else listed:
+        for each in listed:
             function = each.get("function", each) if isinstance(each, dict) else {"name": each}
             if (name := str(function.get("name"))) not in self._box.schemas:
                 raise ValueError(f"its tool {name} is not in agent.tools, which has {', '.join(self._box.schemas)}")
@@ -94,7 +100,7 @@ class ToolAgent(Calling):
             return replace(result, text=f"{text[:head]}\n[{cut} characters left out]\n{text[head + cut :]}")
         return result
 
-    def _answer(self, chat: Conversation, session: Session, reply: Reply, results: list[ToolResult]) -> bool:
+    def _answer(self, chat: Conversation, session: Session, reply: Turn, results: list[ToolResult]) -> bool:
         try:
             return add_after(chat, reply, self._format.results(reply.calls, list(map(content_of, results))))
         except ValueError as error:

@@ -70,7 +70,17 @@ class Combined(FunctionRewards):
             if part.waits_for_batch and (own := [i for i, group in enumerate(groups) if part.takes(group.prompt)]):
                 for index, scores in zip(own, await part.score_batch([groups[i] for i in own]), strict=True):
                     totals[index] = part.added(totals[index], scores)
-        return [list(map(self._shaped, group.episodes, each)) for group, each in zip(groups, totals, strict=True)]
+        return [
+            [
+                self._shaped(episode, score, group.is_validation)
+                for episode, score in zip(group.episodes, own, strict=True)
+            ]
+            for group, own in zip(groups, totals, strict=True)
+        ]
+
+    def columns_read(self) -> set[str]:
+        managers = [part.manager for part in self._parts if hasattr(part.manager, "columns_read")]
+        return super().columns_read().union(*(manager.columns_read() for manager in managers))
 
     def code_digest(self) -> dict[str, str]:
         digests = super().code_digest()
@@ -96,10 +106,14 @@ class Combined(FunctionRewards):
     async def _function_scores(self, group: Group) -> list[Score]:
         return await super().score(group) if self._has_function(group.prompt) else [Score(None)] * len(group.episodes)
 
-    def _shaped(self, episode: Episode, score: Score) -> Score:
-        """Adds -clip((length - (limit - buffer)) / buffer, 0, 1) penalty. Yu et al., 2025, "DAPO"."""
+    def _shaped(self, episode: Episode, score: Score, is_validation: bool) -> Score:
+        """Adds -clip((length - (limit - buffer)) / buffer, 0, 1) penalty. Yu et al., 2025, "DAPO".
+
+        In validation the penalty is only logged, so that the reward there is the task's.
+        """
         if not (limit := self.overlong_limit) or score.reward is None:
             return score
         length = sum(int(trajectory.trained.sum()) for trajectory in episode.trajectories)
         share = min(max(1 - (limit - length) / (self.overlong_buffer or limit / 5), 0), 1)
-        return with_part(score, "overlong", 1, Score(0 - share * self.overlong_penalty, {"unshaped": score.reward}))
+        penalty = Score(0 - share * self.overlong_penalty, {"unshaped": score.reward})
+        return with_part(score, "overlong", 0 if is_validation else 1, penalty)

@@ -14,6 +14,7 @@ from rlcore import RunError, ToolResult, UsageError
 from rlcore.concurrency import block_on, settle
 from rlcore.config import build_component
 from rlcore.errors import Outage
+from rlcore.redaction import scrubbed
 from rlcore.targets import is_target, load_target
 from rlcore.time_limits import OutOfTime
 from rlcore_algos.calling import Cleanups, call, detach, within
@@ -141,7 +142,7 @@ class Session:
         except Exception as error:
             self.counts["tool_errors"] += 1
             box.warn(f"The tool {name} raised, and the model is told. agent/tool_errors counts such calls.", error)
-            return ToolResult(f"Error: {name} raised {type(error).__name__}: {error}")
+            return ToolResult(scrubbed(f"Error: {name} raised {type(error).__name__}: {error}"))
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> Any:
         box = self._box

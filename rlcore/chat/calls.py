@@ -7,26 +7,19 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 
-from rlcore_algos.agents.arguments import Unquoted
+from rlcore.chat.arguments import Unquoted
+from rlcore.episodes import Call
+from rlcore.replies import is_in_prose, is_quoted
 
 Schemas = Mapping[str, dict[str, Any]]  # by function
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
-
-
-@dataclass
-class Call:
-    name: str = ""
-    arguments: dict[str, Any] = field(default_factory=dict)
-    fault: str | None = None  # why it cannot be read, for the model
-    id: str = ""
-
 
 Parser = Callable[[str, Schemas], tuple[str, list[Call]]]  # gives the text before the calls, and those
 _Reader = Callable[[str, int], tuple[Any, int]]  # gives the value at a position, and the position after it
@@ -88,11 +81,21 @@ class _Marked:
     def __call__(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
         marker = re.compile(self.marker)
         calls: list[Call] = []
-        end = 0
-        while found := marker.search(text, end):  # from the end of the last call, whose strings may hold markers
+        before = text
+        position = 0
+        while found := marker.search(text, position):
+            position = found.end()
+            # A call may hold backticks of its own, so Markdown code is looked for only before the first.
+            if is_quoted(text, *found.span(), since=found.start() if calls else 0):
+                continue
             more, end = self._read(text, found.end())
+            if more[0].fault and not more[0].name and is_in_prose(text, *found.span()):
+                continue
+            if not calls:
+                before = text[: found.start()]
             calls += more
-        return marker.split(text, maxsplit=1)[0], calls
+            position = end  # the call's own strings may hold markers
+        return before, calls
 
     def _read(self, text: str, start: int) -> tuple[list[Call], int]:
         malformed = f"a call must have the form {self.form}."

@@ -2,22 +2,18 @@
 
 import json
 import re
-from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
-from rlcore.episodes import Message
-from rlcore_algos.agents.arguments import typed_arguments
-from rlcore_algos.agents.calls import PARSERS, Call, Parser, harmony, response_parser
-from rlcore_algos.agents.reasoning import split_reasoning
+from rlcore.chat.arguments import typed_arguments
+from rlcore.chat.calls import PARSERS, Parser, harmony, response_parser
+from rlcore.chat.template import QUESTION, REASONING_KEYS, THOUGHT, USER, Template
+from rlcore.episodes import Call, Message
+from rlcore.replies import leading_reasoning
 
-_QUESTION = "probe_question"
-_THOUGHT = "probe_thought"
 _TEXT = "probe_text"
 _RESULT = "probe_result"
 _LAST = "probe_last"  # ends the last argument of each call
-_USER = {"role": "user", "content": _QUESTION}
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 # A parser that strips strings, takes "1.10" for a number or knows no hyphen in a name misreads these.
 _ARGUMENTS = {"code": "1.10", "count": 3, "flags": {"a": [True]}, "text": f' a "b"\n{_LAST}'}
@@ -33,17 +29,15 @@ _KIMI_ID = re.compile(r"[\w.-]+:\d+")
 _PLAIN_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates refuse any other
 
 
-class TemplateProbe:
+class ToolProbe:
     """What the template does with tools, calls and results. `parser` is None if no parser reads its calls back."""
 
-    def __init__(self, tokenizer: Any, options: dict[str, Any]) -> None:
-        self._tokenizer = tokenizer
-        self._options = options
-        self._as_parts = False
-        self._as_parts = _QUESTION not in self._render([_USER]) + self._render([_USER], tools=None)
-        self._prompt = self._render([_USER], add_generation_prompt=True)
+    def __init__(self, template: Template) -> None:
+        self._template = template
+        self._tokenizer = template.tokenizer
+        self._prompt = self._render([USER], add_generation_prompt=True)
         self.lists_tools = _CALLS[0].name in self._prompt
-        self.has_system = "probe_rule" in self._render([{"role": "system", "content": "probe_rule"}, _USER], tools=None)
+        self.has_system = "probe_rule" in self._render([{"role": "system", "content": "probe_rule"}, USER], tools=None)
 
         self._names_in_ids = False
         self.arguments_as_text = False
@@ -52,11 +46,15 @@ class TemplateProbe:
         self._names_in_ids = _CALLS[0].name not in self._turn(_CALLS[:1])
         self._calls = _CALLS if self._turn(_CALLS).count(_LAST) == 2 else _CALLS[:1]
 
-        keys = [key for key in _REASONING_KEYS if _THOUGHT in self._turn(self._calls, **{key: _THOUGHT})]
+        freely_named = self._calling(_CALLS[:1])
+        freely_named["tool_calls"][0]["id"] = "call_1"
+        self.takes_any_id = not self._names_in_ids and bool(self._render([USER, freely_named]))
+
+        keys = [key for key in REASONING_KEYS if THOUGHT in self._turn(self._calls, **{key: THOUGHT})]
         self.reasoning_key = keys[0] if keys else None
-        self._thinking = {keys[0]: _THOUGHT} if keys else {}
+        self._thinking = {keys[0]: THOUGHT} if keys else {}
         self.end_token = self._end_token()
-        self.sample = split_reasoning(self._context_and_reply(self._calls)[1])[1]
+        self.sample = leading_reasoning(self._context_and_reply(self._calls)[1], None)[1]
         self.parser = self._parser() if self.writes_calls else None
 
         self.has_tool_role = _RESULT in self._answered(self._calls)
@@ -91,8 +89,8 @@ class TemplateProbe:
     def _reads_back(self, parser: Parser) -> bool:
         """Whether it finds the calls that the template wrote, and no call that stands in the reasoning."""
         context, reply = self._context_and_reply(self._calls, **self._thinking)
-        for text, before in ((self.sample, ""), (reply.replace(_THOUGHT, self.sample), context)):
-            found = parser(split_reasoning(text, before)[1], _SCHEMAS)[1]
+        for text, before in ((self.sample, ""), (reply.replace(THOUGHT, self.sample), context)):
+            found = parser(leading_reasoning(text, before or None)[1], _SCHEMAS)[1]
             if len(found) != len(self._calls):
                 return False
             for sent, call in zip(self._numbered(self._calls), found, strict=True):
@@ -122,14 +120,14 @@ class TemplateProbe:
         fields = self._thinking if may_think else {}
         as_text = {"role": "assistant", "content": self._context_and_reply(self._calls, **fields)[1]}
         renderings = [
-            self._render([_USER, *[reply, *self._results(self._calls)] * 2], add_generation_prompt=True)
+            self._render([USER, *[reply, *self._results(self._calls)] * 2], add_generation_prompt=True)
             for reply in (as_text, self._calling(self._calls, **fields))
         ]
         return renderings[0] == renderings[1]
 
     def _context_and_reply(self, calls: list[Call], **fields: Any) -> tuple[str, str]:
         """Splits the rendering where it leaves the prompt. The reply lacks the token that ends the turn."""
-        text = self._render([_USER, self._calling(calls, **fields)])
+        text = self._render([USER, self._calling(calls, **fields)])
         context = commonprefix([text, self._prompt])  # noqa: RUF071
         if context != self._prompt:
             context = re.sub(r"<[^<>]*$", "", context)  # two markers may begin alike
@@ -139,10 +137,10 @@ class TemplateProbe:
         return context, reply
 
     def _turn(self, calls: list[Call], **fields: Any) -> str:
-        return self._render([_USER, self._calling(calls, **fields)]).rpartition(_QUESTION)[2]
+        return self._render([USER, self._calling(calls, **fields)]).rpartition(QUESTION)[2]
 
     def _answered(self, calls: list[Call], **fields: Any) -> str:
-        return self._render([_USER, self._calling(calls, **fields), *self._results(calls)], add_generation_prompt=True)
+        return self._render([USER, self._calling(calls, **fields), *self._results(calls)], add_generation_prompt=True)
 
     def _numbered(self, calls: list[Call]) -> list[Call]:
         return [Call(call.name, call.arguments, id=self.call_id(call, index)) for index, call in enumerate(calls)]
@@ -160,12 +158,7 @@ class TemplateProbe:
 
     def _render(self, messages: list[Any], **options: Any) -> str:
         """Empty if the template refuses. The tools also select a separate `tool_use` template, such as Hermes'."""
-        if self._as_parts:
-            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
-        options = self._options | {"tools": list(_SCHEMAS.values())} | options
-        with suppress(Exception):
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        return ""
+        return self._template.trial(messages, **{"tools": list(_SCHEMAS.values())} | options)
 
 
 def result_message(call: Call, content: Any) -> Message:

@@ -1,0 +1,139 @@
+"""Opens a model by any name: a Hugging Face folder, a hub name, a run, a checkpoint or an adapter.
+
+Engines and servers read only Hugging Face folders. Other weights are therefore written as one, in the run's folder.
+"""
+
+import hashlib
+import logging
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from rlcore.checkpoints.exporting import StoredModel, merged_into_base, open_stored, write_folder
+from rlcore.checkpoints.inputs import Origin
+from rlcore.config import ModelConfig
+from rlcore.errors import UsageError
+from rlcore.model import Model
+from rlcore.storage import Folder
+from rlcore.tensor_files import SIDE_FILES, StoredTensor, is_adapter, model_folder
+from rlcore.weights import read_weights
+
+log = logging.getLogger("rlcore")
+
+INITIAL = "initial"  # the folder of a run that holds such weights, by role
+_RUN_FILES = {"manifest.json", "policy", "model", "checkpoints", "config.yaml", "adapter_config.json"}
+
+
+@dataclass
+class ModelOpener:
+    pinned: Mapping[str, Origin] = field(default_factory=dict)  # by the run that this one goes on from
+    homes: Sequence[Path] = ()  # where that run may have written weights
+    origins: dict[str, Origin] = field(default_factory=dict)  # of the models opened so far, by role
+    _unwritten: dict[str, tuple[Model, StoredModel]] = field(default_factory=dict)
+
+    def open(self, role: str, settings: ModelConfig) -> Model:
+        name = f"{settings.path}@{settings.revision}" if settings.revision else settings.path
+        path, revision = settings.path, settings.revision
+        if (pinned := self.pinned.get(role)) and pinned.name == name:
+            if written := [folder for home in self.homes if (folder := home / INITIAL / role).is_dir()]:
+                self.origins[role] = pinned
+                return Model.open(replace(settings, path=str(written[0]), revision=None))
+            if pinned.revision or not _is_model_folder(path):
+                path, revision = pinned.source, pinned.revision
+
+        path = str(Path(path).expanduser()) if path.startswith("~") else path
+        is_hub_name = "://" not in path and not Path(path).is_dir()
+        if revision and not is_hub_name:
+            raise UsageError(f"model.path: {path} is a folder, and a revision is for a hub model. Unset the revision.")
+        revision, hub_adapter = _hub_commit(path, revision) if is_hub_name else (None, None)
+        if not hub_adapter and (is_hub_name or _is_model_folder(path)):
+            model = Model.open(replace(settings, path=path, revision=revision))
+            self.origins[role] = Origin(
+                name, model.settings.location, revision, "" if is_hub_name else _digest_at(path)
+            )
+            return model
+
+        stored = open_stored(hub_adapter or path, "critic" if role == "critic" else "policy", or_policy=True)
+        source = path if hub_adapter else str(stored.folder)
+        if stored.is_model_folder and stored.folder.is_local and not is_adapter(stored.tensors):
+            self.origins[role] = Origin(name, source, None, _digest(stored.tensors))
+            return Model.open(replace(settings, path=stored.folder.path, revision=None))
+        if is_adapter(stored.tensors):
+            stored = merged_into_base(stored, None)
+        self.origins[role] = Origin(name, source, revision, _digest(stored.tensors))
+        model = self._open_unwritten(settings, stored)
+        self._unwritten[role] = model, stored
+        return model
+
+    @property
+    def bytes_to_write(self) -> int:
+        return sum(tensor.nbytes for _, stored in self._unwritten.values() for tensor in stored.tensors.values())
+
+    def write(self, home: Path) -> None:
+        """Gives each model that has no Hugging Face folder one, which its settings then name."""
+        while self._unwritten:
+            role, (model, stored) = self._unwritten.popitem()
+            folder = (home / INITIAL / role).resolve()
+            log.info("Writing the weights of %s to %s", self.origins[role].source, folder)
+            shutil.rmtree(folder, ignore_errors=True)  # from a start that left no checkpoint
+            write_folder(stored, folder)
+            model.move_to(folder)
+
+    def _open_unwritten(self, settings: ModelConfig, stored: StoredModel) -> Model:
+        """From its small files alone, so that a mistake elsewhere shows before gigabytes are written."""
+        scratch = tempfile.mkdtemp(prefix="rlcore-model-")
+        weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+        for name, data in stored.files.items():
+            Folder(scratch).write(name, data)
+        try:
+            model = Model.open(replace(settings, path=scratch, revision=None))
+        except UsageError as error:
+            raise UsageError(str(error).replace(scratch, settings.path)) from error
+        model.unwritten_weights = stored.tensors
+        return model
+
+
+def _is_model_folder(path: str) -> bool:
+    """Also a folder that is nothing else either, so that Model.open says what it lacks."""
+    if "://" in path:
+        return False
+    names = set(Folder(path).names()) if Path(path).is_dir() else set()
+    if "config.json" in names and (Path(path).parent / "manifest.json").exists() and Path(path).name != "hf_model":
+        raise UsageError(f"model.path: {path} is part of a checkpoint. Give the checkpoint, {Path(path).parent}.")
+    return "config.json" in names or not (names & _RUN_FILES or any(name.startswith("step_") for name in names))
+
+
+def _hub_commit(name: str, revision: str | None) -> tuple[str | None, str | None]:
+    """The commit that the revision stands for now, and a folder with its files if it is an adapter."""
+    from transformers.utils import cached_file
+
+    if name.startswith((".", "/")) or name.count("/") > 1:  # a folder that is missing
+        return revision, None
+    for file in ("config.json", "adapter_config.json"):
+        with suppress(Exception):  # Model.open says why the model cannot be had
+            commit = Path(cached_file(name, file, revision=revision)).parent.name  # the cache names folders so
+            if file == "config.json":
+                return commit, None
+            return commit, str(model_folder(name, *SIDE_FILES, "adapter_model.safetensors", revision=commit))
+    return revision, None
+
+
+def _digest_at(path: str) -> str:
+    with suppress(Exception):  # the engine reports a model without weights, or with damaged ones
+        return _digest(read_weights(path))
+    return ""
+
+
+def _digest(tensors: Mapping[str, StoredTensor]) -> str:
+    """Of three rows of each tensor, which any further training changes."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        count = (tensors[name].shape or (1,))[0]
+        spans = [(0, count)] if len(tensors[name].shape) < 2 else [(row, row + 1) for row in (0, count // 2, count - 1)]
+        for start, stop in spans:
+            digest.update(tensors[name].rows(start, stop).float().numpy().tobytes())
+    return digest.hexdigest()[:16]
