@@ -13,7 +13,7 @@ from rlcore.testing import tiny_model
 
 CALL = '<tool_call>{"name": "look", "arguments": {}}</tool_call>'  # one token
 TEMPLATE = (
-    "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
+    "{% for tool in tools or [] %}{{ tool.function.name }}{{ tool.function.description }}{% endfor %}"
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{% for call in m.tool_calls or [] %}"
     "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"

@@ -128,4 +128,4 @@ def test_two_ranks_train_as_one(tmp_path):
 )
 def test_settings_that_cannot_work_are_refused(tmp_path, recipe, more, message):
     with pytest.raises(rlcore.UsageError, match=message):
-        rlcore.run(recipe, scenarios.grpo(tmp_path) | more)
+        rlcore.run(recipe, scenarios.grpo(tmp_path) | {"algorithm.mini_batch_size": 2} | more)

@@ -26,6 +26,8 @@ class ToolAgent(Calling):
     max_tool_output_chars: Count = 4000  # of each call; the middle is cut
     tool_timeout_s: Positive = 60.0  # for each call
 
+    supports = Calling.supports | {"prompt_only"}
+
     def prepare(self, config: Config, model: Model) -> None:
         super().prepare(config, model)
         tools = [build_tool(entry, f"agent.tools[{index}]") for index, entry in enumerate(self.tools)]
