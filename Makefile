@@ -49,7 +49,7 @@ lint: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.run $(wildcard plugins/*/pyproject.toml)
-	$(BIN)/pip install --quiet -e '.[dev]' $(PLUGINS:%=-e %) -e tests/megatron/stand_in ./tests/vision/torchvision_on_cpu
+	$(BIN)/pip install --quiet -e '.[dev]' $(PLUGINS:%=-e %) -e tests/plugins/megatron/stand_in ./tests/model/vision/torchvision_on_cpu
 	$(BIN)/pip install --quiet --no-deps -e plugins/rlcore_vllm
 	$(BIN)/pip install --quiet --no-deps verl==0.9.1 codetiming orjson  # an oracle, of which only formulas are imported
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target .venv/transformer-engine transformer-engine==2.11.0

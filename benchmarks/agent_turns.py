@@ -9,7 +9,7 @@ import sys
 import time
 
 from rlcore import Generation, Policy, Request, Sampling
-from rlcore.agents import Agents
+from rlcore.agents.selection import Agents
 from rlcore.config import compose
 from rlcore.data.chat import Chat
 from rlcore.data.prompts import load_prompts

@@ -22,9 +22,9 @@ from workloads import QWEN3_0_6B, SMOLLM2_135M, write_model, write_rows
 import rlcore
 from rlcore.checkpoints.dcp_format import DcpFormat
 from rlcore.checkpoints.manifest import Manifest, Role
-from rlcore.checkpoints.saving import Checkpointer
 from rlcore.contracts import Engine, EngineState
-from rlcore.storage import Folder
+from rlcore.trainer.checkpointer import Checkpointer
+from rlcore.weights.storage import Folder
 from rlcore_fsdp.names import FileNames, stored_tensors
 
 # Prints the peak resident megabytes after the imports and after the export, and the export's seconds.

@@ -23,7 +23,7 @@ from workloads import QWEN3_0_6B
 import rlcore
 from rlcore.batches import Row
 from rlcore.contracts import EngineLayout, Extent
-from rlcore.flops import Flops
+from rlcore.model.flops import Flops
 from rlcore.testing import tiny_model
 
 RANKS, PROMPTS, SAMPLES, PROMPT_LENGTH, LONGEST, STEPS = 512, 1024, 8, 256, 32768, 5

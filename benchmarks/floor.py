@@ -10,8 +10,8 @@ import torch
 import transformers
 from workloads import QWEN3_0_6B, WORKLOADS, Workload
 
-from rlcore.flops import Flops
-from rlcore.memory import Widths
+from rlcore.model.flops import Flops
+from rlcore.model.memory import Widths
 
 FLOPS, BYTES = 798e12, 3.0e12  # a second
 

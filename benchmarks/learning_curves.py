@@ -13,7 +13,7 @@ import yaml
 from curve import chart
 
 import rlcore
-from rlcore.recipes import shipped_recipes
+from rlcore.config.recipes import shipped_recipes
 
 RECIPES = ("ppo", "dapo", "gspo")
 STEPS = 24

@@ -21,12 +21,12 @@ from workloads import QWEN3_0_6B, WORKLOADS, write_model
 
 from rlcore import Episode, Group, Prompt, Trajectory
 from rlcore.batches import Row, collate, rows_of
+from rlcore.batches.planning import plan
 from rlcore.builtin.devices import Cpu, Cuda
 from rlcore.builtin.losses import Clipped, CrossEntropy
 from rlcore.config import ModelConfig, OptimConfig
 from rlcore.contracts import Engine, EngineSetup
 from rlcore.objective import Objective, set_weights
-from rlcore.planning import plan
 from rlcore_fsdp.engine import FsdpEngine
 from rlcore_megatron.engine import MegatronEngine
 

@@ -21,10 +21,10 @@ import torch
 import transformers
 from workloads import QWEN3_0_6B
 
-from rlcore import transports
 from rlcore.builtin.devices import Cpu, Cuda
-from rlcore.collectives import LOOPBACK, loopback_settings
-from rlcore.inside.weight_receiver import Receiver
+from rlcore.runtime.collectives import LOOPBACK, loopback_settings
+from rlcore.servers import transports
+from rlcore.servers.inside.weight_receiver import Receiver
 from rlcore.weights import in_buckets
 
 BUCKET = 2**28

@@ -1,16 +1,15 @@
 """Post-training of language models by reinforcement and supervised learning."""
 
 import os
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rlcore.errors import RunError, UsageError
-from rlcore.garbage import uncollected
-from rlcore.hookspecs import Component, hookimpl
+from rlcore.hookspecs import Command, Component, hookimpl
+from rlcore.runtime.lazy import lazy_getattr
 
 if TYPE_CHECKING:
-    from rlcore.api import Result, evaluate, run
-    from rlcore.conversation import Conversation
+    from rlcore.agents.conversation import Conversation
+    from rlcore.agents.policy import Policy
     from rlcore.episodes import (
         Episode,
         Generation,
@@ -24,7 +23,8 @@ if TYPE_CHECKING:
         Trajectory,
     )
     from rlcore.objective import Scored, Tokens
-    from rlcore.policy import Policy
+    from rlcore.session.session import Session
+    from rlcore.trainer.run import Result, evaluate, run
 
 # Set on import, so that they also hold in workers and in users' reward code.
 # For a hub model with only .bin files, transformers would ask the hub to open a pull request that converts it.
@@ -33,6 +33,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
 __all__ = [
+    "Command",
     "Component",
     "Conversation",
     "Episode",
@@ -47,6 +48,7 @@ __all__ = [
     "Sampling",
     "Score",
     "Scored",
+    "Session",
     "Tokens",
     "ToolResult",
     "Trajectory",
@@ -57,12 +59,5 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `import rlcore` does not pay for torch.
-    if name in __all__:
-        for module in ("episodes", "policy", "conversation", "objective", "api"):
-            with uncollected():
-                names = vars(import_module(f"rlcore.{module}"))
-            if name in names:
-                return names[name]
-    raise AttributeError(f"module 'rlcore' has no attribute {name!r}")
+# These are imported on first use, so that `import rlcore` does not pay for torch.
+__getattr__ = lazy_getattr(__name__, __all__, ["episodes", "agents", "objective", "session.session", "trainer.run"])

@@ -16,7 +16,7 @@ FinishReason = Literal["stop", "length", "abort"]
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """An image or a video, still encoded, and the tokens that stand for it. rlcore.vision gives its tensors."""
+    """An image or a video, still encoded, and the tokens that stand for it. rlcore.model.vision gives its tensors."""
 
     kind: Literal["image", "video"]
     files: tuple[bytes | str, ...] = field(repr=False)  # contents or paths; several are a video's frames
@@ -83,6 +83,7 @@ class Generation:
     finish_reason: FinishReason
     kept_ids: list[Ids] | None = None  # for each token, those that top-k and top-p left to choose from
     experts: NDArray[np.int16] | None = None  # [the prompt's tokens and all but the last of these, layers, top-k]
+    text: str = ""  # the reply as a reward would see it; only Session.generate fills it in
 
 
 class Trajectory:
@@ -165,6 +166,17 @@ class Episode:
     metrics: dict[str, float] = field(default_factory=dict)  # logged as agent/NAME, by their means
     reply: Reply | None = None  # `response`, split; the run fills it in before rewards see the episode
     completion: list[Message] | None = None  # every turn after the prompt, in OpenAI's form, if there are several
+    advantage: ArrayLike | None = None  # for a Session, in place of the recipe's: a number, or one a trained token
+
+    @property
+    def reward(self) -> float | None:
+        """The reward of its score. Setting it gives the episode a new score, without any earlier error."""
+        return self.score.reward
+
+    @reward.setter
+    def reward(self, reward: float | None) -> None:
+        reward = None if reward is None else float(reward)
+        self.score = replace(self.score, reward=reward, error=None, is_outage=False)
 
     @property
     def answer(self) -> str:
@@ -184,6 +196,8 @@ class Group:
     dropped: bool = False  # by algorithm.filter_groups: reported, and not trained on
     occurrence: int = 0  # which of the run's drawn prompts it is
     is_validation: bool = False  # so a reward must not be shaped
+    vocabulary: str = ""  # a digest of the tokenizer, if a Session made the group
+    sampler: str = ""  # names that Session's weights, whose versions the tokens then refer to
 
 
 @dataclass(slots=True)

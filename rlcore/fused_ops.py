@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlcore.contracts import Device, supports
+from rlcore.contracts import Device, DeviceCapability, supports
 from rlcore.errors import RunError
 
 
@@ -24,7 +24,7 @@ class FusedOps:
 
 
 def fused_ops_of(device: Device) -> FusedOps:
-    return device.fused_ops() if supports(device, "fused_ops") else FusedOps()  # type: ignore[attr-defined]
+    return device.fused_ops() if supports(device, DeviceCapability.FUSED_OPS) else FusedOps()  # type: ignore[attr-defined]
 
 
 def checked_ops_of(device: Device, dtype: torch.dtype) -> FusedOps:

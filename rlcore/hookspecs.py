@@ -23,6 +23,18 @@ class Component:
     target: str
 
 
+@dataclass(frozen=True)
+class Command:
+    """A subcommand of `rlcore`. `target`, "module:function", is imported only when it runs.
+
+    The function gets the words after the command's name, as they were typed.
+    """
+
+    name: str
+    target: str
+    summary: str  # for `rlcore --help`
+
+
 @hookspec
 def rlcore_engines() -> list[Component] | None:
     """Engines, which hold a model and train it."""
@@ -91,6 +103,11 @@ def rlcore_loggers() -> list[Component] | None:
 @hookspec
 def rlcore_recipes() -> list[Path] | None:
     """YAML files, each of which then runs by its name."""
+
+
+@hookspec
+def rlcore_commands() -> list[Command] | None:
+    """Subcommands of `rlcore`."""
 
 
 @hookspec

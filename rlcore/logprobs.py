@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlcore.compiling import compile_over_rows
+from rlcore.runtime.compiling import compile_over_rows
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**23, 2**29  # logits at a time
 _BLOCK = 128  # logits that compiled code holds in registers, so that it reads them only once

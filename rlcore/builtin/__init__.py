@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from rlcore.config.recipes import shipped_recipes
 from rlcore.hookspecs import Component, hookimpl
-from rlcore.recipes import shipped_recipes
 
 
 def _in(module: str, **classes: str) -> list[Component]:
@@ -48,9 +48,9 @@ def rlcore_agents() -> list[Component]:
 @hookimpl
 def rlcore_sources() -> list[Component]:
     return [
-        *_in("sources.rollout", rollout="RolloutSource"),
-        *_in("sources.supervised", supervised="SupervisedSource", preferences="PreferenceSource"),
-        *_in("sources.replay", replay="ReplaySource"),
+        *_in("trainer.sources.rollout", rollout="RolloutSource"),
+        *_in("trainer.sources.supervised", supervised="SupervisedSource", preferences="PreferenceSource"),
+        *_in("trainer.sources.replay", replay="ReplaySource"),
     ]
 
 

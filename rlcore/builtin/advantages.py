@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from rlcore.config import Positive
+from rlcore.contracts import AdvantageCapability, Need
 from rlcore.objective import Scored
 
 
@@ -17,7 +18,7 @@ class Grpo:
 
     eps: Positive = 1e-6  # added to the divisor
 
-    needs = frozenset({"groups"})
+    needs = frozenset({Need.GROUPS})
 
     def __call__(self, scored: Scored) -> torch.Tensor:
         return (scored.centred(scored.rewards) / (scored.group_std(scored.rewards) + self.eps)).float()
@@ -27,7 +28,7 @@ class Grpo:
 class Constant:
     """1 for every episode, as in supervised training."""
 
-    supports = frozenset({"no_rewards"})
+    supports = frozenset({AdvantageCapability.NO_REWARDS})
 
     def __call__(self, scored: Scored) -> torch.Tensor:
         return torch.ones_like(scored.rewards)

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+from rlcore.agents.policy import Policy
+from rlcore.contracts import AgentCapability
 from rlcore.episodes import Episode, Prompt, Trajectory
-from rlcore.policy import Policy
 
 
 @dataclass
 class SingleTurn:
-    supports = frozenset({"prompt_only"})
+    supports = frozenset({AgentCapability.PROMPT_ONLY})
 
     async def __call__(self, prompt: Prompt, policy: Policy) -> Episode:
         trajectory = Trajectory(prompt.token_ids)

@@ -15,6 +15,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from rlcore.config import Positive
+from rlcore.contracts import DeviceCapability
 
 # NVIDIA's figures without sparsity. The first name that matches counts.
 _BF16_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
@@ -71,8 +72,9 @@ class Cuda:
     @property
     def supports(self) -> set[str]:
         fast = self._is_recent() and find_spec("triton") is not None
-        grouped = {"grouped_mm"} if torch.cuda.get_device_capability()[0] in (9, 10) else set()
-        return {"compile", "flex_attention", "triton", "cuda_graphs", *grouped} if fast else set()
+        grouped = {DeviceCapability.GROUPED_MM} if torch.cuda.get_device_capability()[0] in (9, 10) else set()
+        compiled = {DeviceCapability.COMPILE, DeviceCapability.FLEX_ATTENTION, DeviceCapability.TRITON}
+        return {*compiled, DeviceCapability.CUDA_GRAPHS, *grouped} if fast else set()
 
     @property
     def dtype(self) -> torch.dtype:

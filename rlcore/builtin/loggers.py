@@ -12,7 +12,7 @@ from pathlib import Path
 from rich import console, progress, table
 
 from rlcore.config import Config
-from rlcore.contracts import Metrics
+from rlcore.contracts import LoggerCapability, Metrics
 
 _SHOWN = {
     "reward/mean": "reward",
@@ -30,7 +30,7 @@ _SHOWN = {
 
 @dataclass
 class File:
-    supports = ("inline",)  # checkpoints copy the file, so it must be up to date
+    supports = (LoggerCapability.INLINE,)  # checkpoints copy the file, so it must be up to date
 
     def start(self, config: Config, folder: Path, total_steps: int) -> None:
         self._path = folder / "metrics.jsonl"
@@ -48,7 +48,7 @@ class File:
 class Console:
     """A progress bar on a terminal, and a line a step elsewhere."""
 
-    supports = ("inline",)
+    supports = (LoggerCapability.INLINE,)
 
     def __post_init__(self) -> None:
         self._bar: progress.Progress | None = None

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlcore.config import Positive
 from rlcore.episodes import Group, Prompt
-from rlcore.seeds import derive_seed
+from rlcore.runtime.seeds import derive_seed
 
 
 @dataclass

@@ -15,10 +15,10 @@ from urllib.parse import urlsplit
 
 from rlcore.config import Config
 from rlcore.config.recipe import flat_settings
-from rlcore.contracts import Metrics, Outcome
+from rlcore.contracts import LoggerCapability, Metrics, Outcome
 from rlcore.errors import UsageError
-from rlcore.recording.background_logger import PATIENCE_S, is_outage
-from rlcore.redaction import scrubbed
+from rlcore.runtime.redaction import scrubbed
+from rlcore.trainer.recording.background_logger import PATIENCE_S, is_outage
 
 # Unless told otherwise, W&B collects each of these, and any of them can hold a secret.
 _WANDB_PRIVACY = {
@@ -58,7 +58,7 @@ class TensorBoard:
 
 @dataclass
 class WeightsAndBiases:
-    supports = ("outcome",)
+    supports = (LoggerCapability.OUTCOME,)
 
     def __post_init__(self) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -106,7 +106,7 @@ class WeightsAndBiases:
 
 @dataclass
 class MLflow:
-    supports = ("outcome",)
+    supports = (LoggerCapability.OUTCOME,)
 
     def __post_init__(self) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")

@@ -1,1 +1,5 @@
-"""Saving, resuming and exporting. docs/checkpoints.md specifies the files."""
+"""Checkpoints on disk: their formats, manifests and retention, and their export."""
+
+from rlcore.checkpoints.dcp_index import Index
+
+__all__ = ["Index"]

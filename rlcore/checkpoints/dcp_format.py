@@ -11,11 +11,11 @@ from torch import Tensor
 
 from rlcore.checkpoints.dcp_index import Index
 from rlcore.checkpoints.migrating import stored_names
-from rlcore.collectives import COLLECTIVE_TIMEOUT
-from rlcore.contracts import Engine, EngineState, carried_weights
-from rlcore.storage import Folder
-from rlcore.tensor_files import StoredTensor, read_file, write_file
+from rlcore.contracts import CheckpointCapability, Engine, EngineState, carried_weights
+from rlcore.runtime.collectives import COLLECTIVE_TIMEOUT
 from rlcore.weights import View, marking_wide
+from rlcore.weights.storage import Folder
+from rlcore.weights.tensor_files import StoredTensor, read_file, write_file
 
 _CARRIED = "carried.safetensors"  # what the model's files hold beside its weights
 
@@ -24,7 +24,7 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one proces
 
 @dataclass
 class DcpFormat:
-    supports = frozenset({"optimizer"})
+    supports = frozenset({CheckpointCapability.OPTIMIZER})
 
     def save(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> Callable[[], None]:
         from torch.distributed import checkpoint as dcp

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlcore.storage import Folder
-from rlcore.tensor_files import DTYPES, StoredTensor, in_file
+from rlcore.weights.storage import Folder
+from rlcore.weights.tensor_files import DTYPES, StoredTensor, in_file
 
 INDEX = "index.json"
 

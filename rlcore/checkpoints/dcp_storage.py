@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from rlcore.checkpoints.dcp_index import Index
-from rlcore.tensor_files import DTYPE_NAMES, DTYPES, StoredTensor, slab_spans, write_file
+from rlcore.weights.tensor_files import DTYPE_NAMES, DTYPES, StoredTensor, slab_spans, write_file
 
 
 class _Plain:

@@ -14,7 +14,7 @@ from rlcore.checkpoints.manifest import Damaged, Manifest
 from rlcore.config import Config
 from rlcore.config.recipe import flat_settings
 from rlcore.errors import UsageError
-from rlcore.storage import Folder
+from rlcore.weights.storage import Folder
 
 log = logging.getLogger("rlcore")
 

@@ -14,19 +14,19 @@ from rlcore.checkpoints.manifest import Damaged, Manifest, faults
 from rlcore.checkpoints.merging import merged
 from rlcore.errors import RunError, UsageError, suggest
 from rlcore.registry import Registry
-from rlcore.storage import Folder
-from rlcore.tensor_files import (
+from rlcore.weights import in_buckets, marking_wide, read_weights
+from rlcore.weights.storage import Folder
+from rlcore.weights.tensor_files import (
     SIDE_FILES,
     StoredTensor,
     fingerprint,
-    is_adapter,
+    holds_adapter,
     model_folder,
     read_model,
     side_files,
     slabs,
     write_model,
 )
-from rlcore.weights import in_buckets, marking_wide, read_weights
 
 
 @dataclass
@@ -54,7 +54,7 @@ def export(
         raise UsageError(f"{out} must be a new or empty local folder. Choose another.")
     model = open_stored(str(source), role)
     print(f"Reading {model.folder}")
-    if (merge or base) and not (merge and is_adapter(model.tensors)):
+    if (merge or base) and not (merge and holds_adapter(model.tensors)):
         raise UsageError("--merge is for a LoRA adapter, and --base is for --merge. Leave them out.")
     if merge:
         model = merged_into_base(model, base)
@@ -74,7 +74,7 @@ def write_folder(model: StoredModel, out: Path, shard_gb: float = 2.0) -> None:
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
-            _write(model, Folder(Path(scratch, "model")), math.inf if is_adapter(model.tensors) else shard_gb * 1e9)
+            _write(model, Folder(Path(scratch, "model")), math.inf if holds_adapter(model.tensors) else shard_gb * 1e9)
             Path(scratch, "model").replace(out)
     except OSError as error:
         free = f" ({shutil.disk_usage(out.parent).free / 1e9:.1f} GB are free there)" if out.parent.is_dir() else ""

@@ -15,9 +15,9 @@ from rlcore.checkpoints.migrating import stored_names
 from rlcore.contracts import Engine, carried_weights
 from rlcore.errors import RunError
 from rlcore.roles import EngineRole
-from rlcore.storage import Folder
-from rlcore.tensor_files import StoredTensor, is_adapter, read_model, write_model
 from rlcore.weights import assemble, in_buckets
+from rlcore.weights.storage import Folder
+from rlcore.weights.tensor_files import StoredTensor, holds_adapter, read_model, write_model
 
 _SHARD_BYTES = 2**31
 
@@ -57,7 +57,7 @@ def write_weights(engine: Engine, folder: Folder) -> None:
     """On every worker, of which the first writes."""
     writes = not dist.is_initialized() or dist.get_rank() == 0
     state = engine.state()
-    bucket_bytes = math.inf if is_adapter(state.model) else _SHARD_BYTES  # peft reads only one file
+    bucket_bytes = math.inf if holds_adapter(state.model) else _SHARD_BYTES  # peft reads only one file
 
     def tensors() -> Iterator[tuple[str, Any]]:
         for bucket in engine.weights(bucket_bytes / 4):

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
-from rlcore.storage import Folder
+from rlcore.weights.storage import Folder
 
 INPUTS = "inputs.json"
 

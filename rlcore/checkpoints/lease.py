@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from rlcore.errors import RunError, UsageError
-from rlcore.storage import Folder
+from rlcore.weights.storage import Folder
 
 log = logging.getLogger("rlcore")
 

@@ -6,7 +6,7 @@ import yaml
 
 from rlcore.checkpoints.manifest import MANIFEST, steps_in
 from rlcore.errors import UsageError
-from rlcore.storage import Folder
+from rlcore.weights.storage import Folder
 
 
 def checkpoints_at(location: str) -> list[Folder]:

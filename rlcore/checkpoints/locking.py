@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rlcore.checkpoints.lease import leased
 from rlcore.errors import UsageError
-from rlcore.storage import Folder
+from rlcore.weights.storage import Folder
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import xxhash
 from rlcore.contracts import CheckpointFormat
 from rlcore.errors import UsageError
 from rlcore.registry import Registry
-from rlcore.storage import Digest, Folder
+from rlcore.weights.storage import Digest, Folder
 
 MANIFEST = "manifest.json"
 UNFINISHED = f"{MANIFEST}.partial"  # marks a folder that is ours to remove

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from rlcore.adapters import PREFIX
 from rlcore.errors import UsageError
-from rlcore.tensor_files import StoredTensor, are_equal
-from rlcore.tensor_names import FileLayout, text_name, tied_names
-from rlcore.vision import auto_class
+from rlcore.model.vision import auto_class
 from rlcore.weights import View
+from rlcore.weights.adapters import PREFIX
+from rlcore.weights.tensor_files import StoredTensor, are_equal
+from rlcore.weights.tensor_names import FileLayout, text_name, tied_names
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(\.weight)?")
 _UNSUPPORTED = (

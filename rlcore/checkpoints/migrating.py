@@ -8,9 +8,9 @@ towers, so the model's own files still have their values. Other such checkpoints
 import re
 from collections.abc import Mapping, Sequence
 
-from rlcore.storage import Folder
-from rlcore.tensor_names import text_name
 from rlcore.weights import require_tensors
+from rlcore.weights.storage import Folder
+from rlcore.weights.tensor_names import text_name
 
 _TOWER = re.compile(r"visual\.|vision|audio|multi_modal_projector|vqmodel")
 

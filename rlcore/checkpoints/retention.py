@@ -6,7 +6,7 @@ from contextlib import suppress
 from rlcore.checkpoints.manifest import MANIFEST, UNFINISHED, Manifest, discard, steps_in
 from rlcore.config.schema import TrainerConfig
 from rlcore.errors import RunError, UsageError
-from rlcore.storage import Folder
+from rlcore.weights.storage import Folder
 
 log = logging.getLogger("rlcore")
 

@@ -18,9 +18,9 @@ from rlcore.checkpoints.inputs import Origin
 from rlcore.config import ModelConfig
 from rlcore.errors import UsageError
 from rlcore.model import Model
-from rlcore.storage import Folder
-from rlcore.tensor_files import SIDE_FILES, StoredTensor, is_adapter, model_folder
 from rlcore.weights import read_weights
+from rlcore.weights.storage import Folder
+from rlcore.weights.tensor_files import SIDE_FILES, StoredTensor, holds_adapter, model_folder
 
 log = logging.getLogger("rlcore")
 
@@ -59,10 +59,10 @@ class ModelOpener:
 
         stored = open_stored(hub_adapter or path, "critic" if role == "critic" else "policy", or_policy=True)
         source = path if hub_adapter else str(stored.folder)
-        if stored.is_model_folder and stored.folder.is_local and not is_adapter(stored.tensors):
+        if stored.is_model_folder and stored.folder.is_local and not holds_adapter(stored.tensors):
             self.origins[role] = Origin(name, source, None, _digest(stored.tensors))
             return Model.open(replace(settings, path=stored.folder.path, revision=None))
-        if is_adapter(stored.tensors):
+        if holds_adapter(stored.tensors):
             stored = merged_into_base(stored, None)
         self.origins[role] = Origin(name, source, revision, _digest(stored.tensors))
         model = self._open_unwritten(settings, stored)

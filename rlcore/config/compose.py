@@ -14,10 +14,10 @@ from rlcore.config.options import Spelled, build, option_names
 from rlcore.config.recipe import Overrides, flat_settings, read_settings
 from rlcore.config.roles import ROLES, config_of
 from rlcore.config.schema import GROUPS, SECTIONS, Components, Config
-from rlcore.contracts import needs, supports
+from rlcore.contracts import AdvantageCapability, Need, SourceCapability, check_component, needs, supports
 from rlcore.errors import UsageError, suggest
 from rlcore.registry import Registry
-from rlcore.targets import forget_user_code
+from rlcore.registry.targets import forget_user_code
 
 log = logging.getLogger("rlcore")
 
@@ -44,6 +44,10 @@ def compose(recipe: str | Path, overrides: Overrides = (), registry: Registry | 
         build(registry.load("logger", name), {}, "logger", interpolate)
         for name in dict.fromkeys(["file", *sections["trainer"].logger])
     ]
+    for group, component in components.items():
+        check_component(group, component, f"{group}={names[group]}")
+    for logger in loggers:
+        check_component("logger", logger, f"The logger {type(logger).__name__}")
     config = Config(**sections, components=Components(**components, loggers=loggers), names=names, given=given)
     _set_dependent_defaults(config, tree)
     flat_settings(config)  # from which logs learn the secrets among them
@@ -60,14 +64,18 @@ def build_component(kind: str, name: str, options: Mapping[str, Any], section: s
         raise UsageError(f"{section}: {error}") from error
     for unknown in sorted(set(options) - set(option_names(cls))):
         raise UsageError(f"Unknown key {section}.{unknown}. {suggest(unknown, option_names(cls))}")
-    return build(cls, options, section, lambda text, _: text)
+    component = build(cls, options, section, lambda text, _: text)
+    check_component(kind, component, f"{section}={name}")
+    return component
 
 
 def _set_dependent_defaults(config: Config, tree: dict[str, Any]) -> None:
     algorithm, parts = config.algorithm, config.components
     # A loss that imitates or ranks episodes is right whoever sampled them.
-    is_policy_gradient = not supports(parts.advantage, "no_rewards") and "groups" not in needs(parts.loss)
-    is_replayed = supports(parts.source, "off_policy") and is_policy_gradient
+    is_policy_gradient = not supports(parts.advantage, AdvantageCapability.NO_REWARDS) and Need.GROUPS not in needs(
+        parts.loss
+    )
+    is_replayed = supports(parts.source, SourceCapability.OFF_POLICY) and is_policy_gradient
     is_unset = "importance" not in tree.get("correction", {})
     if algorithm.old_logprobs == "trainer":
         if algorithm.max_staleness and is_unset:
@@ -78,9 +86,9 @@ def _set_dependent_defaults(config: Config, tree: dict[str, Any]) -> None:
     if algorithm.max_staleness and "stall_timeout_s" not in tree.get("trainer", {}):
         config.trainer.stall_timeout_s = 3600.0
     has_reward = config.names["reward"] != GROUPS["reward"] or getattr(parts.reward, "function", None) is not None
-    if has_reward and supports(parts.source, "sampled_validation"):
+    if has_reward and supports(parts.source, SourceCapability.SAMPLED_VALIDATION):
         source: Any = parts.source
-        source.needs = needs(source) | {"rollout"}
+        source.needs = needs(source) | {Need.ROLLOUT}
 
 
 def _choose(registry: Registry, group: str, choice: Any) -> tuple[str, type]:

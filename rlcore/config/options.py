@@ -15,7 +15,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from rlcore.errors import UsageError
-from rlcore.redaction import hidden, is_redacted
+from rlcore.runtime.redaction import hidden, is_redacted
 
 
 class Bound(NamedTuple):

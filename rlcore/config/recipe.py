@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 
 from rlcore.config.options import Spelled, is_verbatim, option_names
+from rlcore.config.recipes import shipped_recipes
 from rlcore.config.schema import GROUPS, SECTIONS, Config
 from rlcore.errors import UsageError, suggest
-from rlcore.recipes import shipped_recipes
-from rlcore.redaction import hidden
+from rlcore.runtime.redaction import hidden
 
 Overrides = Mapping[str, Any] | Sequence[str]
 
@@ -106,6 +106,8 @@ def _layers(
     if not isinstance(settings, dict):
         raise UsageError(f"{path} must hold sections of keys, such as `model: {{path: ...}}`.")
     is_from_a_run = settings.pop("versions", None) is not None
+    if is_from_a_run:
+        _follow_moved_data(settings.get("data") or {})
     is_users = not is_from_a_run and path not in {each.resolve() for each in shipped.values()}
     defaults = settings.pop("defaults", None) or []
     for entry in defaults if isinstance(defaults, list) else [defaults]:
@@ -114,6 +116,13 @@ def _layers(
         elif entry != "_self_":
             yield from _layers(str(entry), shipped, path.parent, (*parents, path))
     yield list(settings.items()), is_users
+
+
+def _follow_moved_data(data: dict[str, Any]) -> None:
+    """A run's config.yaml may name the quickstart's rows by the module that held them when it was written."""
+    for key in ("train_files", "val_files"):
+        if isinstance(data.get(key), str):
+            data[key] = re.sub(r"^rlcore[.]recipes[.]", "rlcore.config.recipes.", data[key])
 
 
 def _check_extent(settings: Any, path: Path) -> None:

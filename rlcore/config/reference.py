@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from rlcore.config.options import described_options
 from rlcore.config.schema import GROUPS, SECTIONS
+from rlcore.contracts import KINDS, members_of
 from rlcore.registry import Registry
 
 _INTRODUCTION = """\
@@ -31,7 +32,19 @@ def reference() -> str:
                 summary = " ".join(summary.partition("\n\n")[0].split()).replace("*", "\\*").replace("_", "\\_")
                 parts.append(f"**`{title}`**, {'the default, ' * is_default}from {plugin.package}. {summary}".rstrip())
                 parts += _table(cls, "" if section == "tool" else f"{section}.")
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join([*parts, *_capabilities()]) + "\n"
+
+
+def _capabilities() -> Iterator[str]:
+    yield "## Capabilities"
+    yield "A [component](plugins.md#contracts) may list these names in `supports` and in `needs`."
+    rows = [("Kind", "In", "Name", "Meaning", "Brings"), ("---",) * 5]
+    for name, kind in KINDS.items():
+        for attribute, members in (("supports", kind.capabilities), ("needs", kind.needs)):
+            for member in members:
+                methods = ", ".join(f"`{method}`" for method in members_of(member.protocol))
+                rows.append((name, f"`{attribute}`", f"`{member.value}`", member.meaning, methods))
+    yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _table(cls: type, prefix: str) -> Iterator[str]:

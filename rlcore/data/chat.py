@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from rlcore.chat.reading import CallParser, ReplyReader
-from rlcore.chat.template import Template, with_parts
-from rlcore.chat.tool_format import ToolFormat
 from rlcore.config import DataConfig
 from rlcore.data.messages import as_schema, row_tools
 from rlcore.episodes import Ids, Media, Message
 from rlcore.errors import UsageError
-from rlcore.vision import Vision, takes_media
+from rlcore.model.chat.reading import CallParser, ReplyReader
+from rlcore.model.chat.template import Template, with_parts
+from rlcore.model.chat.tool_format import ToolFormat
+from rlcore.model.vision import Vision, takes_media
 
 _BREAK = "\ufdd0"  # a noncharacter, at which text is tokenised apart
 _PIECE = 2**18  # characters of a huge text that are tokenised at a time

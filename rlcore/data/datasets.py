@@ -16,7 +16,7 @@ from rlcore.data.files import TEXT_CELL_FORMATS, Located, format_of, read_file, 
 from rlcore.data.finding import DataFile, find_files, is_for_datasets, is_saved_dataset, require_one_split
 from rlcore.episodes import Prompt
 from rlcore.errors import UsageError, suggest
-from rlcore.targets import is_target, load_target
+from rlcore.registry.targets import is_target, load_target
 
 log = logging.getLogger("rlcore")
 
@@ -46,9 +46,14 @@ class Dataset:
         return Prompt(np.zeros(0, np.int32), row, origin, data_source=source, dataset=self.index, weight=self.weight)
 
 
-def read_datasets(spec: Any, split: str) -> list[Dataset]:
-    """The data sets of one entry or a list of entries. `split` is "train" or "val"."""
-    key = f"data.{split}_files"
+def datasets_of(rows: Any) -> list[Dataset]:
+    """Return the data sets of the rows that a Session is given."""
+    return [] if isinstance(rows, list | tuple) and not rows else read_datasets(rows, "train", key="rows")
+
+
+def read_datasets(spec: Any, split: str, key: str | None = None) -> list[Dataset]:
+    """Read an entry or a list of entries. `split` is "train" or "val", and `key` names them in messages."""
+    key = key or f"data.{split}_files"
     entries = entries_of(spec)
     weights = [entry.get("weight") if _is_entry(entry) else None for entry in entries]
     if weights != [None] * len(weights):

@@ -27,23 +27,35 @@ Reader = Callable[[dict[str, Any]], list[Example]]  # of a row
 
 
 def load_demonstrations(split: str, data: DataConfig, model: Model) -> Kept[Group]:
+    """Return the demonstrations of data.train_files or data.val_files."""
+    return demonstrations_of(example_datasets(split, data), data, model)
+
+
+def example_datasets(split: str, data: DataConfig) -> list[Dataset]:
+    """Return the data sets of a run whose rows are whole episodes."""
+    if data.max_prompt_length:
+        raise UsageError("data.max_prompt_length is for sampled prompts. Limit whole rows with model.max_length.")
+    return read_datasets(getattr(data, f"{split}_files"), split)
+
+
+def demonstrations_of(datasets: list[Dataset], data: DataConfig, model: Model) -> Kept[Group]:
+    """Return a group of one episode for each row."""
+
     def open_dataset(dataset: Dataset) -> tuple[Columns, Reader]:
         columns = Columns.for_demonstrations(dataset, data)
         refuse_bad_examples(dataset, columns, data)
         return columns, lambda row: [(columns.content(row, data.prompt_template), columns.completion(row), 1.0)]
 
-    return load_examples(split, data, model, open_dataset)
+    return load_examples(datasets, data, model, open_dataset)
 
 
 def load_examples(
-    split: str, data: DataConfig, model: Model, open_dataset: Callable[[Dataset], tuple[Columns, Reader]]
+    datasets: list[Dataset], data: DataConfig, model: Model, open_dataset: Callable[[Dataset], tuple[Columns, Reader]]
 ) -> Kept[Group]:
     """A group for each row, with an episode for each of its examples."""
-    if data.max_prompt_length:
-        raise UsageError("data.max_prompt_length is for sampled prompts. Limit whole rows with model.max_length.")
     writer = _ExampleWriter(data, model)
     groups = Kept[Group]()
-    for dataset in read_datasets(getattr(data, f"{split}_files"), split):
+    for dataset in datasets:
         columns, read = open_dataset(dataset)
         found = [group for part in in_parts(dataset) for group in writer.groups(dataset, part, columns, read)]
         refuse_unused_columns([group.prompt for group in found], data, columns.names)

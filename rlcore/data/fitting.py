@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
-from rlcore.chat.template import REASONING_KEYS
 from rlcore.data.chat import Chat
 from rlcore.data.messages import as_schema
 from rlcore.data.repairs import REPAIRS, Repair, are_in_system_prompt, said, with_reasoning_placed, with_tools_explained
 from rlcore.episodes import Message
+from rlcore.model.chat.template import REASONING_KEYS
 
 Options = dict[str, Any]  # of the chat template, `tools` among them
 # Gives each text that the model will see, with the number of messages that it must hold.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlcore.episodes import Media, Message
-from rlcore.vision import IMAGE_TYPES, Vision, is_multimodal, takes_media
+from rlcore.model.vision import IMAGE_TYPES, Vision, is_multimodal, takes_media
 
 KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}  # by a content part's type
 _IDLE = ("text", "index")  # keys that some data sets give every part

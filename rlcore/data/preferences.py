@@ -10,7 +10,7 @@ from rlcore.config import DataConfig
 from rlcore.data.chat import Chat
 from rlcore.data.columns import Columns, lookup
 from rlcore.data.datasets import Dataset
-from rlcore.data.demonstrations import Example, Reader, load_examples
+from rlcore.data.demonstrations import Example, Reader, example_datasets, load_examples
 from rlcore.data.messages import as_messages
 from rlcore.data.rows import Kept
 from rlcore.episodes import Group
@@ -20,6 +20,12 @@ log = logging.getLogger("rlcore")
 
 
 def load_preferences(split: str, data: DataConfig, model: Model) -> Kept[Group]:
+    """Return the pairs of data.train_files or data.val_files."""
+    return preferences_of(example_datasets(split, data), data, model)
+
+
+def preferences_of(datasets: list[Dataset], data: DataConfig, model: Model) -> Kept[Group]:
+    """Return a group of the chosen and the rejected episode for each row."""
     chat = Chat(model.tokenizer, data, model.vision)
 
     def open_dataset(dataset: Dataset) -> tuple[Columns, Reader]:
@@ -28,7 +34,7 @@ def load_preferences(split: str, data: DataConfig, model: Model) -> Kept[Group]:
             return replace(sides[0], prompt=""), lambda row: _pair(row, sides, chat, is_implicit=True)
         return sides[0], lambda row: _pair(row, sides, chat, is_implicit=False)
 
-    groups = load_examples(split, data, model, open_dataset)
+    groups = load_examples(datasets, data, model, open_dataset)
     if same := [group.prompt.origin for group in groups if _is_tie(group)]:
         log.warning(
             "In %d pairs (first %s) both sides have the same tokens, so they teach nothing.", len(same), same[0]

@@ -1,13 +1,14 @@
 """Makes every row a prompt of tokens, so that a bad or overlong one shows before the first step."""
 
+from __future__ import annotations
+
 import functools
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rlcore.agents import Agents
 from rlcore.config import DataConfig
-from rlcore.contracts import supports
+from rlcore.contracts import AgentCapability, supports
 from rlcore.data.chat import Chat
 from rlcore.data.columns import Columns, template_options
 from rlcore.data.datasets import Dataset, read_datasets
@@ -18,12 +19,23 @@ from rlcore.episodes import Message, Prompt
 from rlcore.errors import UsageError
 from rlcore.model import Model
 
+if TYPE_CHECKING:
+    from rlcore.agents.selection import Agents
+
 
 def load_prompts(split: str, data: DataConfig, model: Model, agents: Agents | None = None) -> Kept[Prompt]:
+    """Return the prompts of data.train_files or data.val_files."""
+    datasets = read_datasets(getattr(data, f"{split}_files"), split)
+    return prompts_of(datasets, Chat(model.tokenizer, data, model.vision), model, agents)
+
+
+def prompts_of(datasets: list[Dataset], chat: Chat, model: Model, agents: Agents | None = None) -> Kept[Prompt]:
+    """Return a prompt for each row, with overlong ones treated as data.truncation says."""
+    data = chat.data
     prompts = Kept[Prompt]()
     limit = min(data.max_prompt_length or model.context_length, model.context_length - 1)
-    writer = _PromptWriter(Chat(model.tokenizer, data, model.vision), agents, limit)
-    for dataset in read_datasets(getattr(data, f"{split}_files"), split):
+    writer = _PromptWriter(chat, agents, limit)
+    for dataset in datasets:
         found = writer.prompts(dataset)
         lengths = [len(prompt.token_ids) for prompt in found]
         if not keeps_overlong(found, lengths, limit, data, f"prompts in {dataset.name}", "data.max_prompt_length"):
@@ -74,7 +86,7 @@ class _PromptWriter:
             options = template_options(row)
             media = row_media(row, chat.vision, chat.data.ignore_columns)
             agent: Any = self._agents and self._agents.of(prompt)
-            frames = supports(agent, "framing")
+            frames = supports(agent, AgentCapability.FRAMING)
             needs_chat = options["tools"] or frames or any(media.values())
             if isinstance(content, str) and not (needs_chat or text_is_chat(content, columns, chat)):
                 return None

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rlcore.chat.template import REASONING_KEYS, Template, joined
-from rlcore.chat.tool_format import ToolFormat
 from rlcore.data.messages import as_schema
 from rlcore.episodes import Message
+from rlcore.model.chat.template import REASONING_KEYS, Template, joined
+from rlcore.model.chat.tool_format import ToolFormat
 from rlcore.replies import THINK, is_in_prose, leading_reasoning
 
 Repair = Callable[[list[Message]], list[Message]]

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,20 @@ import psutil
 
 from rlcore.errors import RunError, UsageError
 from rlcore.launchers.reaper import reaping
-from rlcore.signals import WARNING_SIGNALS, ignoring
+from rlcore.runtime.sharing import Shared
+from rlcore.runtime.signals import WARNING_SIGNALS, ignoring
 
 _TOKEN = secrets.token_hex(32)  # one a process, since Ray reads it only once
+_connection = Shared[bool]()
+
+
+def connected(address: str | None) -> AbstractContextManager[bool]:
+    """Return a context that yields whether the cluster is private. A program's own connection is used and left open."""
+    return _connection.use(lambda: _connect(address))
 
 
 @contextmanager
-def connected(address: str | None) -> Iterator[bool]:
-    """Yields whether the cluster is private. A program's own connection is used and left open."""
+def _connect(address: str | None) -> Iterator[bool]:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield False
         return

@@ -11,14 +11,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from rlcore.collectives import LOOPBACK
-from rlcore.concurrency import gather
 from rlcore.config import Count, Positive
 from rlcore.contracts import Device, Workers
 from rlcore.errors import RunError, UsageError, WorkerDied
 from rlcore.launchers import torchrun
 from rlcore.launchers.ray_cluster import connected, reserve
-from rlcore.targets import send_user_code_by_value
+from rlcore.registry.targets import send_user_code_by_value
+from rlcore.runtime.collectives import LOOPBACK
+from rlcore.runtime.concurrency import gather
 
 # These describe a machine or a process. Every other variable goes to the workers.
 _NOT_FORWARDED = re.compile(

@@ -11,10 +11,10 @@ import ray
 import torch
 import torch.distributed as dist
 
-from rlcore.collectives import COLLECTIVE_TIMEOUT, LOOPBACK
 from rlcore.contracts import Device
 from rlcore.errors import UsageError
 from rlcore.launchers.worker import Worker
+from rlcore.runtime.collectives import COLLECTIVE_TIMEOUT, LOOPBACK
 
 
 class RayWorker:

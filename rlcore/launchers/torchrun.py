@@ -1,6 +1,7 @@
 """Under torchrun, rank 0 is the controller, and the other ranks serve its calls."""
 
 import asyncio
+import atexit
 import functools
 import itertools
 import os
@@ -12,18 +13,22 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Client, Connection, Listener
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 import torch.distributed as dist
 
-from rlcore.collectives import COLLECTIVE_TIMEOUT, LOOPBACK, address_toward
 from rlcore.contracts import Device
-from rlcore.errors import RunError
+from rlcore.errors import RunError, UsageError
 from rlcore.launchers.worker import Worker
-from rlcore.signals import WARNING_SIGNALS, ignoring
-from rlcore.targets import send_user_code_by_value
+from rlcore.registry.targets import send_user_code_by_value
+from rlcore.runtime.collectives import COLLECTIVE_TIMEOUT, LOOPBACK, address_toward
+from rlcore.runtime.concurrency import block_on
+from rlcore.runtime.signals import WARNING_SIGNALS, ignoring
 
+_EXIT = "exit"
+
+_lead = threading.Lock()  # held by the run or session that the other ranks serve
 _runs = itertools.count()  # a script may make several
 _run_stores: list[dist.Store] = []  # the present run's, until the followers are called through it
 
@@ -38,14 +43,39 @@ def is_follower() -> bool:
 
 @contextmanager
 def leading() -> Iterator[None]:
-    """Releases the followers of a run that fails before it needs them."""
-    if world_size() > 1:
-        _run_stores.append(_store_of_run())
+    """Claim the other ranks for one run or session, and release them if that fails before it needs them."""
+    if world_size() == 1:
+        yield
+        return
+    if not _lead.acquire(blocking=False):
+        raise UsageError("Under torchrun, all ranks serve one session at a time. Close the other, or use launcher=ray.")
+    _run_stores.append(_store_of_run())
     try:
         yield
     finally:
+        _lead.release()
         if _run_stores:
             _run_stores.pop().set("controller", "")
+
+
+def follow_until_exit() -> NoReturn:
+    """Serve every run and session of the first rank's program, and end this process when that program ends."""
+    with suppress(dist.DistError), ignoring([signal.SIGINT]):  # the first rank may take the store with it
+        while block_on(follow()):
+            pass
+    sys.exit(0)
+
+
+@functools.cache
+def release_followers_at_exit() -> None:
+    """Have the end of this program end `follow_until_exit` on the other ranks."""
+
+    def release() -> None:
+        with suppress(dist.DistError):
+            _store_of_run().set("controller", _EXIT)
+
+    if world_size() > 1:
+        atexit.register(release)
 
 
 class Ranks:
@@ -103,12 +133,12 @@ class Ranks:
                     reply.set_exception(self._loss)
 
 
-async def follow() -> None:
-    """Serves the controller until its run is over."""
+async def follow() -> bool:
+    """Serve the controller until its run is over. Return False if its program has ended instead."""
     store, rank = _store_of_run(), int(os.environ["RANK"])
     port, _, key = store.get("controller").partition(b" ")
-    if not port:
-        return
+    if port in (b"", _EXIT.encode()):
+        return not port
     with Client((LOOPBACK if _is_one_machine() else os.environ["MASTER_ADDR"], int(port)), authkey=key) as connection:
         connection.send(rank)
         sys.path += [path for path in connection.recv() if path not in sys.path]
@@ -136,6 +166,7 @@ async def follow() -> None:
         except TimeoutError:  # in a collective with a rank that has failed, which the controller reports
             sys.stdout.flush()
             os._exit(0)
+    return True
 
 
 def _receive_in_background(connection: Connection, deliver: Callable[[bytes], None]) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rlcore.collectives import COLLECTIVE_TIMEOUT, LOOPBACK, collectives_on_loopback
 from rlcore.contracts import Device, Namespace
 from rlcore.errors import RunError, UsageError
+from rlcore.runtime.collectives import COLLECTIVE_TIMEOUT, LOOPBACK, collectives_on_loopback
 
 
 class Worker:

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from rlcore.concurrency import gather
+from rlcore.contracts import RewardCapability
 from rlcore.episodes import Group, Score
 from rlcore.rewards.manager import FunctionRewards
+from rlcore.runtime.concurrency import gather
 
 
 @dataclass
 class BatchRewards(FunctionRewards):
     """A function that takes lists is called once a batch, after generation, with every episode."""
 
-    supports = frozenset({"batches"})
+    supports = FunctionRewards.supports | {RewardCapability.BATCHES}
 
     async def score(self, group: Group) -> list[Score]:
         return [Score(None) for _ in group.episodes]

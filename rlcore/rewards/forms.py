@@ -10,8 +10,8 @@ from typing import Any
 from rlcore.contracts import Extent
 from rlcore.episodes import Episode, Group, Message, Prompt, Score
 from rlcore.errors import UsageError, suggest
+from rlcore.registry.targets import is_target, load_target
 from rlcore.rewards.scorers import SCORERS, check_answer
-from rlcore.targets import is_target, load_target
 
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 _VERL_BATCH = tuple(f"{name}s" for name in _VERL)

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rlcore.concurrency import gather
 from rlcore.config import Positive, Whole
-from rlcore.contracts import Extent
+from rlcore.contracts import Extent, RewardCapability
 from rlcore.episodes import Group, Prompt, Score
 from rlcore.errors import UsageError
 from rlcore.rewards.failures import failed_scores
@@ -17,7 +16,8 @@ from rlcore.rewards.parts import with_part
 from rlcore.rewards.scorers import Answer, answer_of
 from rlcore.rewards.snapshot import take_snapshot
 from rlcore.rewards.workers import WorkerPool
-from rlcore.time_limits import OutOfTime, run_with_limit
+from rlcore.runtime.concurrency import gather
+from rlcore.runtime.time_limits import OutOfTime, run_with_limit
 
 
 @dataclass
@@ -30,12 +30,22 @@ class FunctionRewards:
     workers: Whole | Literal["auto"] = "auto"  # a number applies to objects too, and 0 uses no process
     kwargs: dict[str, Any] = field(default_factory=dict, kw_only=True)  # for each function that takes them
 
+    supports = frozenset({RewardCapability.INPUTS})
+
     def __post_init__(self) -> None:
         self._pool: WorkerPool | None = None
         self._digests: dict[str, str] = {}
         self._functions: list[RewardFunction] = []
 
     def prepare(self, prompts: Sequence[Prompt], extent: Extent) -> None:
+        """Load the functions, unless they are loaded, and check that they can score these prompts."""
+        self._extent = extent
+        if self._pool is None:
+            self._load()
+        for function in self._functions:
+            function.check(prompts)
+
+    def _load(self) -> None:
         specs = list(self.function) if isinstance(self.function, list | tuple) else [self.function]
         if self.function is None or not specs:
             raise UsageError("reward.function is required: gsm8k, math, exact or file.py:name.")
@@ -47,9 +57,6 @@ class FunctionRewards:
             raise UsageError(f"reward.kwargs: no reward function takes {unused}. Remove it, or add the parameter.")
         names = [function.name for function in self._functions]
         self._names = [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names, 1)]
-        for function in self._functions:
-            function.check(prompts)
-        self._extent = extent
         self._remote = [self._is_remote(*pair) for pair in zip(specs, self._functions, strict=True)]
         size = min(os.cpu_count() or 1, 8) if self.workers == "auto" else self.workers or 1
         snapshots = [take_snapshot(spec, each.function) for spec, each in zip(specs, self._functions, strict=True)]

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from rlcore.targets import adopt_sources, file_of, is_target, read_source
+from rlcore.registry.targets import adopt_sources, file_of, is_target, read_source
 
 
 @dataclass

@@ -19,8 +19,8 @@ from rlcore.errors import RunError
 from rlcore.rewards.failures import failed_scores
 from rlcore.rewards.forms import RewardFunction, load_function
 from rlcore.rewards.snapshot import import_from_snapshot
-from rlcore.signals import WARNING_SIGNALS
-from rlcore.time_limits import run_with_limit
+from rlcore.runtime.signals import WARNING_SIGNALS
+from rlcore.runtime.time_limits import run_with_limit
 
 
 class WorkerPool:

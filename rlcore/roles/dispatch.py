@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from rlcore.concurrency import quiet
 from rlcore.episodes import Generation, Request
 from rlcore.errors import ReplicaFailed
 from rlcore.roles.replica import Replica
-from rlcore.stalls import note_progress
+from rlcore.runtime.concurrency import quiet
+from rlcore.runtime.watchdog import note_progress
 
 
 class Dispatcher:

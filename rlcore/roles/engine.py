@@ -13,18 +13,29 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlcore.batches import Row, collate, set_experts
-from rlcore.compiling import taking_turns
-from rlcore.concurrency import gather
+from rlcore.batches.planning import plan
 from rlcore.config import Config, ModelConfig, OptimConfig
-from rlcore.contracts import Device, Engine, EngineLayout, EngineSetup, Metrics, Namespace, Workers, supports
+from rlcore.contracts import (
+    Device,
+    Engine,
+    EngineLayout,
+    EngineSetup,
+    Metrics,
+    Namespace,
+    Need,
+    SourceCapability,
+    Workers,
+    supports,
+)
 from rlcore.errors import UsageError
-from rlcore.flops import Flops, encoder_flops
-from rlcore.memory import explaining
 from rlcore.model import Model
+from rlcore.model.flops import Flops, encoder_flops
+from rlcore.model.memory import explaining
 from rlcore.objective import Objective, add_totals
-from rlcore.planning import plan
 from rlcore.roles.placement import ask_device, call_all, compute_dtype
-from rlcore.stalls import note_progress
+from rlcore.runtime.compiling import taking_turns
+from rlcore.runtime.concurrency import gather
+from rlcore.runtime.watchdog import note_progress
 
 _LESS_RESIDENT = "Raise launcher.workers, or set model.lora_rank or engine.param_offload=true."
 
@@ -51,7 +62,7 @@ class EngineRole:
             optim,
             config.trainer.seed,
             beside_rollout,
-            supervised=self.name == "policy" and supports(config.components.source, "demonstrations"),
+            supervised=self.name == "policy" and supports(config.components.source, SourceCapability.DEMONSTRATIONS),
             value_head=self.model.value_head,
             routing_replay=self.name == "policy" and bool(config.algorithm.routing_replay),
         )
@@ -89,7 +100,7 @@ class EngineRole:
 
     async def forward_backward(self, rows: Sequence[Row], objective: Objective) -> Metrics:
         rows = rows if self.name == "policy" else [replace(row, experts=None) for row in rows]
-        results = await self._deal(rows, _forward_backward, objective, whole_groups="groups" in objective.needs)
+        results = await self._deal(rows, _forward_backward, objective, whole_groups=Need.GROUPS in objective.needs)
         return add_totals(totals for _, totals in results)
 
     async def step(self, lr: float) -> float:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlcore.concurrency import gather
 from rlcore.config import Config
 from rlcore.contracts import Device, Namespace, Workers
 from rlcore.errors import UsageError
-from rlcore.seeds import derive_seed
+from rlcore.runtime.concurrency import gather
+from rlcore.runtime.seeds import derive_seed
 
 
 async def start_workers(config: Config, roles: Collection[str], folder: Path) -> dict[str, Workers]:

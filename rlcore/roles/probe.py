@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from rlcore.batches import Row, rows_of
-from rlcore.concurrency import settle
 from rlcore.contracts import Namespace
 from rlcore.episodes import Episode, Group, Prompt, Request, Sampling, Trajectory
 from rlcore.errors import ReplicaFailed, RunError
 from rlcore.roles.engine import EngineRole
 from rlcore.roles.placement import call_all
 from rlcore.roles.replica import Replica
+from rlcore.runtime.concurrency import settle
 
 _TEXT = "The quick brown fox jumps over the lazy dog, and then"
 _TOKENS, _FEW_TOKENS, _MANY_TOKENS = 24, 4, 128

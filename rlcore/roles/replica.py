@@ -8,13 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rlcore.collectives import LOOPBACK, reserved_port
-from rlcore.concurrency import gather
-from rlcore.contracts import Device, Namespace, Place, Rollout, RolloutSetup, Workers
+from rlcore.contracts import Device, Namespace, Place, Rollout, RolloutCapability, RolloutSetup, Workers, supports
 from rlcore.episodes import Generation, Request
 from rlcore.errors import ReplicaFailed
-from rlcore.memory import explaining
-from rlcore.servers import ServerRollout
+from rlcore.model.memory import explaining
+from rlcore.runtime.collectives import LOOPBACK, reserved_port
+from rlcore.runtime.concurrency import gather
 
 
 class Replica:
@@ -68,6 +67,7 @@ class Replica:
 @dataclass
 class Hosted:
     rollout: Any
+    rank: int  # of this worker in the replica
     requests: dict[asyncio.Task[Generation], int] = field(default_factory=dict)
     answered: asyncio.Queue[asyncio.Task[Generation]] = field(default_factory=asyncio.Queue)
     is_traced: bool = False
@@ -83,7 +83,7 @@ def locate(namespace: Namespace, device: Device, reserves: bool) -> Place:
 async def trace_replicas(namespace: Namespace, step: int | None) -> None:
     """Starts or ends the traces of the servers that this worker talks to."""
     for index, hosted in namespace.get("replicas", {}).items():
-        if isinstance(hosted.rollout, ServerRollout) and not hosted.rollout.setup.rank and (step or hosted.is_traced):
+        if supports(hosted.rollout, RolloutCapability.SERVER) and not hosted.rank and (step or hosted.is_traced):
             hosted.is_traced = bool(step)
             with suppress(ReplicaFailed):  # which the next request finds too
                 await hosted.rollout.profile(f"step_{step}_replica_{index}" if step else None)
@@ -91,7 +91,7 @@ async def trace_replicas(namespace: Namespace, step: int | None) -> None:
 
 async def _start(namespace: Namespace, configured: Rollout, setup: RolloutSetup) -> Any:
     rollout = copy.copy(configured)
-    namespace.setdefault("replicas", {})[setup.replica] = Hosted(rollout)
+    namespace.setdefault("replicas", {})[setup.replica] = Hosted(rollout, setup.rank)
     if not setup.is_restart:
         namespace["on_exit"].push_async_callback(_stop, namespace, setup.replica)
     with explaining(

@@ -9,9 +9,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rlcore.concurrency import gather, settle
 from rlcore.config import Config
-from rlcore.contracts import Metrics, RolloutSetup, Workers, supports
+from rlcore.contracts import Metrics, RolloutCapability, RolloutSetup, Workers, supports
 from rlcore.episodes import Generation, Request
 from rlcore.errors import ReplicaFailed
 from rlcore.model import Model
@@ -20,9 +19,9 @@ from rlcore.roles.engine import EngineRole
 from rlcore.roles.placement import call_all, compute_dtype, run_folder
 from rlcore.roles.probe import SyncWatch
 from rlcore.roles.replica import Replica, locate
+from rlcore.roles.router import Router
 from rlcore.roles.supervisor import Supervisor
-from rlcore.router import Router
-from rlcore.servers import ServerRollout
+from rlcore.runtime.concurrency import gather, settle
 
 _STEPS_BETWEEN_CHECKS = 10
 
@@ -39,15 +38,16 @@ class RolloutRole:
     async def start(self) -> None:
         config, rollout, device = self.config, self.config.components.rollout, self.config.components.device
         is_colocated = bool(self.policy and self.policy.workers is self.workers)
-        self._sleeps = is_colocated and not self.runs_ahead
-        self._served = served = rollout if isinstance(rollout, ServerRollout) else None
+        self.sleeps = is_colocated and not self.runs_ahead
+        served: Any = rollout if supports(rollout, RolloutCapability.SERVER) else None
+        self._is_served = served is not None
         urls, size = served.urls if served else (), served.ranks if served and not served.urls else 1
         places, folder = await call_all(self.workers, locate, device, size > 1), await run_folder(self.workers)
         setup = RolloutSetup(
             self.model,
             device,
             await compute_dtype(config, self.workers),
-            sleeps=self._sleeps,
+            sleeps=self.sleeps,
             synced=self.policy is not None,
             kept_ids=bool(self.policy and config.rollout.truncates),
             experts=config.algorithm.routing_replay == "rollout",
@@ -60,7 +60,7 @@ class RolloutRole:
             ranks = [rank % self.workers.size for rank in range(index * size, (index + 1) * size)]
             own = replace(setup, replica=index, places=tuple(places[rank] for rank in ranks))
             self.replicas.append(Replica(self.workers, ranks, rollout, own))
-        is_in_process = supports(rollout, "embedded") and self._sleeps
+        is_in_process = supports(rollout, RolloutCapability.EMBEDDED) and self.sleeps
         self._watch = SyncWatch(self.policy, self.replicas) if self.policy and not is_in_process else None
         self._router = Router(len(self.replicas))
         self.supervisor = supervisor = Supervisor(config, self.policy, self.replicas, setup)
@@ -102,7 +102,7 @@ class RolloutRole:
 
     async def sleep(self) -> None:
         await self.settle()
-        if self._sleeps:
+        if self.sleeps:
             with suppress(ReplicaFailed):
                 await settle(replica.call("sleep") for replica in self.replicas)
         await self.supervisor.retire(self.replicas)  # a stalled one would hold on to its memory
@@ -143,5 +143,5 @@ class RolloutRole:
                 self._metrics.update({n: c - self._counted.get(key, {}).get(n, 0) for n, c in counters.items()})
                 self._counted[key] = counters
 
-        if self._served:
+        if self._is_served:
             await gather(count(replica) for replica in self.replicas if replica.is_up and not replica.failure)

@@ -6,15 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
-from rlcore.concurrency import gather
 from rlcore.config import Config
-from rlcore.contracts import RolloutSetup
+from rlcore.contracts import RolloutCapability, RolloutSetup, supports
 from rlcore.errors import ReplicaFailed, RunError
 from rlcore.roles.engine import EngineRole
 from rlcore.roles.replica import Replica
-from rlcore.roles.server_sync import ServerSync
 from rlcore.roles.weight_sync import WeightSync
-from rlcore.servers import ServerRollout
+from rlcore.runtime.concurrency import gather
 
 log = logging.getLogger("rlcore")
 
@@ -27,8 +25,8 @@ class Supervisor:
         self.awaits_policy = asyncio.Event()  # a replica has failed, and needs its weights
         self.restarts = 0  # since they were last reported
         self._replicas, self._limit, self.version = replicas, config.rollout.max_restarts, 0
-        self._is_served = isinstance(config.components.rollout, ServerRollout)
-        self._sync = policy and (ServerSync if self._is_served else WeightSync)(policy, replicas, setup)
+        self._is_served = supports(config.components.rollout, RolloutCapability.SERVER)
+        self._sync = policy and WeightSync(policy, replicas, setup)
         self._failures = Counter[int]()  # of each replica, in this step
 
     async def update(self, version: int) -> None:

@@ -1,65 +1,37 @@
-"""Gives the policy's weights to replicas that live in their workers' own processes."""
+"""The one driver of weight syncs, for every kind of rollout."""
 
-import queue
 from collections.abc import Sequence
 
-from rlcore.concurrency import gather
-from rlcore.contracts import Bucket, Namespace, RolloutSetup
+from rlcore.contracts import RolloutCapability, RolloutSetup, supports
 from rlcore.roles.engine import EngineRole
-from rlcore.roles.placement import call_all
+from rlcore.roles.local_delivery import LocalDelivery
+from rlcore.roles.probe import probe, probe_by_disturbing
 from rlcore.roles.replica import Replica
-from rlcore.weights import BUCKET_BYTES
+from rlcore.roles.server_delivery import ServerDelivery
+from rlcore.runtime.concurrency import settle
 
 
 class WeightSync:
+    """Wakes replicas, delivers the policy's weights, and checks that they have reached each new server."""
+
     def __init__(self, policy: EngineRole, replicas: Sequence[Replica], setup: RolloutSetup) -> None:
-        self._trainers = policy.workers
+        self._policy = policy
+        self._is_served = supports(policy.config.components.rollout, RolloutCapability.SERVER)
+        self._delivery = ServerDelivery(policy, len(replicas), setup) if self._is_served else LocalDelivery(policy)
+        self._probed: set[tuple[int, int]] = set()  # replicas, each with the count of its starts
 
     async def make_room(self) -> None:
-        pass  # one allocator serves both
+        """Free memory for a replica that is about to start or wake."""
+        await self._delivery.make_room()
 
     async def send(self, replicas: Sequence[Replica], version: int) -> None:
-        """To all of them."""
-        if (workers := replicas[0].workers) is self._trainers:
-            await gather(replica.run(_wake_beside_policy, version) for replica in replicas)
-            return
-
-        async def relay() -> None:
-            more, trainers = True, self._trainers
-            while more:
-                bucket, *_ = await gather(trainers.hold(rank, _next_bucket, rank == 0) for rank in range(trainers.size))
-                more = all(await call_all(workers, _offer_bucket, bucket))
-
-        await call_all(workers, _expect_buckets)
-        await gather([*(replica.run(_take_buckets, version) for replica in replicas), relay()])
-
-
-# What follows runs on the workers.
-
-
-async def _wake_beside_policy(namespace: Namespace, index: int, version: int) -> None:
-    rollout = namespace["replicas"][index].rollout
-    await rollout.wake()
-    await rollout.update_weights(namespace["policy"].weights(BUCKET_BYTES), version)
-
-
-def _next_bucket(namespace: Namespace, sends: bool) -> Bucket | None:
-    if "stream" not in namespace:
-        namespace["stream"] = namespace["policy"].weights(BUCKET_BYTES)
-    if (bucket := next(namespace["stream"], None)) is None:
-        del namespace["stream"]
-        return None
-    return {name: tensor.to("cpu", copy=True) for name, tensor in bucket.items() if sends}
-
-
-def _expect_buckets(namespace: Namespace) -> None:
-    namespace["buckets"] = queue.Queue(maxsize=1)
-
-
-def _offer_bucket(namespace: Namespace, bucket: Bucket | None) -> bool:
-    namespace["buckets"].put(bucket)
-    return bucket is not None
-
-
-async def _take_buckets(namespace: Namespace, index: int, version: int) -> None:
-    await namespace["replicas"][index].rollout.update_weights(iter(namespace["buckets"].get, None), version)
+        """Leave the replicas awake, with the policy's present weights."""
+        await self.make_room()
+        await settle(replica.call("wake") for replica in replicas)
+        new = [each for each in replicas if self._is_served and (each.index, each.starts) not in self._probed]
+        if new and self._delivery.may_go_unnoticed:
+            await probe_by_disturbing(self._policy, new, lambda: self._delivery.deliver(new, version))
+        await self._delivery.deliver(replicas, version)
+        if new:
+            await probe(self._policy, new)
+            self._probed |= {(replica.index, replica.starts) for replica in new}

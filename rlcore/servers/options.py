@@ -15,7 +15,7 @@ from rlcore.errors import UsageError
 from rlcore.launchers.torchrun import world_size
 from rlcore.model import Model
 from rlcore.servers.process import installed_version
-from rlcore.transports import Transport
+from rlcore.servers.transports import Transport
 
 
 @dataclass

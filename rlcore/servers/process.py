@@ -14,7 +14,7 @@ import psutil
 
 from rlcore.errors import UsageError
 from rlcore.launchers.reaper import reaping
-from rlcore.redaction import scrubbed
+from rlcore.runtime.redaction import scrubbed
 
 # These describe the trainer's process group and allocator, and would mislead a server.
 _NOT_INHERITED = re.compile(

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
-from rlcore.contracts import Bucket, Metrics, RolloutSetup
+from rlcore.contracts import Bucket, Metrics, RolloutCapability, RolloutSetup
 from rlcore.episodes import Generation, Request
 from rlcore.errors import RunError, UsageError
+from rlcore.model.vision import ServedImages
 from rlcore.servers.supervision import SupervisedServer
-from rlcore.transports import Message, checked, flatten, pump, remove_files, through_files, through_memory
-from rlcore.vision import ServedImages
+from rlcore.servers.transports import Message, checked, flatten, pump, remove_files, through_files, through_memory
 
 MOST_KEPT_IDS = 4096  # engines return kept ids only under a top-k, so top-p alone gets this one
 
@@ -22,7 +22,14 @@ MOST_KEPT_IDS = 4096  # engines return kept ids only under a top-k, so top-p alo
 class ServerRollout(SupervisedServer):
     """A plugin adds its engine's flags and routes: the abstract methods here, and those of SupervisedServer."""
 
-    supports = frozenset({"kept_ids", "lora", "experts"})
+    supports = frozenset(
+        {RolloutCapability.KEPT_IDS, RolloutCapability.LORA, RolloutCapability.EXPERTS, RolloutCapability.SERVER}
+    )
+
+    def __init_subclass__(cls) -> None:
+        # A subclass that lists its capabilities anew is a server all the same.
+        if not isinstance(cls.supports, property):
+            cls.supports = frozenset({*cls.supports, RolloutCapability.SERVER})
 
     async def start(self, setup: RolloutSetup) -> None:
         self.adapter, self.images = "", ServedImages(setup.model.vision)

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from rlcore.collectives import LOOPBACK, loopback_settings, reserved_port
-from rlcore.contracts import RolloutSetup, supports
+from rlcore.contracts import DeviceCapability, RolloutSetup, supports
 from rlcore.episodes import Generation
 from rlcore.errors import ReplicaFailed, RunError
-from rlcore.inside import weight_receiver
+from rlcore.runtime.collectives import LOOPBACK, loopback_settings, reserved_port
 from rlcore.servers.client import Client
+from rlcore.servers.inside import weight_receiver
 from rlcore.servers.options import ServerOptions
 from rlcore.servers.process import ServerProcess
 
@@ -62,7 +62,7 @@ class SupervisedServer(ServerOptions, ABC):
 
     def _device_settings(self) -> tuple[dict[str, Any], dict[str, str]]:
         device: Any = self.setup.device if hasattr(self, "setup") else None
-        return device.server_settings(self.package) if supports(device, "backends") else ({}, {})
+        return device.server_settings(self.package) if supports(device, DeviceCapability.BACKENDS) else ({}, {})
 
     async def _launch(self) -> tuple[str, str]:
         await asyncio.to_thread(self.check_installation)

@@ -12,16 +12,16 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rlcore.agents.policy import Policy
 from rlcore.batches import Row, rows_of, set_column
-from rlcore.concurrency import gather
 from rlcore.config import compose
-from rlcore.contracts import Extent, needs, supports
+from rlcore.contracts import AgentCapability, Extent, Need, needs, supports
 from rlcore.data.chat import Chat
 from rlcore.episodes import Episode, Generation, Group, Prompt, Request, Sampling, Score
 from rlcore.model import Model
 from rlcore.objective import Objective, Scored, set_weights
-from rlcore.policy import Policy
-from rlcore.sources.scoring import finish_scoring, scored
+from rlcore.rewards.scoring import finish_scoring, scored
+from rlcore.runtime.concurrency import gather
 from rlcore.testing.base import Suite, micro_batches, ragged_groups
 from rlcore.testing.runtime import tiny_run
 
@@ -43,7 +43,7 @@ class LossSuite(Suite):
 
     def test_gradient_is_the_same_in_any_micro_batches(self) -> None:
         whole = self._gradient([list(range(12))])
-        for size in (4,) if "groups" in needs(self.component) else (1, 2, 4):
+        for size in (4,) if Need.GROUPS in needs(self.component) else (1, 2, 4):
             torch.testing.assert_close(self._gradient(np.arange(12).reshape(-1, size).tolist()), whole)
 
     def _gradient(self, selections: list[list[int]]) -> Tensor:
@@ -95,7 +95,7 @@ class AgentSuite(Suite):
     def test_trains_on_exactly_the_sampled_tokens_within_the_budget(self, tmp_path: Path) -> None:
         config, agent, sampled = compose("grpo", tiny_run(tmp_path)), self.fresh(), list[int]()
         tokenizer = (model := Model.open(config.model)).tokenizer
-        if supports(agent, "lifecycle"):
+        if supports(agent, AgentCapability.LIFECYCLE):
             agent.prepare(config, model)
 
         async def answer(request: Request) -> Generation:
@@ -107,7 +107,9 @@ class AgentSuite(Suite):
 
         messages = [{"role": "user", "content": "Hello"}]
         row = {"prompt": messages}
-        shown, tools = agent.frame(row, messages, None) if supports(agent, "framing") else (messages, None)
+        shown, tools = (
+            agent.frame(row, messages, None) if supports(agent, AgentCapability.FRAMING) else (messages, None)
+        )
         ids = tokenizer.apply_chat_template(shown, tools, add_generation_prompt=True)["input_ids"]
         prompt = Prompt(np.array(ids, np.int32), row, content=messages, messages=shown, tools=tools)
         policy = Policy(
@@ -118,7 +120,7 @@ class AgentSuite(Suite):
             try:
                 return await agent(prompt, policy)
             finally:
-                if supports(agent, "lifecycle"):
+                if supports(agent, AgentCapability.LIFECYCLE):
                     await agent.close()
 
         episode = asyncio.run(play())

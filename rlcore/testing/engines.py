@@ -16,7 +16,7 @@ from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, AutoConfig, Aut
 
 from rlcore.batches import Row, collate, rows_of, set_column
 from rlcore.config import ModelConfig, OptimConfig
-from rlcore.contracts import Bucket, Engine, EngineSetup, supports
+from rlcore.contracts import Bucket, Engine, EngineCapability, EngineSetup, supports
 from rlcore.episodes import Group
 from rlcore.objective import Objective, Tokens, set_weights
 from rlcore.testing.base import ModelSuite, micro_batches, ragged_groups, trajectories_of
@@ -48,7 +48,7 @@ class EngineSuite(ModelSuite):
         self._compare(model, ragged_groups(), [[], *np.arange(12).reshape(-1, size).tolist()])
 
     def test_gradient_over_kept_ids(self, model: Path) -> None:
-        if not supports(self.component, "kept_ids"):
+        if not supports(self.component, EngineCapability.KEPT_IDS):
             pytest.skip("kept_ids is not declared")
         groups, draw = ragged_groups(temperature=0.8), np.random.default_rng(1)
         for t in trajectories_of(groups):
@@ -64,7 +64,7 @@ class EngineSuite(ModelSuite):
 
     def test_value_head_starts_at_zero_or_as_stored_and_has_its_gradient(self, model: Path, tmp_path: Path) -> None:
         has_oracle = type(AutoConfig.from_pretrained(model)) in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
-        if not (supports(self.component, "values") and has_oracle):
+        if not (supports(self.component, EngineCapability.VALUES) and has_oracle):
             pytest.skip("values is not declared, or transformers has no such head for the model")
         groups, stored = ragged_groups(), tmp_path / "critic"
         with self.started(model, value_head=True) as engine:
@@ -87,7 +87,7 @@ class EngineSuite(ModelSuite):
 
     def test_replayed_experts_take_the_place_of_the_routers_choice(self, each_model: Path) -> None:
         groups, oracle, draw = ragged_groups(), Oracle(each_model), np.random.default_rng(0)
-        if not (supports(self.component, "routing_replay") and oracle.routers):
+        if not (supports(self.component, EngineCapability.ROUTING_REPLAY) and oracle.routers):
             pytest.skip("routing_replay is not declared, or the model is dense")
         rows, count = _rows(groups), next(iter(oracle.routers.values())).num_experts
         own = torch.cat([oracle.experts(row.ids) for row in rows])
@@ -159,11 +159,11 @@ class EngineSuite(ModelSuite):
         return 1e-5 if self.dtype == torch.float32 else 0.25
 
     def _objective(self) -> Objective:
-        return Objective(_Loss(("entropy",) if supports(self.component, "entropy") else ()))
+        return Objective(_Loss(("entropy",) if supports(self.component, EngineCapability.ENTROPY) else ()))
 
     def _oracle_loss(self, oracle: Oracle, groups: list[Group]) -> Tensor:
         logprobs, entropy = oracle.score(trajectories_of(groups), groups[0].temperature)
-        bonus = 0.3 * entropy if supports(self.component, "entropy") else 0
+        bonus = 0.3 * entropy if supports(self.component, EngineCapability.ENTROPY) else 0
         return (-_batch(groups)["trained", "advantages"] * logprobs - bonus).mean()
 
     def _compare(self, folder: Path, groups: list[Group], selections: list[list[int]]) -> None:

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForTokenClassification
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlcore.episodes import Trajectory
-from rlcore.vision import auto_class, language_tower
+from rlcore.model.vision import auto_class, language_tower
 
 
 class Oracle:

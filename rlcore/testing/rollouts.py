@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import torch
 
-from rlcore.concurrency import gather
 from rlcore.config import ModelConfig
-from rlcore.contracts import Rollout, RolloutSetup, supports
+from rlcore.contracts import Rollout, RolloutCapability, RolloutSetup, supports
 from rlcore.episodes import Generation, Request, Sampling, Trajectory
 from rlcore.model import Model
+from rlcore.runtime.concurrency import gather
 from rlcore.testing.base import ModelSuite
 from rlcore.testing.oracle import Oracle
 
@@ -73,14 +73,16 @@ class RolloutSuite(ModelSuite):
             first, again = driver.generate(requests), driver.generate(requests)
             (alone,) = driver.generate(requests[3:4])
         for one, other in zip(first, again, strict=True):  # a server batches what has arrived, which changes rounding
-            assert one == (other if supports(self.component, "embedded") else replace(other, logprobs=one.logprobs))
+            assert one == (
+                other if supports(self.component, RolloutCapability.EMBEDDED) else replace(other, logprobs=one.logprobs)
+            )
             self.assert_logprobs_agree(one.logprobs, torch.tensor(other.logprobs))
         assert len({tuple(output.token_ids) for output in first}) == len(requests)
         assert alone.token_ids == first[3].token_ids or self.dtype != torch.float32
 
     @pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (0, 0.3), (20, 0.5)])
     def test_kept_ids_are_the_top_ones(self, model: Path, top_k: int, top_p: float) -> None:
-        if not supports(self.component, "kept_ids"):
+        if not supports(self.component, RolloutCapability.KEPT_IDS):
             pytest.skip("kept_ids is not declared")
         requests = requests_for(Sampling(6, 0.7, top_k, top_p, return_kept_ids=True))
         with self.started(model, kept_ids=True) as driver:
@@ -88,14 +90,18 @@ class RolloutSuite(ModelSuite):
         self.assert_sampled_from(model, requests, outputs)
         logits = Oracle(model).logits([requests[0].token_ids])[0, -1] / 0.7
         best, ids = logits.topk(top_k or len(logits))
-        probabilities = logits.softmax(0)[ids] if supports(self.component, "top_p_of_all") else best.softmax(0)
+        probabilities = (
+            logits.softmax(0)[ids] if supports(self.component, RolloutCapability.TOP_P_OF_ALL) else best.softmax(0)
+        )
         expected = ids[: int((probabilities.cumsum(0) < top_p).sum()) + 1].tolist()
         assert outputs[0].kept_ids
         assert len(set(outputs[0].kept_ids[0].tolist()) ^ set(expected)) <= (0 if self.dtype == torch.float32 else 2)
 
     def test_experts_are_those_that_the_model_chooses(self, each_model: Path) -> None:
         oracle, requests = Oracle(each_model), requests_for(Sampling(6, return_experts=True), [70])
-        if not (supports(self.component, "experts") and hasattr(oracle.model.config, "num_experts_per_tok")):
+        if not (
+            supports(self.component, RolloutCapability.EXPERTS) and hasattr(oracle.model.config, "num_experts_per_tok")
+        ):
             pytest.skip("experts is not declared, or the model is dense")
         with self.started(each_model, experts=True) as driver:
             outputs = driver.generate(requests) + driver.generate(requests)  # the second time from the cache

@@ -13,10 +13,10 @@ import rlcore
 from rlcore.builtin.devices import Cpu
 from rlcore.config import compose
 from rlcore.contracts import gives_episodes
-from rlcore.storage import Folder
 from rlcore.testing.base import Suite
 from rlcore.testing.models import tiny_model
 from rlcore.testing.oracle import assert_tensors_agree
+from rlcore.weights.storage import Folder
 
 
 def odd_ids(completion_ids: list[list[int]]) -> list[float]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from transformers import AutoConfig, AutoTokenizer
 
 from rlcore import Generation, Policy, Sampling
-from rlcore.agents import Agents
+from rlcore.agents.selection import Agents
 from rlcore.config import compose
 from rlcore.data.chat import Chat
 from rlcore.data.prompts import load_prompts

@@ -6,7 +6,7 @@ import pydantic
 import pytest
 from stage import Stage
 
-from rlcore.chat.arguments import Unquoted, typed_arguments
+from rlcore.model.chat.arguments import Unquoted, typed_arguments
 
 STRING, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 DEFINITIONS = {

@@ -8,7 +8,7 @@ from stage import hermes
 from transformers import AutoProcessor
 
 from rlcore import Generation, Policy, Sampling
-from rlcore.agents import Agents
+from rlcore.agents.selection import Agents
 from rlcore.config import compose
 from rlcore.data.chat import Chat
 from rlcore.data.prompts import load_prompts

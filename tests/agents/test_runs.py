@@ -1,11 +1,10 @@
 """Whole runs of a tiny model, whose answer is a digit that only a tool knows."""
 
-import json
-import shutil
 import statistics
 
 import pytest
 from runs import as_arguments, finish, lines, python, start
+from scripted import says
 from transformers import AutoTokenizer
 
 import rlcore
@@ -111,19 +110,11 @@ def look(*, digit: str) -> str:
 
 
 def test_the_recipe_retool_runs_the_models_code(task):
-    """Here the model's one call spells a program."""
-    model = shutil.copytree(task["model.path"], task["trainer.output_dir"].with_name("coder"))
     call = '<tool_call>{"name": "code_interpreter", "arguments": {"code": "6 * 7"}}</tool_call>'
-    for file in model.glob("*.json"):
-        file.write_text(file.read_text().replace(json.dumps(CALL), json.dumps(call)))
-    template = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
-    template = template.replace(
-        "{{ tool.function.name }}", "{{ tool.function.name | replace('code_interpreter', 'look') }}"
-    )
-    rows = [{"question": "?", "answer": "2"}] * 8
-    settings = {"model.path": model, "data.train_files": rows, "data.chat_template": template, "trainer.total_steps": 1}
+    settings = says(call) | {"data.train_files": [{"question": "?", "answer": "2"}], "trainer.total_steps": 1}
+    settings |= {"model.max_length": 2048, "rollout.n": 2, "agent.max_turns": 2}
     task.pop("reward.function")
-    result = rlcore.run("retool", task | settings | {"trainer.samples_per_step": 64, "agent.max_turns": 2})
+    result = rlcore.run("retool", task | settings)
     samples = [sample for file in result.output_dir.glob("samples/*") for sample in lines(file)]
     outputs = [each["content"] for sample in samples for each in sample["messages"] if each["role"] == "tool"]
     assert outputs and set(outputs) == {"42"} and not result.metrics[0]["agent/tool_errors"]

@@ -15,10 +15,10 @@ from rlcore.checkpoints.dcp_format import DcpFormat
 from rlcore.checkpoints.manifest import Manifest, Role
 from rlcore.cli import main
 from rlcore.contracts import EngineState
-from rlcore.storage import Folder
-from rlcore.tensor_files import read_model
-from rlcore.tensor_names import FileLayout
 from rlcore.testing import ARCHITECTURES
+from rlcore.weights.storage import Folder
+from rlcore.weights.tensor_files import read_model
+from rlcore.weights.tensor_names import FileLayout
 
 VERSION_1 = Path(__file__).parent / "version_1"
 
@@ -37,7 +37,7 @@ def sharded(tmp_path_factory):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_sharded_checkpoint_exports_as_the_final_model(sharded, tmp_path, monkeypatch, architecture):
-    monkeypatch.setattr("rlcore.tensor_files._SLAB", 500)
+    monkeypatch.setattr("rlcore.weights.tensor_files._SLAB", 500)
     run = sharded / architecture / "run"
     assert export(run / "checkpoints/step_1", tmp_path / "out", "--shard-gb", 1e-4, "--verify", run / "model") == 0
     assert len(list(tmp_path.glob("out/model-*-of-*.safetensors"))) > 2

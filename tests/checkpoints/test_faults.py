@@ -13,7 +13,7 @@ from runs import SUPPORT, finish, outcome, start
 import rlcore
 from rlcore.checkpoints.manifest import Manifest
 from rlcore.cli import main
-from rlcore.storage import Folder
+from rlcore.weights.storage import Folder
 
 SHARD = "policy/optimizer-00000.safetensors"
 

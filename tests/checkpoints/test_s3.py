@@ -22,7 +22,7 @@ import rlcore
 from rlcore.checkpoints import lease
 from rlcore.checkpoints.locking import locked
 from rlcore.cli import main
-from rlcore.storage import Folder
+from rlcore.weights.storage import Folder
 
 
 @pytest.fixture(scope="module")

@@ -6,33 +6,15 @@ from dataclasses import dataclass
 import pytest
 import scenarios
 from runs import lines, weights
+from scripted import says
 
 import rlcore
 from rlcore.builtin.agents import SingleTurn
 from rlcore.builtin.losses import Clipped
+from rlcore.data.episode_files import read_episodes
 from rlcore.errors import Outage
-from rlcore.sources.episode_files import read_episodes
-from rlcore_fsdp.native.rollout import NativeRollout
 
 ROWS = [{"question": f"Q{number}", "answer": number} for number in range(4)]
-
-
-def says(*replies):
-    """A rollout that gives these replies in turn."""
-
-    @dataclass
-    class Scripted(NativeRollout):
-        async def start(self, setup):
-            self._tokenizer, self._count = setup.model.tokenizer, 0
-            await super().start(setup)
-
-        async def generate(self, request):
-            self._count += 1
-            text = replies[(self._count - 1) % len(replies)]
-            ids = [*self._tokenizer.encode(text, add_special_tokens=False), self._tokenizer.eos_token_id]
-            return rlcore.Generation(ids, [-5.0] * len(ids), [0] * len(ids), "stop")
-
-    return {"rollout": Scripted, "algorithm.max_logprob_gap": 99, "rollout.max_new_tokens": 200}
 
 
 @pytest.fixture

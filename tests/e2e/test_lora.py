@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import rlcore
 from rlcore.cli import main
-from rlcore.sources.episode_files import read_episodes
+from rlcore.data.episode_files import read_episodes
 from rlcore.testing.base import trajectories_of
 from rlcore.testing.oracle import Oracle
 

@@ -7,10 +7,10 @@ from engines import MODELS, rollout_of
 from transformers import AutoConfig
 
 from rlcore import Sampling, UsageError, testing
-from rlcore.concurrency import gather
 from rlcore.config import ModelConfig
 from rlcore.contracts import RolloutSetup
 from rlcore.model import Model
+from rlcore.runtime.concurrency import gather
 from rlcore.servers import Client
 from rlcore.testing.oracle import Oracle
 from rlcore.testing.rollouts import requests_for

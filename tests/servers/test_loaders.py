@@ -13,15 +13,15 @@ from families import FAMILIES
 from safetensors.torch import load_file, save_file
 
 from rlcore.builtin.devices import Cpu
-from rlcore.collectives import loopback_settings
 from rlcore.config import ModelConfig, OptimConfig
 from rlcore.contracts import EngineSetup, RolloutSetup
-from rlcore.inside import weight_receiver
 from rlcore.model import Model
+from rlcore.runtime.collectives import loopback_settings
+from rlcore.servers.inside import weight_receiver
 from rlcore.servers.process import environment_for
+from rlcore.servers.transports import flatten
 from rlcore.testing import tiny_model
 from rlcore.testing.vision import tiny_vision_model
-from rlcore.transports import flatten
 from rlcore_fsdp.engine import FsdpEngine
 
 pytestmark = pytest.mark.backend

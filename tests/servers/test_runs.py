@@ -15,8 +15,8 @@ from versions import assert_sampled_by_their_versions
 import rlcore
 from rlcore.builtin.agents import SingleTurn
 from rlcore.checkpoints.exporting import export
-from rlcore.collectives import loopback_settings, reserved_port
 from rlcore.errors import ReplicaFailed
+from rlcore.runtime.collectives import loopback_settings, reserved_port
 from rlcore.servers import Client
 from rlcore.servers.process import ServerProcess
 from rlcore.testing.vision import tiny_vision_model

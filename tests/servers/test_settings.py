@@ -17,8 +17,8 @@ from rlcore import testing
 from rlcore.builtin.devices import Cuda
 from rlcore.config import ModelConfig
 from rlcore.contracts import Place, RolloutSetup
-from rlcore.inside import weight_receiver
 from rlcore.model import Model
+from rlcore.servers.inside import weight_receiver
 
 # Each reads command lines with the engine's own parser, and prints what that makes of them.
 PARSERS = {

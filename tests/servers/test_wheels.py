@@ -32,7 +32,7 @@ def test_wheels_of_megatron_and_vllm_are_enough_to_train(three_steps, tmp_path):
         *install,
         *tmp_path.glob("rlcore-*.whl"),
         *tmp_path.glob("rlcore_megatron-*.whl"),
-        ROOT / "tests/megatron/stand_in",
+        ROOT / "tests/plugins/megatron/stand_in",
         "msgpack",  # all that rlcore-vllm needs beside vLLM
     )
     call(*install, "--no-deps", *tmp_path.glob("rlcore_vllm-*.whl"))

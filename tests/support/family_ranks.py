@@ -8,7 +8,7 @@ from families import PADDED
 from picture_checks import engine_on, joined
 from pictures import OBJECTIVE, rows
 
-from rlcore.collectives import collectives_on_loopback
+from rlcore.runtime.collectives import collectives_on_loopback
 from rlcore.testing.base import micro_batches, ragged_groups
 from rlcore.testing.oracle import assert_tensors_agree
 

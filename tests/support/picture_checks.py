@@ -9,9 +9,9 @@ import torch.distributed as dist
 from pictures import OBJECTIVE, VisionOracle, requests_of, rows
 
 from rlcore.builtin.devices import Cpu
-from rlcore.collectives import collectives_on_loopback
 from rlcore.config import ModelConfig, OptimConfig
 from rlcore.contracts import EngineSetup, RolloutSetup
+from rlcore.runtime.collectives import collectives_on_loopback
 from rlcore.testing.base import micro_batches
 from rlcore.testing.oracle import assert_tensors_agree
 from rlcore.testing.rollouts import Driver

@@ -10,9 +10,9 @@ from rlcore.batches import rows_of
 from rlcore.config import ModelConfig
 from rlcore.episodes import Episode, Group, Prompt, Trajectory
 from rlcore.model import Model
+from rlcore.model.vision.towers import VIDEO_TYPES
 from rlcore.objective import Objective
 from rlcore.testing.oracle import Oracle
-from rlcore.vision.towers import VIDEO_TYPES
 
 
 def picture(seed, height=24, width=32):

@@ -27,7 +27,7 @@ def soak(kills, root):
     # Forked from one process that has imported everything, a restart takes a moment and not ten seconds.
     processes, draw = multiprocessing.get_context("forkserver"), random.Random(0)
     processes.set_forkserver_preload(
-        ["rlcore.api", "rlcore_fsdp.native.rollout", "torch.distributed.checkpoint", "scenarios"]
+        ["rlcore.trainer.run", "rlcore_fsdp.native.rollout", "torch.distributed.checkpoint", "scenarios"]
     )
     settings = scenarios.grpo(root) | {"algorithm.kl_coef": 0.1, "trainer.logger": []}
     settings |= {"trainer.total_steps": STEPS, "trainer.save_freq": 1, "trainer.max_ckpt_to_keep": 1}

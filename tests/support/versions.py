@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from rlcore.sources.episode_files import read_episodes
+from rlcore.data.episode_files import read_episodes
 
 
 @torch.no_grad()

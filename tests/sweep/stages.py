@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from tiny_types import load, logits_of
 
 import rlcore
-from rlcore.checking import check
 from rlcore.checkpoints.exporting import export
+from rlcore.cli.checking import check
+from rlcore.data.episode_files import read_episodes
 from rlcore.errors import UsageError
-from rlcore.sources.episode_files import read_episodes
 
 TOLERANCE = 1e-3
 # They differ in length, and each is longer than a tiny model's window.

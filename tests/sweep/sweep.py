@@ -22,7 +22,7 @@ import stages
 from table import Outcome, counts, rewrite
 from tiny_types import NotBuilt, model_types, one_line, write_tiny
 
-import rlcore.api  # noqa: F401 (loaded once, for all children)
+import rlcore.trainer.run  # noqa: F401 (loaded once, for all children)
 from rlcore.testing.models import ARCHITECTURES
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"

@@ -61,3 +61,10 @@ def rlcore_tools() -> list[rlcore.Component]:
         *_in("tools.services", search="Search", sandbox="Sandbox"),
         *_in("tools.mcp", mcp="Mcp"),
     ]
+
+
+@rlcore.hookimpl
+def rlcore_commands() -> list[rlcore.Command]:
+    """Offer `rlcore from-verl`."""
+    summary = "print the recipe that equals a verl command line"
+    return [rlcore.Command("from-verl", "rlcore_algos.verl.translating:from_verl", summary)]

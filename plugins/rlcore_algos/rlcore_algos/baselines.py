@@ -10,11 +10,12 @@ from torch import Tensor
 
 from rlcore import Scored, UsageError
 from rlcore.config import Positive
+from rlcore.contracts import Need
 from rlcore_algos.returns import whitened
 
 
 class _Grouped:
-    needs = frozenset({"groups"})
+    needs = frozenset({Need.GROUPS})
 
 
 @dataclass

@@ -10,9 +10,8 @@ from functools import partial
 from typing import Any
 
 from rlcore import UsageError
-from rlcore.concurrency import resolved
-from rlcore.targets import is_target, load_target
-from rlcore.time_limits import run_with_limit
+from rlcore.config import is_target, load_target
+from rlcore.runtime import resolved, run_with_limit
 
 _detached: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only weakly
 

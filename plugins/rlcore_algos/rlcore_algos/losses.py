@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rlcore import Tokens
 from rlcore.config import Fraction, NonNegative, Positive
+from rlcore.contracts import Need
 from rlcore.objective import clipped_surrogate
 
 
@@ -17,7 +18,7 @@ class PolicyGradient:
     Williams, 1992, "Simple Statistical Gradient-Following Algorithms for Connectionist Reinforcement Learning".
     """
 
-    needs = frozenset({"fresh_samples"})
+    needs = frozenset({Need.FRESH_SAMPLES})
 
     def __call__(self, tokens: Tokens) -> Tensor:
         return -tokens.advantages * tokens.logprobs

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlcore import Scored, Tokens
 from rlcore.config import Positive
+from rlcore.contracts import Need
 
 
 @dataclass
@@ -18,7 +19,7 @@ class Preference:
     Feedback".
     """
 
-    needs = frozenset({"groups"})
+    needs = frozenset({Need.GROUPS})
 
     def __call__(self, scored: Scored) -> Tensor:
         signs, sizes = torch.zeros_like(scored.rewards), scored.group.bincount().tolist()
@@ -38,7 +39,7 @@ class Dpo:
     beta: Positive = 0.1  # of the log-ratios
 
     # Every token carries its pair's loss, so that aggregation gives the mean over pairs.
-    needs = frozenset({"groups", "ref_logprobs", "seq-mean-token-mean"})
+    needs = frozenset({Need.GROUPS, Need.REF_LOGPROBS, Need.SEQ_MEAN_TOKEN_MEAN})
 
     def __call__(self, tokens: Tokens) -> Tensor:
         assert tokens.group is not None and tokens.ref_logprobs is not None

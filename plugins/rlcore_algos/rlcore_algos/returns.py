@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlcore import Scored
 from rlcore.config import Fraction
+from rlcore.contracts import Need
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Gae:
     gamma: Fraction = 1.0  # the discount
     lam: Fraction = 1.0  # GAE's lambda
 
-    needs = frozenset({"values"})
+    needs = frozenset({Need.VALUES})
 
     def __call__(self, scored: Scored) -> dict[str, Tensor]:
         values, episode = scored.tokens["values"].double(), scored.episode
@@ -50,7 +51,7 @@ class Remax:
     Li et al., 2023, "ReMax".
     """
 
-    needs = frozenset({"greedy"})
+    needs = frozenset({Need.GREEDY})
 
     def __call__(self, scored: Scored) -> dict[str, Tensor]:
         greedy = [group.greedy and group.greedy.score.reward for group in scored.groups]

@@ -15,6 +15,7 @@ import torch
 
 from rlcore import UsageError
 from rlcore.config import Positive
+from rlcore.contracts import DeviceCapability
 from rlcore.fused_ops import FusedOps
 from rlcore_ascend import ops
 
@@ -45,7 +46,7 @@ class Npu:
     visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
     ray_resource = "NPU"
     dtype = torch.bfloat16
-    supports = frozenset({"fused_ops", "backends", "diagnosis"})
+    supports = frozenset({DeviceCapability.FUSED_OPS, DeviceCapability.BACKENDS, DeviceCapability.DIAGNOSIS})
 
     def __post_init__(self) -> None:
         if not set(self.plain_ops) <= set(names := [op.name for op in fields(FusedOps)]):

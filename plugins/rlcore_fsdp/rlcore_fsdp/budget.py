@@ -1,6 +1,6 @@
 """How many tokens a micro-batch can hold."""
 
-from rlcore.memory import Widths
+from rlcore.model import Widths
 from rlcore_fsdp.estimating import budget_beside_head, values_a_token
 from rlcore_fsdp.transformer import Transformer
 

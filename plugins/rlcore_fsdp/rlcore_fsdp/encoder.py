@@ -14,7 +14,7 @@ from rlcore import RunError
 from rlcore.batches import to_device
 from rlcore.config import ModelConfig
 from rlcore.episodes import Media
-from rlcore.vision import Vision
+from rlcore.model import Vision
 from rlcore_fsdp.image_families import family_of
 from rlcore_fsdp.layers import Layers
 from rlcore_fsdp.packing import Ints

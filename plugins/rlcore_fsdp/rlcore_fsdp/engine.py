@@ -11,13 +11,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlcore import UsageError
-from rlcore.collectives import some_process_group
-from rlcore.compiling import may_compile
 from rlcore.config import Count
-from rlcore.contracts import Bucket, EngineLayout, EngineSetup, EngineState, Metrics
+from rlcore.contracts import Bucket, EngineCapability, EngineLayout, EngineSetup, EngineState, Metrics
 from rlcore.objective import Objective
-from rlcore.tensor_files import StoredTensor
-from rlcore.weights import in_buckets
+from rlcore.runtime import may_compile, some_process_group
+from rlcore.weights import StoredTensor, in_buckets
 from rlcore_fsdp import estimating, lora
 from rlcore_fsdp.budget import token_budget
 from rlcore_fsdp.loading import Loader
@@ -43,7 +41,19 @@ class FsdpEngine:
     param_offload: bool = False  # keeps weights, gradients and the optimiser on the host
     optimizer_offload: bool = False  # keeps the optimiser's moments on the host between steps
 
-    supports = frozenset({"kept_ids", "entropy", "lora", "values", "routing_replay", "media", "estimates", "trial"})
+    supports = frozenset(
+        {
+            EngineCapability.KEPT_IDS,
+            EngineCapability.ENTROPY,
+            EngineCapability.LORA,
+            EngineCapability.VALUES,
+            EngineCapability.ROUTING_REPLAY,
+            EngineCapability.MEDIA,
+            EngineCapability.ESTIMATES,
+            EngineCapability.CARRIED_WEIGHTS,
+            EngineCapability.TRIAL,
+        }
+    )
     estimate, layouts = estimating.estimate, staticmethod(estimating.layouts)
 
     def start(self, setup: EngineSetup) -> EngineLayout:

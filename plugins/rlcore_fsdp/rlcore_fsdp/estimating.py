@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from rlcore import UsageError
-from rlcore.layer_shapes import LayerShape
 from rlcore.logprobs import chunk_size
-from rlcore.memory import Estimate, Job, Widths, token_budget
+from rlcore.model import Estimate, Job, LayerShape, Widths, token_budget
 
 if TYPE_CHECKING:
     from rlcore_fsdp.engine import FsdpEngine

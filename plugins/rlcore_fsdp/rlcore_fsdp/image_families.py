@@ -162,7 +162,7 @@ class Mistral3(Family):
 
 
 def family_of(model: Any) -> Family:
-    """Of a model that rlcore.vision.takes_media."""
+    """Of a model that rlcore.model.vision.takes_media."""
     others: dict[str, type[Family]] = {
         "idefics3": SmolVlm,
         "smolvlm": SmolVlm,

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlcore.compiling import many_variants
+from rlcore.runtime import many_variants
 from rlcore_fsdp.joined import join_linears
 from rlcore_fsdp.recurrent import mixers
 from rlcore_fsdp.recurrent.mixers import Recurrence

@@ -10,12 +10,23 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, GenerationConfig
 
-from rlcore import UsageError, adapters
+from rlcore import UsageError
 from rlcore.config import ModelConfig
-from rlcore.tensor_files import StoredTensor, are_equal
-from rlcore.tensor_names import FileLayout
-from rlcore.vision import auto_class, takes_media, tower_parameters
-from rlcore.weights import View, assemble, has_weight_files, marking_wide, read_value_head, read_weights
+from rlcore.model import auto_class, takes_media, tower_parameters
+from rlcore.weights import (
+    FileLayout,
+    StoredTensor,
+    View,
+    are_equal,
+    assemble,
+    file_name,
+    has_weight_files,
+    initial_factor,
+    is_adapter,
+    marking_wide,
+    read_value_head,
+    read_weights,
+)
 from rlcore_fsdp import lora
 from rlcore_fsdp.names import FileNames, ValueHead, head_name
 
@@ -67,8 +78,8 @@ class Loader:
     def fill(self, parameter: Tensor, dtype: torch.dtype | None = None) -> None:
         name = lora.base_name(self._names.pop(parameter))
         whole = torch.empty(parameter.shape, dtype=dtype or parameter.dtype, device=self._device)
-        if adapters.is_adapter(name):
-            parameter.data = whole.copy_(adapters.initial_factor(name, parameter.shape, self._seed))
+        if is_adapter(name):
+            parameter.data = whole.copy_(initial_factor(name, parameter.shape, self._seed))
         elif name in self._layout.views:
             parameter.data = assemble(whole, self._layout.views[name], self._files)
         else:
@@ -105,8 +116,8 @@ class Loader:
     def _add_adapters(self) -> dict[str, dict[str, View]]:
         lora.add_adapters(self.model, self.settings)
         self.model.eval()
-        factors = {name: each for name, each in self.model.named_parameters() if adapters.is_adapter(name)}
-        return {name: {adapters.file_name(name): View.of(factor)} for name, factor in factors.items()}
+        factors = {name: each for name, each in self.model.named_parameters() if is_adapter(name)}
+        return {name: {file_name(name): View.of(factor)} for name, factor in factors.items()}
 
 
 def _open(settings: ModelConfig, value_head: bool, trial: bool) -> tuple[Any, dict[str, StoredTensor], FileLayout]:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rlcore.adapters import ADAPTER, lora_config
 from rlcore.config import ModelConfig
+from rlcore.model import lora_config
+from rlcore.weights import ADAPTER
 
 
 def add_adapters(model: Any, settings: ModelConfig) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlcore.contracts import Device, supports
+from rlcore.contracts import Device, DeviceCapability, supports
 from rlcore.logprobs import Head
-from rlcore.vision import language_tower
+from rlcore.model import language_tower
 from rlcore_fsdp.attention import IMPLEMENTATION, Attention, Layout, Softmax, Window, laid_out
 from rlcore_fsdp.encoder import Encoder, MediaInputs
 from rlcore_fsdp.fused import fuse
@@ -37,7 +37,7 @@ class Transformer:
         self.why_padded: str | None = "it has not been tried"  # None on the fast path
         self.batchable_length: float = math.inf  # on the padded path, a longer sequence trains alone
 
-        grouped = supports(device, "grouped_mm") and dtype == torch.bfloat16
+        grouped = supports(device, DeviceCapability.GROUPED_MM) and dtype == torch.bfloat16
         language.config._experts_implementation = "grouped_mm" if grouped else "eager"
         fuse(model, device, grouped)
         if self.config.model_type == "gemma4_text" and not self.config.num_kv_shared_layers:

@@ -13,9 +13,9 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from rlcore.batches import to_device
-from rlcore.compiling import many_variants
-from rlcore.contracts import Device, supports
+from rlcore.contracts import Device, DeviceCapability, supports
 from rlcore.fused_ops import fused_ops_of
+from rlcore.runtime import many_variants
 from rlcore_fsdp.attention import Attention, Softmax, Window, masked_attention
 from rlcore_fsdp.needs import AttentionShape
 from rlcore_fsdp.packing import Tree
@@ -139,11 +139,16 @@ def attention_kind(device: Device, shapes: Sequence[AttentionShape]) -> Any:
     is_plain = all(shape.has_plain_softmax for shape in shapes) and not any(w.whole_images for w in windows)
     if is_plain and (op := fused_ops_of(device).packed_attention):
         return SegmentedAttention(op)
-    if supports(device, "triton"):
+    if supports(device, DeviceCapability.TRITON):
         from rlcore_fsdp.triton_attention import TritonAttention
 
         return TritonAttention
     has_flex_heads = all(16 <= size <= 256 for shape in shapes for size in (shape.key_size, shape.value_size))
-    if is_plain and has_flex_heads and not any(w.is_chunk for w in windows) and supports(device, "flex_attention"):
+    if (
+        is_plain
+        and has_flex_heads
+        and not any(w.is_chunk for w in windows)
+        and supports(device, DeviceCapability.FLEX_ATTENTION)
+    ):
         return FlexAttention
     return BlockedAttention

@@ -10,9 +10,9 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 from rlcore import UsageError
-from rlcore.compiling import may_compile
-from rlcore.contracts import EngineSetup, supports
+from rlcore.contracts import DeviceCapability, EngineSetup, supports
 from rlcore.fused_ops import checked_ops_of
+from rlcore.runtime import may_compile
 from rlcore_megatron.architectures import Architecture
 from rlcore_megatron.files import Files
 from rlcore_megatron.layout import DIVIDES, fitted, stages_of
@@ -37,7 +37,7 @@ class Blueprint:
         self._check_training(sizes)
         self.fused = checked_ops_of(setup.device, setup.dtype)
         # A device's patches may put in an imitation of Transformer Engine, which nothing here has checked.
-        prefers_te = HAVE_TE and not supports(setup.device, "fused_ops")
+        prefers_te = HAVE_TE and not supports(setup.device, DeviceCapability.FUSED_OPS)
         self.uses_te = prefers_te if options.transformer_engine == "auto" else options.transformer_engine
         if (self.uses_te and not HAVE_TE) or (options.fp8 and not self.uses_te):
             raise UsageError("engine.fp8 and engine.transformer_engine=true need transformer-engine. Install it.")

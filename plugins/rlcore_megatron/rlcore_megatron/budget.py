@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from rlcore import memory
+from rlcore import model
 from rlcore_megatron.blueprint import Blueprint
 from rlcore_megatron.estimating import values_a_token
 
@@ -18,7 +18,7 @@ def token_budget(blueprint: Blueprint, tensors: Sequence[Tensor]) -> int:
     if setup.beside_rollout:  # which may keep its weights, or an even share of a model too large for that
         whole = sum(math.prod(tensor.shape) for tensor in blueprint.files.tensors.values()) * setup.dtype.itemsize
         free -= whole if whole < free / 2 else whole // (groups.tp_dp_cp.size() * groups.pp.size())
-    return memory.token_budget(free, activation_bytes(blueprint), blueprint.device.type == "cpu") * groups.cp.size()
+    return model.token_budget(free, activation_bytes(blueprint), blueprint.device.type == "cpu") * groups.cp.size()
 
 
 def activation_bytes(blueprint: Blueprint) -> float:

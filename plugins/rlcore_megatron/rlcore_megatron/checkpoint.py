@@ -11,11 +11,9 @@ import torch
 import torch.distributed as dist
 
 from rlcore import UsageError
-from rlcore.checkpoints.dcp_index import Index
-from rlcore.contracts import Engine
-from rlcore.storage import Folder
-from rlcore.tensor_files import DTYPE_NAMES, StoredTensor, file_layout, write_file
-from rlcore.weights import require_tensors
+from rlcore.checkpoints import Index
+from rlcore.contracts import CheckpointCapability, Engine
+from rlcore.weights import DTYPE_NAMES, Folder, StoredTensor, file_layout, require_tensors, write_file
 from rlcore_megatron.engine import MegatronEngine
 
 _MOMENTS, _STEP = ("exp_avg", "exp_avg_sq"), "optimizer/step"
@@ -24,7 +22,7 @@ _Block = tuple[str, Sequence[int], Sequence[int], StoredTensor]  # its tensor's 
 
 @dataclass
 class MegatronFormat:
-    supports = frozenset({"optimizer"})
+    supports = frozenset({CheckpointCapability.OPTIMIZER})
 
     def save(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> Callable[[], None]:
         held, rank = _megatron(engine).held, dist.get_rank()

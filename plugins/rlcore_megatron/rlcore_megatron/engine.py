@@ -11,18 +11,35 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlcore import UsageError
-from rlcore.contracts import Bucket, EngineLayout, EngineSetup, EngineState, Metrics, supports
+from rlcore.contracts import (
+    Bucket,
+    DeviceCapability,
+    EngineCapability,
+    EngineLayout,
+    EngineSetup,
+    EngineState,
+    Metrics,
+    supports,
+)
 from rlcore.objective import Objective
-from rlcore.storage import Folder
-from rlcore.tensor_files import StoredTensor, fingerprint
-from rlcore.weights import require_tensors
+from rlcore.weights import Folder, StoredTensor, fingerprint, require_tensors
 from rlcore_megatron import estimating
 from rlcore_megatron.options import Options
 
 
 @dataclass
 class MegatronEngine(Options):
-    supports = frozenset({"kept_ids", "entropy", "lora", "values", "routing_replay", "estimates"})
+    supports = frozenset(
+        {
+            EngineCapability.KEPT_IDS,
+            EngineCapability.ENTROPY,
+            EngineCapability.LORA,
+            EngineCapability.VALUES,
+            EngineCapability.ROUTING_REPLAY,
+            EngineCapability.ESTIMATES,
+            EngineCapability.CARRIED_WEIGHTS,
+        }
+    )
     checkpoint_formats = ("megatron", "hf")
     estimate, layouts = estimating.estimate, staticmethod(estimating.layouts)
 
@@ -30,7 +47,7 @@ class MegatronEngine(Options):
         # Megatron warns of each optional package that it does without, and torch of the names that Megatron calls.
         warnings.filterwarnings("ignore", module=r"megatron\.")
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")
-        if supports(setup.device, "backends"):
+        if supports(setup.device, DeviceCapability.BACKENDS):
             setup.device.prepare_backend("megatron")  # type: ignore[attr-defined]
         from rlcore_megatron.blueprint import Blueprint
         from rlcore_megatron.budget import token_budget

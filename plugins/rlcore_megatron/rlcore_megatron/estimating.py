@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from rlcore.logprobs import chunk_size
-from rlcore.memory import Estimate, Job, Widths, token_budget
+from rlcore.model import Estimate, Job, Widths, token_budget
 from rlcore_megatron.architectures import Architecture
 from rlcore_megatron.layout import check_workers, fitted, stages_of
 from rlcore_megatron.options import Options

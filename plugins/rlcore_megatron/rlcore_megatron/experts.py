@@ -12,7 +12,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 from torch import Tensor, nn
 
 from rlcore.batches import to_device
-from rlcore.contracts import supports
+from rlcore.contracts import DeviceCapability, supports
 from rlcore_megatron.backend import mlp
 from rlcore_megatron.blueprint import Blueprint
 from rlcore_megatron.packing import Pack
@@ -76,7 +76,9 @@ class _GroupedLinear(nn.Module):
         setup = blueprint.setup
         self.weight = nn.Parameter(torch.empty(len(own_experts(blueprint)), outputs, inputs, dtype=setup.dtype))
         is_aligned = inputs % 8 == outputs % 8 == 0
-        self._grouped = supports(setup.device, "grouped_mm") and setup.dtype == torch.bfloat16 and is_aligned
+        self._grouped = (
+            supports(setup.device, DeviceCapability.GROUPED_MM) and setup.dtype == torch.bfloat16 and is_aligned
+        )
         self._fused = blueprint.fused.grouped_mm
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:

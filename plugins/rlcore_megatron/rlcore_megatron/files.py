@@ -10,9 +10,16 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from rlcore import UsageError
 from rlcore.config import ModelConfig
-from rlcore.storage import Folder
-from rlcore.tensor_files import DTYPES, WEIGHT_FILES, StoredTensor, are_equal, model_folder, read_model
-from rlcore.weights import read_value_head
+from rlcore.weights import (
+    DTYPES,
+    WEIGHT_FILES,
+    Folder,
+    StoredTensor,
+    are_equal,
+    model_folder,
+    read_model,
+    read_value_head,
+)
 
 _FP8, _SCALE = torch.float8_e4m3fn, "_scale_inv"
 

@@ -13,9 +13,8 @@ from megatron.core.tensor_parallel import (
 )
 from torch import Tensor, nn
 
-from rlcore.adapters import ADAPTER, file_name, initial_factor
 from rlcore.model import Model
-from rlcore.tensor_files import StoredTensor
+from rlcore.weights import ADAPTER, StoredTensor, file_name, initial_factor
 from rlcore_megatron.architectures import Source
 from rlcore_megatron.blueprint import Blueprint
 from rlcore_megatron.placement import Part, Placed, place

@@ -11,8 +11,8 @@ from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from rlcore import UsageError
-from rlcore.collectives import COLLECTIVE_TIMEOUT, some_process_group
 from rlcore.contracts import Device
+from rlcore.runtime import COLLECTIVE_TIMEOUT, some_process_group
 from rlcore_megatron.layout import check_workers
 from rlcore_megatron.options import Options
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rlcore import UsageError
-from rlcore.tensor_files import StoredTensor, slab_spans
+from rlcore.weights import StoredTensor, slab_spans
 from rlcore_megatron.architectures import Source, Split
 from rlcore_megatron.blueprint import Blueprint
 from rlcore_megatron.experts import own_experts

@@ -11,8 +11,7 @@ from torch import nn
 
 from rlcore import UsageError
 from rlcore.contracts import Bucket, EngineState
-from rlcore.tensor_files import StoredTensor
-from rlcore.weights import in_buckets
+from rlcore.weights import StoredTensor, in_buckets
 from rlcore_megatron.architectures import PREDICTOR_COPIES
 from rlcore_megatron.blueprint import Blueprint
 from rlcore_megatron.buffers import Buffers

@@ -14,10 +14,9 @@ import torch
 
 from rlcore import Generation, Request, RunError, Sampling, UsageError
 from rlcore.config import Config
-from rlcore.contracts import Metrics, RolloutSetup
-from rlcore.model import Model
+from rlcore.contracts import Metrics, RolloutCapability, RolloutSetup
+from rlcore.model import IMAGE_TYPES, Model
 from rlcore.servers import MOST_KEPT_IDS, ServerRollout
-from rlcore.vision import IMAGE_TYPES
 from rlcore_sglang.families import check_adapters, config_overrides
 
 _LOADER = "sglang_receiver.load"
@@ -27,7 +26,7 @@ _CONTEXT_MARGIN = 8  # tokens at the end of its context that it will not use
 @dataclass
 class SglangRollout(ServerRollout):
     package, release, inside = "sglang", "1.0", Path(__file__).with_name("inside")
-    supports = ServerRollout.supports | {"top_p_of_all", "media"}
+    supports = ServerRollout.supports | {RolloutCapability.TOP_P_OF_ALL, RolloutCapability.MEDIA}
     image_types = tuple(kind for kind in IMAGE_TYPES if kind.startswith("qwen"))
     reserved = {  # noqa: RUF012
         **dict.fromkeys(("host", "port", "api_key", "admin_api_key", "custom_weight_loader", "pp_size"), ""),

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rlcore import Request
-from rlcore.vision import Vision
+from rlcore.model import Vision
 
 _RAW_BYTES = 3  # vLLM's number for that extension of msgpack
 

@@ -13,10 +13,9 @@ import transformers
 
 from rlcore import Generation, Request, RunError, UsageError
 from rlcore.config import Config
-from rlcore.contracts import Metrics
-from rlcore.model import Model
+from rlcore.contracts import Metrics, RolloutCapability
+from rlcore.model import IMAGE_TYPES, Model, takes_media
 from rlcore.servers import MOST_KEPT_IDS, ServerRollout
-from rlcore.vision import IMAGE_TYPES, takes_media
 from rlcore_vllm.features import features_of
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -30,7 +29,7 @@ _COUNTERS = {
 @dataclass
 class VllmRollout(ServerRollout):
     package, release, inside = "vllm", "0.35", Path(__file__).with_name("inside")
-    supports = ServerRollout.supports | {"media", "video"}
+    supports = ServerRollout.supports | {RolloutCapability.MEDIA, RolloutCapability.VIDEO}
     # It would write the blank lines around Gemma 3's images a second time.
     image_types = tuple(kind for kind in IMAGE_TYPES if kind != "gemma3")
     reserved = {  # noqa: RUF012

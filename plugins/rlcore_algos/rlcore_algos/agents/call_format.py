@@ -6,11 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlcore import Conversation, Policy
-from rlcore.chat.calls import Schemas
-from rlcore.chat.reading import Reading
-from rlcore.chat.template import Template
-from rlcore.chat.tool_format import Choice, ToolFormat, shown_name
 from rlcore.episodes import Call, Message
+from rlcore.model import Choice, Reading, Schemas, Template, ToolFormat, shown_name
 
 
 @dataclass

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from rlcore.chat.template import Template
-from rlcore.chat.tool_format import Choice
+from rlcore.agents import History
 from rlcore.config import Config, Count
-from rlcore.conversation import History
+from rlcore.contracts import AgentCapability
 from rlcore.episodes import Message, ToolResult
-from rlcore.model import Model
+from rlcore.model import Choice, Model, Template
 from rlcore_algos.agents.call_format import CallFormat
 
 
@@ -18,7 +17,7 @@ class Chatting:
     max_tokens_per_turn: Count | None = None  # rollout.max_new_tokens is for all turns together
     history: History = "template"  # whether earlier turns are rewritten as the template does
 
-    supports = frozenset({"lifecycle", "framing"})
+    supports = frozenset({AgentCapability.LIFECYCLE, AgentCapability.FRAMING})
 
     def frame(self, row: dict[str, Any], messages: list[Message], tools: Any) -> tuple[list[Message], Any]:
         """Being there, it makes a chat of a plain prompt."""

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from rlcore import Conversation, Episode, Media, Policy, Prompt
-from rlcore.conversation import History
+from rlcore.agents import History
 from rlcore.episodes import Call, Message
 from rlcore_algos.agents.call_format import CallFormat, Turn, add_after
 

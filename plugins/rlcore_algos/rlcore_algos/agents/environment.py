@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlcore import Conversation, Episode, Policy, Prompt, UsageError
-from rlcore.chat.template import joined
 from rlcore.config import Config, Count, Positive
+from rlcore.contracts import AgentCapability
 from rlcore.episodes import Message
-from rlcore.model import Model
+from rlcore.model import Model, joined
 from rlcore_algos.agents.chatting import Chatting, content_of
 from rlcore_algos.calling import Cleanups, Thread, asked_for, load_callable, within
 from rlcore_algos.tools.functions import as_result
@@ -22,7 +22,7 @@ class EnvironmentAgent(Chatting):
     max_turns: Count = 8  # replies
     timeout_s: Positive = 60.0  # for each call of it
 
-    supports = Chatting.supports | {"turn_rewards"}
+    supports = Chatting.supports | {AgentCapability.TURN_REWARDS}
 
     def prepare(self, config: Config, model: Model) -> None:
         self._class, self._cleanups = load_callable(self.environment, "agent.environment"), Cleanups()

@@ -9,9 +9,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from rlcore import Episode, Policy, Prompt, RunError, UsageError
-from rlcore.concurrency import resolved
 from rlcore.config import Config
+from rlcore.contracts import AgentCapability
 from rlcore.model import Model
+from rlcore.runtime import resolved
 from rlcore_algos.agents.chat_server import MODEL, ChatServer
 from rlcore_algos.agents.chatting import Calling
 from rlcore_algos.agents.completions import ChatRequest, Completions, Refusal
@@ -38,7 +39,7 @@ class OpenAiAgent(Calling):
         if "client" not in self._names and not {"base_url", "api_key"} <= {*self._names}:
             raise UsageError("agent.function must take `client`, or `base_url` and `api_key`, to reach the model.")
         if "add_reward" in self._names:
-            self.supports |= {"turn_rewards"}
+            self.supports |= {AgentCapability.TURN_REWARDS}
 
     async def __call__(self, prompt: Prompt, policy: Policy) -> Episode:
         server = self._server = self._server or ChatServer()

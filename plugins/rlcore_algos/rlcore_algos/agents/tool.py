@@ -4,13 +4,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlcore import Conversation, Episode, Policy, Prompt, ToolResult, UsageError
-from rlcore.chat.calls import Schemas
-from rlcore.concurrency import gather
+from rlcore.agents import row_tools
 from rlcore.config import Config, Count, Positive
-from rlcore.data.messages import row_tools
+from rlcore.contracts import AgentCapability
 from rlcore.episodes import Call, Message
 from rlcore.errors import suggest
-from rlcore.model import Model
+from rlcore.model import Model, Schemas
+from rlcore.runtime import gather
 from rlcore_algos.agents.call_format import Turn, add_after
 from rlcore_algos.agents.chatting import Calling, content_of
 from rlcore_algos.tools.toolbox import Session, Toolbox, build_tool
@@ -26,7 +26,7 @@ class ToolAgent(Calling):
     max_tool_output_chars: Count = 4000  # of each call; the middle is cut
     tool_timeout_s: Positive = 60.0  # for each call
 
-    supports = Calling.supports | {"prompt_only"}
+    supports = Calling.supports | {AgentCapability.PROMPT_ONLY}
 
     def prepare(self, config: Config, model: Model) -> None:
         super().prepare(config, model)
@@ -39,7 +39,7 @@ class ToolAgent(Calling):
                 "name it, data.agents.tool takes the same options, and data.agent_key=null ignores the names."
             )
         if any(getattr(tool, "gives_rewards", True) for tool in tools):
-            self.supports |= {"turn_rewards"}
+            self.supports |= {AgentCapability.TURN_REWARDS}
 
     def frame(self, row: dict[str, Any], messages: list[Message], tools: Any) -> tuple[list[Message], Any]:
         self._box.kwargs_of(row)

@@ -10,8 +10,7 @@ from typing import Any
 from rlcore import Group, Prompt, UsageError
 from rlcore.config import Positive
 from rlcore.contracts import Extent
-from rlcore.rewards import scorers
-from rlcore.rewards.scorers import Answer, answer_of, judges_answer
+from rlcore.rewards import Answer, answer_of, judges_answer, scorers
 from rlcore_algos.rewards.combined import Combined
 from rlcore_algos.rewards.programs import passed_tests, require_sandbox, tests_in
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlcore import Episode, Group, Prompt, Score, Trajectory
 from rlcore.batches import rows_of
-from rlcore.contracts import Extent
+from rlcore.contracts import Extent, Need, RewardCapability
 from rlcore.episodes import without_media
 from rlcore.roles import EngineRole
 
@@ -24,7 +24,8 @@ class Classifier:
     truncation: Literal["fail", "left", "right"] = "fail"  # of an episode above that model's context
     reasoning: bool = False  # gives the model the whole response instead of its answer
 
-    needs, supports = frozenset({"reward_model"}), frozenset({"batches"})
+    needs = frozenset({Need.REWARD_MODEL})
+    supports = frozenset({RewardCapability.BATCHES})
 
     def prepare(self, prompts: Sequence[Prompt], extent: Extent) -> None:
         pass

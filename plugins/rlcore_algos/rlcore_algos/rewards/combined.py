@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlcore import Episode, Group, Prompt, Score, UsageError
-from rlcore.concurrency import gather, resolved
 from rlcore.config import Count, NonNegative
-from rlcore.contracts import Extent, needs
+from rlcore.contracts import Extent, Need, RewardCapability, needs, supports
 from rlcore.errors import suggest
 from rlcore.rewards import FunctionRewards, with_part
 from rlcore.roles import EngineRole
+from rlcore.runtime import gather, resolved
 from rlcore_algos.rewards.part import Part
 
 
@@ -23,7 +23,7 @@ class Combined(FunctionRewards):
     overlong_buffer: Count | None = None  # tokens before that limit in which it grows; a fifth of it if unset
     overlong_penalty: NonNegative = 1.0  # at the limit
 
-    supports = frozenset({"batches"})
+    supports = FunctionRewards.supports | {RewardCapability.BATCHES}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -37,7 +37,7 @@ class Combined(FunctionRewards):
 
     def prepare(self, prompts: Sequence[Prompt], extent: Extent) -> None:
         present = {prompt.data_source for prompt in prompts}
-        for source in sorted(self._routed - present) if extent.steps else ():  # validation alone has fewer rows
+        for source in sorted(self._routed - present) if extent.rows else ():  # or else these are only some rows
             raise UsageError(f"reward.parts: no row has the data_source {source}. {suggest(source, present)}")
         if self.function is not None:
             super().prepare([prompt for prompt in prompts if self._has_function(prompt)], extent)
@@ -54,7 +54,7 @@ class Combined(FunctionRewards):
 
     async def start(self, role: EngineRole) -> None:
         for part in self._parts:
-            if "reward_model" in needs(part.manager):
+            if Need.REWARD_MODEL in needs(part.manager):
                 await part.manager.start(role)
 
     async def score(self, group: Group) -> list[Score]:
@@ -79,13 +79,13 @@ class Combined(FunctionRewards):
         ]
 
     def columns_read(self) -> set[str]:
-        managers = [part.manager for part in self._parts if hasattr(part.manager, "columns_read")]
+        managers = [part.manager for part in self._parts if supports(part.manager, RewardCapability.INPUTS)]
         return super().columns_read().union(*(manager.columns_read() for manager in managers))
 
     def code_digest(self) -> dict[str, str]:
         digests = super().code_digest()
         for part in self._parts:
-            if hasattr(part.manager, "code_digest"):
+            if supports(part.manager, RewardCapability.INPUTS):
                 digests |= {f"{part.label}/{name}": digest for name, digest in part.manager.code_digest().items()}
         return digests
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlcore import Group, Prompt, Score, UsageError
-from rlcore.concurrency import gather
-from rlcore.contracts import supports
+from rlcore.contracts import RewardCapability, supports
 from rlcore.rewards import build_manager, with_part
+from rlcore.runtime import gather
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Part:
 
     @property
     def waits_for_batch(self) -> bool:
-        return supports(self.manager, "batches")
+        return supports(self.manager, RewardCapability.BATCHES)
 
     def takes(self, prompt: Prompt) -> bool:
         return not self.data_sources or prompt.data_source in self.data_sources

@@ -5,9 +5,9 @@ import json
 import math
 from typing import Any
 
-from rlcore.concurrency import block_on
 from rlcore.errors import Outage, UsageError
-from rlcore.rewards.scorers import answer_of
+from rlcore.rewards import answer_of
+from rlcore.runtime import block_on
 from rlcore_algos.tools.python import Python
 
 _COUNTED = 10  # tests of a row

@@ -11,12 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 from rlcore import RunError, ToolResult, UsageError
-from rlcore.concurrency import block_on, settle
-from rlcore.config import build_component
+from rlcore.config import build_component, is_target, load_target
 from rlcore.errors import Outage
-from rlcore.redaction import scrubbed
-from rlcore.targets import is_target, load_target
-from rlcore.time_limits import OutOfTime
+from rlcore.runtime import OutOfTime, block_on, scrubbed, settle
 from rlcore_algos.calling import Cleanups, call, detach, within
 from rlcore_algos.tools.functions import FunctionTool, InvalidArguments, as_result
 from rlcore_algos.tools.health import Health

@@ -7,9 +7,8 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from rlcore import ToolResult, UsageError
-from rlcore.concurrency import resolved
-from rlcore.config import build_component
-from rlcore.targets import load_target
+from rlcore.config import build_component, load_target
+from rlcore.runtime import resolved
 from rlcore_algos.tools.functions import BaseTool
 
 _SHIPPED = {  # for each class, our tool and its names for the settings

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from rlcore import Generation, Request, RunError
-from rlcore.compiling import may_compile, taking_turns
 from rlcore.config import Count, Fraction
-from rlcore.contracts import Bucket, RolloutSetup, supports
-from rlcore.memory import Widths
+from rlcore.contracts import Bucket, DeviceCapability, RolloutCapability, RolloutSetup, supports
+from rlcore.model import Widths
+from rlcore.runtime import may_compile, taking_turns
 from rlcore_fsdp.engine import FsdpEngine
 from rlcore_fsdp.joined import place_side_by_side
 from rlcore_fsdp.loading import Loader
@@ -37,7 +37,15 @@ class NativeRollout:
     compile: bool = True  # where the device can
     cuda_graphs: bool = True  # captures decoding in CUDA graphs; ignored on a CPU
 
-    supports = frozenset({"embedded", "kept_ids", "lora", "media", "video"})
+    supports = frozenset(
+        {
+            RolloutCapability.EMBEDDED,
+            RolloutCapability.KEPT_IDS,
+            RolloutCapability.LORA,
+            RolloutCapability.MEDIA,
+            RolloutCapability.VIDEO,
+        }
+    )
 
     async def start(self, setup: RolloutSetup) -> None:
         self._setup, self._version, self._loop = setup, 0, asyncio.get_running_loop()
@@ -125,7 +133,7 @@ class NativeRollout:
             place_side_by_side(transformer.layers.modules)
         prefill = TorchRunner(transformer, cache, compiled)
         decode: Decoder = prefill
-        if supports(device, "triton"):
+        if supports(device, DeviceCapability.TRITON):
             from rlcore_fsdp.native.triton_decoder import TritonDecoder
             from rlcore_fsdp.recurrent.triton_ops import TritonCachedRecurrence
             from rlcore_fsdp.triton_attention import TritonAttention
@@ -133,7 +141,7 @@ class NativeRollout:
             prefill = TorchRunner(transformer, cache, compiled, TritonAttention)
             if kernels_are_right(transformer.needs, device, transformer.dtype):
                 prefill.recurrence = TritonCachedRecurrence
-            graphs = self.cuda_graphs and supports(device, "cuda_graphs") and transformer.is_static
+            graphs = self.cuda_graphs and supports(device, DeviceCapability.CUDA_GRAPHS) and transformer.is_static
             decode = TritonDecoder(transformer, cache, self.max_sequences, compiled, graphs)
         pages = self._page_budget(cache.page_bytes)
         return Scheduler(transformer, cache, prefill, decode, pages, self.max_sequences, compiled)

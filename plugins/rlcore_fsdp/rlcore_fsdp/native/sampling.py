@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rlcore import Sampling
 from rlcore.batches import to_device
-from rlcore.compiling import compile_over_rows
 from rlcore.episodes import Ids
+from rlcore.runtime import compile_over_rows
 
 _BLOCK = 128  # tokens. A block is drawn first and a token in it second, so no long running sum is rounded.
 

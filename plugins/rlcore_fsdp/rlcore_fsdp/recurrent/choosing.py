@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rlcore.contracts import Device, supports
+from rlcore.contracts import Device, DeviceCapability, supports
 from rlcore_fsdp.needs import LayerNeeds
 from rlcore_fsdp.recurrent.plain import PlainRecurrence
 
@@ -28,7 +28,7 @@ def kernels_are_right(needs: LayerNeeds, device: Device, dtype: torch.dtype, ran
 
     Some releases of Triton miscompile such kernels, for some shapes on some GPUs.
     """
-    if not (needs.has_state and supports(device, "triton")):
+    if not (needs.has_state and supports(device, DeviceCapability.TRITON)):
         return False
     from rlcore_fsdp.recurrent.trial import convolution_is_right, scan_is_right
 

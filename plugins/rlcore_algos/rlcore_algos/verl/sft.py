@@ -1,0 +1,45 @@
+"""verl's sft_trainer, and the fsdp_sft_trainer before it."""
+
+from rlcore_algos.verl import shared
+from rlcore_algos.verl.command import Command
+
+
+def translate_sft(command: Command) -> None:
+    carry, peek, put = command.carry, command.peek, command.put
+    is_older = "fsdp_sft_trainer" in command.program or "model.partial_pretrain" in command.values
+    shared.model(command)
+    carry("data.train_batch_size", "data.train_batch_size", 256)
+    carry("data.max_length", "model.max_length", 1024)
+    carry("data.truncation", "data.truncation", "error", {name: name for name in ("error", "left", "right")})
+    if command.left("data.prompt_key data.response_key data.*_dict_keys") or (
+        is_older and not peek("data.multiturn.enable")
+    ):
+        for side, target, default in (("prompt", "prompt_key", "question"), ("response", "answer_key", "answer")):
+            keys = f"data.{side}_key", f"data.{side}_dict_keys"
+            put(
+                f"data.{target}",
+                ".".join([*shared.listed(peek(keys[0], default)), *shared.listed(peek(keys[1], []))]),
+                *keys,
+            )
+        put("data.prompt_format", "chat", "data.multiturn.enable")
+    else:
+        put("data.messages_key", peek("data.messages_key", "messages"), "data.messages_key", "data.multiturn.enable")
+    if (thinks := peek("data.enable_thinking_default")) is not None:
+        variables = command.settings.get("data.chat_template_kwargs", {}) | {"enable_thinking": thinks}
+        put("data.chat_template_kwargs", variables, "data.enable_thinking_default")
+
+    older = {"lr": 1e-5, "betas": [0.9, 0.95], "lr_warmup_steps_ratio": 0.1, "style": "cosine"}
+    shared.optimizer(command, "optim", "optim", **older if is_older else {"lr": 1e-3})
+    names = {"fsdp": "fsdp", "fsdp2": "fsdp", "megatron": "megatron"}
+    engines = [
+        carry(key, "engine.name", names=names) for key in ("engine", "engine.strategy", "model.strategy", "optim")
+    ]
+    put("engine.name", "megatron" if "megatron" in engines else "fsdp")
+    if "megatron" in engines:
+        shared.megatron(command, "engine", "engine", "optim")
+    else:
+        source = "model.fsdp_config" if is_older else "engine"
+        shared.fsdp(command, source, "engine", "model.enable_gradient_checkpointing", "ulysses_sequence_parallel_size")
+    shared.lora(command)
+    shared.trainer(command, "gsm8k-sft", "test", epochs=4, devices=1)
+    carry("trainer.seed", "trainer.seed", 1)

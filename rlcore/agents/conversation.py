@@ -1,0 +1,206 @@
+"""A chat as exact tokens: sampled turns stay as they were sampled, and the template supplies what lies between."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Literal
+
+from rlcore.agents.policy import Policy
+from rlcore.data.chat import Chat
+from rlcore.data.columns import template_options
+from rlcore.data.media import media_in, with_media
+from rlcore.data.messages import decoded
+from rlcore.episodes import Episode, FinishReason, Message, Prompt, Trajectory
+from rlcore.errors import RunError
+from rlcore.model.chat.reading import Reading
+
+History = Literal["template", "append"]
+_STRUCTURED = ("tool_calls", "reasoning_content", "reasoning", "thinking")
+
+
+class Conversation:
+    """Call `reply` and `add` in turn, and `episode` at the end.
+
+    Where the template rewrites earlier turns, as those do that drop their reasoning, the next turn begins a new
+    trajectory, so that the model trains on what it will see in use. With history="append" nothing is ever rewritten.
+    Special tokens that a later message spells out stay text.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        messages: Sequence[Message],
+        tools: Any = None,
+        options: dict[str, Any] | None = None,
+        history: History = "template",
+    ) -> None:
+        """`options` are for the chat template. ValueError if it refuses the messages, or an image is broken."""
+        if policy.chat is None:
+            raise RunError("A Conversation needs a Policy with a chat, as a run gives to its agents.")
+        self.policy, self.history, self.finish_reason = policy, history, "stop"
+        self._chat: Chat = policy.chat
+        self._options = {**(options or {}), "tools": tools}
+        self._ending_ids = self._chat.special_among(policy.sampling.stop_token_ids)  # not one such as </tool_call>
+        self._endings = self._chat.pattern_of(self._ending_ids)
+        self.messages: list[Message] = []
+        self.trajectories: list[Trajectory] = []
+        self._shown: list[Message] = []  # the messages as the template gets them
+        self._first_reply = 0  # the index in `messages` at which the prompt ends
+        self._readings: dict[str, Reading] = {}  # by each reply's sampled text
+        self._text, self._turn, self._ending = "", "", ""  # the context, the reply to it, and that reply's end token
+        if messages:
+            self.rewrite(messages)
+
+    @classmethod
+    def of(cls, prompt: Prompt, policy: Policy, history: History = "template") -> "Conversation":
+        """One that begins with the prompt's own tokens."""
+        if prompt.messages is None:
+            raise RunError(f"{prompt.origin} is plain text, and this agent chats. Set data.prompt_format=chat.")
+        self = cls(policy, [], prompt.tools, template_options(prompt.row), history)
+        self.messages, self.trajectories = list(prompt.messages), [Trajectory(prompt.token_ids, prompt.media)]
+        self._shown = list(prompt.messages)
+        if self.messages[-1]["role"] == "assistant":  # which the first reply goes on with
+            self._turn, _ = self.messages.pop()["content"], self._shown.pop()
+        return self
+
+    @property
+    def trajectory(self) -> Trajectory:
+        return self.trajectories[-1]
+
+    async def reply(self, max_new_tokens: int | None = None, stop: Sequence[str] = (), branch: int = 0) -> str:
+        """Samples a turn, and appends it to `messages`. Its text has its special tokens, but for the one that ends it.
+
+        Before the next `add`, that message may be replaced by one with `tool_calls` or `reasoning_content`.
+        """
+        if len(self.messages) > len(self._shown):
+            raise RunError("A Conversation replies once to a context. Call add or rewrite first.")
+        start, tokenizer = len(self.trajectory), self.policy.tokenizer
+        _, self.finish_reason = await self.policy.generate(self.trajectory, max_new_tokens, stop, branch)
+        ids = self.trajectory.token_ids[start:].tolist()
+        has_ended = ids and ids[-1] in self._ending_ids
+        self._ending = tokenizer.decode(ids.pop()) if has_ended else ""
+        self._turn += tokenizer.decode(ids)
+        self._first_reply = self._first_reply or len(self.messages)
+        self._readings[self._turn] = self.policy.readings[-1]
+        self.messages.append({"role": "assistant", "content": self._turn})
+        return self._turn
+
+    def add(self, *messages: Message) -> bool:
+        """Appends the answers to a reply. False, with nothing changed, if no token could be sampled after them.
+
+        A content part may be {"type": "image", "image": a PIL image, bytes or a path}. ValueError as for a new one.
+        """
+        if len(self.messages) != len(self._shown) + 1:
+            raise RunError("A Conversation takes messages only after a reply. Pass them all to one call of add.")
+        added = with_media(list(messages), self._chat.vision)
+        before = self._text or self._render(self._shown)
+        shown = [*self._shown, self._chat.escaped(self.messages[-1], self._endings), *map(self._chat.escaped, added)]
+        text = self._render(shown)
+        if (start := self._continuation(before, text, shown[len(self._shown)])) is None:
+            if not self._begin(text, shown):
+                return False
+        else:
+            ids, media = self._chat.encode_escaped(text[start:], media_in(added), is_start=False)
+            if not self._has_room(len(self.trajectory) + len(ids)):
+                return False
+            self.trajectory.add_tokens(ids, media=media)
+        self.messages += added
+        self._shown, self._text, self._turn = shown, text, ""
+        return True
+
+    def rewrite(self, messages: Sequence[Message]) -> bool:
+        """Goes on from another context, such as a summary, in a new trajectory. False as for `add`."""
+        given = with_media(list(messages), self._chat.vision)
+        shown = [self._chat.escaped(each, self._endings if each["role"] == "assistant" else None) for each in given]
+        if not self._begin(text := self._render(shown), shown) and self.trajectories:
+            return False
+        if not self.trajectories:  # its reply is then empty, and says that it ran out of room
+            self.trajectories.append(Trajectory(*self._chat.encode_escaped(text, media_in(shown))))
+        self.messages, self._shown, self._text, self._turn = given, shown, text, ""
+        self._first_reply = 0
+        return True
+
+    def episode(self, response: str | None = None) -> Episode:
+        """Rewards judge `response`, or else the last reply."""
+        completion = [self._for_rewards(each) for each in self.messages[self._first_reply :]]
+        replies = [each for each in self.messages if each["role"] == "assistant"]
+        if response is None:
+            text = replies[-1]["content"] or "" if replies else ""
+            response = self._readings[text].response if text in self._readings else text
+        elif not self.policy.reading_of(response):
+            completion.append({"role": "assistant", "content": response})
+        reading = self.policy.reading_of(response)
+        reason: FinishReason = "stop" if self.finish_reason == "stop" else "length"
+        kept = [each for each in self.trajectories if each.trained.any() or each.turn_rewards] or self.trajectories[:1]
+        return Episode(
+            kept,
+            response,
+            reason,
+            messages=list(self.messages),
+            reply=reading.reply if reading else None,
+            completion=completion if self._first_reply else None,
+        )
+
+    def _for_rewards(self, message: Message) -> Message:
+        is_sampled = message["role"] == "assistant" and len(message) == 2 and isinstance(message["content"], str)
+        reading = self._readings.get(message["content"]) if is_sampled else None
+        return reading.message() if reading else message
+
+    def _render(self, messages: list[Message]) -> str:
+        try:
+            calling = [_with_arguments(message, as_text=False) for message in messages]
+            return self._chat.render(calling, **self._options, add_generation_prompt=True)
+        except ValueError:  # most templates take a call's arguments as an object, and some as JSON text
+            calling = [_with_arguments(message, as_text=True) for message in messages]
+            return self._chat.render(calling, **self._options, add_generation_prompt=True)
+
+    def _continuation(self, before: str, text: str, reply: Message) -> int | None:
+        """Where in `text` the tokens that follow the trajectory begin. None if the template has rewritten it."""
+        if text.startswith(before):
+            end = self._endings.search(text, len(before))
+        elif self.history == "append":  # templates change turns, but not their number
+            ends, count = list(self._endings.finditer(text)), len(self._endings.findall(before))
+            end = ends[count] if count < len(ends) else None
+        else:
+            return None
+        if not end:
+            return None
+        if self.history == "template":
+            kept = _squeezed(text[len(before) : end.start()])
+            if any(reply.get(key) for key in _STRUCTURED):  # which the template spells in its own way
+                parts = [reply.get(key) for key in ("content", *_STRUCTURED[1:])]
+                is_kept = all(_squeezed(part) in kept for part in parts if isinstance(part, str))
+            else:
+                is_kept = _squeezed(self._chat.escaped_text(self._turn, self._endings)) == kept
+            if not is_kept or self._ending not in ("", end[0]):
+                return None
+        return end.end() if self._ending else end.start()
+
+    def _begin(self, text: str, shown: list[Message]) -> bool:
+        ids, media = self._chat.encode_escaped(text, media_in(shown))
+        if has_room := self._has_room(len(ids)):
+            self.trajectories.append(Trajectory(ids, media))
+        return has_room
+
+    def _has_room(self, length: int) -> bool:
+        policy = self.policy
+        if not (has_room := length < policy.context_length and policy.spent < policy.sampling.max_new_tokens):
+            self.finish_reason = "length"
+        return has_room
+
+
+def _with_arguments(message: Message, as_text: bool) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    calls = json.loads(json.dumps(decoded(message["tool_calls"]), default=str))
+    for call in calls:
+        with suppress(ValueError, TypeError, KeyError, AttributeError):
+            function = call.get("function", call)
+            if isinstance(arguments := function["arguments"], str) != as_text:
+                function["arguments"] = json.dumps(arguments, ensure_ascii=False) if as_text else json.loads(arguments)
+    return message | {"tool_calls": calls}
+
+
+def _squeezed(text: str) -> str:
+    return re.sub(r"\s+", "", text)

@@ -1,0 +1,92 @@
+"""`rlcore doctor`: what is installed, what is missing, and whether the device computes rightly."""
+
+import platform
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from rlcore.contracts import DeviceCapability, supports
+from rlcore.errors import RunError, UsageError
+from rlcore.registry import Registry
+from rlcore.registry.targets import describe
+
+Finding = tuple[str, str, str]  # "ok", "absent" or "FAULT", of what, and the details
+
+_LIBRARIES = {
+    "torch": "pip install torch",
+    "transformers": "pip install transformers",
+    "ray": "launcher=ray needs the extra `ray`",
+    "torchvision": "images need the extra `vision`",
+    "s3fs": "checkpoints on S3 need the extra `s3`",
+}
+
+
+def doctor() -> None:
+    faults = 0
+    for verdict, subject, details in _findings():
+        print(f"{verdict:<7}{subject:<28}{details}", flush=True)
+        faults += verdict == "FAULT"
+    if faults:
+        raise RunError(f"{faults} of these checks failed. Mend each that is marked FAULT.")
+
+
+def _findings() -> Iterator[Finding]:
+    yield "ok", "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    for name, remedy in _LIBRARIES.items():
+        try:
+            yield "ok", name, version(name)
+        except PackageNotFoundError:
+            yield "absent", name, remedy
+    try:
+        import_module("torch")
+    except Exception as error:  # as when a device's extension is installed without its driver
+        yield "FAULT", "import torch", " ".join(f"{error} {error.__cause__ or ''}".split())
+        return
+    registry = Registry()
+    for plugin in registry.plugins:
+        yield "FAULT" if plugin.error else "ok", plugin.package, plugin.error or plugin.version
+    for conflict in registry.conflicts().values():
+        yield "FAULT", "plugins", conflict
+    for kind in ("device", "engine", "rollout"):
+        if not registry.names(kind):
+            yield "FAULT", kind, "None is installed. rlcore-fsdp brings an engine and a rollout."
+        for name in registry.names(kind):
+            try:
+                cls = registry.load(kind, name)
+                yield from _of_device(f"device={name}", cls) if kind == "device" else _of_backend(f"{kind}={name}", cls)
+            except Exception as error:
+                yield "FAULT", f"{kind}={name}", str(error) if isinstance(error, UsageError) else describe(error)
+
+
+def _of_backend(subject: str, cls: Any) -> Iterator[Finding]:
+    from rlcore.servers import ServerRollout
+
+    try:
+        if issubclass(cls, ServerRollout):
+            cls().check_installation()
+        yield "ok", subject, "imports"
+    except UsageError as error:
+        yield "absent", subject, " ".join(str(error).split())
+
+
+def _of_device(subject: str, cls: Any) -> Iterator[Finding]:
+    from rlcore.fused_ops import errors_of, fused_ops_of, tolerance
+
+    if not cls.available():
+        # Its abilities may be a property that asks the hardware.
+        explains = not isinstance(getattr(cls, "supports", ()), property) and supports(cls, DeviceCapability.DIAGNOSIS)
+        for cause in (explains and cls().missing()) or ["torch finds none."]:
+            yield "absent", subject, cause
+        return
+    device = cls()
+    where, dtype = device.activate(), device.dtype
+    free, total = device.memory()
+    yield "ok", subject, f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free, computes in {dtype}"
+    limit = tolerance(dtype)
+    for name, error in errors_of(fused_ops_of(device), where, dtype).items():
+        yield (
+            "ok" if error <= limit else "FAULT",
+            f"  {name}",
+            f"differs from plain torch by {error:.1e}, limit {limit}",
+        )

@@ -1,0 +1,38 @@
+"""The contract of a launcher, which provides the processes that hold the models."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from rlcore.contracts.device import Device
+
+Namespace = dict[str, Any]
+
+
+class Workers(Protocol):
+    """A pool of processes. Each has a namespace in which objects stay between calls.
+
+    The namespace's "on_exit" is an AsyncExitStack, which unwinds when the launcher closes.
+    """
+
+    @property
+    def size(self) -> int:
+        """The number of processes."""
+
+    async def call(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
+        """Run `function(namespace, *args)` in one process.
+
+        A coroutine function runs on the worker's event loop. Others run in turn on its one compute thread.
+        """
+
+    async def hold(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
+        """Do as `call` does, but return what may be only a reference to the result, to pass to any pool's `call`."""
+
+
+class Launcher(Protocol):
+    """A launcher starts and ends pools of workers."""
+
+    async def start(self, device: Device, sizes: Mapping[str, int | None]) -> dict[str, Workers]:
+        """Return a pool for each name, with a device for each worker. A size of None is the launcher's to choose."""
+
+    async def close(self) -> None:
+        """End all workers. This is also called after a failed `start`."""

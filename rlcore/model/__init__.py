@@ -1,0 +1,36 @@
+"""What a run knows of a model without loading it: its files, its layers' shapes, its chat format and its vision."""
+
+from rlcore.model.chat.calls import Schemas
+from rlcore.model.chat.reading import Reading
+from rlcore.model.chat.template import Template, joined
+from rlcore.model.chat.tool_format import Choice, ToolFormat, shown_name
+from rlcore.model.layer_shapes import LayerShape
+from rlcore.model.lora import lora_config
+from rlcore.model.memory import Estimate, Job, Widths, token_budget
+from rlcore.model.model import Model
+from rlcore.model.vision import IMAGE_TYPES, Vision, auto_class, language_tower, takes_media, tower_parameters
+from rlcore.replies import split_reasoning
+
+__all__ = [
+    "IMAGE_TYPES",
+    "Choice",
+    "Estimate",
+    "Job",
+    "LayerShape",
+    "Model",
+    "Reading",
+    "Schemas",
+    "Template",
+    "ToolFormat",
+    "Vision",
+    "Widths",
+    "auto_class",
+    "joined",
+    "language_tower",
+    "lora_config",
+    "shown_name",
+    "split_reasoning",
+    "takes_media",
+    "token_budget",
+    "tower_parameters",
+]

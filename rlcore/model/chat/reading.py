@@ -1,0 +1,94 @@
+"""The one place where a sampled reply is split into reasoning, calls and answer."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from rlcore.episodes import Call, Ids, Message, Reply, text_of
+from rlcore.model.chat.template import Template
+from rlcore.replies import (
+    KNOWN_MARKERS,
+    THINK,
+    is_reasoning,
+    leading_reasoning,
+    opened,
+    split_reasoning,
+    without_headers,
+)
+
+CallParser = Callable[[str], tuple[str, list[Call]]]  # gives the text before the calls, and those
+
+_CONTEXT_TOKENS = 1024  # in which a prompt may have opened the reasoning
+
+
+@dataclass
+class Reading:
+    reply: Reply
+    response: str  # all of the reply, for a reward or a client
+    preamble: str  # the part of that before the calls
+    sampled_preamble: str  # that part with every special token, for the chat template
+
+    def message(self) -> Message:
+        """In OpenAI's form, as TRL gives it to rewards."""
+        return as_message(self.preamble, self.reply)
+
+
+class ReplyReader:
+    """Reads replies by the markers of a chat template.
+
+    A response keeps <think> tags and any other special token that may mean something to a reward. It loses the tokens
+    that frame turns. Reasoning between other markers than <think> is only in the Reply.
+    """
+
+    def __init__(self, template: Template) -> None:
+        self._tokenizer = tokenizer = template.tokenizer
+        self._markers = template.markers
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        special = [token for token in special if token not in THINK]
+        named = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token}
+        self._framing = _any_of([token for token in special if token in named or token in template.frame])
+        self._special = _any_of(special)
+        self._opening = lru_cache(maxsize=4096)(self._opening_in)  # a group's episodes share their prompt
+
+    def read(self, text: str, context: Ids, parse: CallParser | None = None) -> Reading:
+        """`text` was sampled after `context`. It has its special tokens, but for the one that ended it."""
+        opening = self._opening(context[-_CONTEXT_TOKENS:].astype(np.int32).tobytes())
+        first_thought, rest = leading_reasoning(text, opening, self._markers)
+        before, calls = parse(rest) if parse else (rest, [])
+        later_thought, answer = split_reasoning(before, "", self._markers)
+        answer = self._visible(answer)
+        reasoning = self._framing.sub("", f"{first_thought}\n{later_thought}".strip())
+        reply = Reply(answer if rest == text else answer.lstrip(), reasoning, calls)
+
+        lead = text.removesuffix(rest) if rest else text
+        shown = lead if opened(text, opening, self._markers) == THINK else ""
+        return Reading(reply, self._visible(shown + rest), self._visible(shown + before), lead + before)
+
+    def _visible(self, text: str) -> str:
+        return self._framing.sub("", without_headers(text, self._markers))
+
+    def _opening_in(self, context: bytes) -> str:
+        """The marker of the reasoning that the context leaves open, or nothing."""
+        text = text_of(np.frombuffer(context, np.int32), self._tokenizer)
+        for markers in (self._markers, *KNOWN_MARKERS):
+            if text.rstrip().endswith(markers.opening):
+                return markers.opening
+        # A prompt may also hold the first words of the reasoning.
+        return THINK.opening if is_reasoning(self._special.split(text)[-1]) else ""
+
+
+def as_message(content: str, reply: Reply) -> Message:
+    """An assistant's message with the reply's reasoning, and with those of its calls that can be read."""
+    message: Message = {"role": "assistant", "content": content}
+    if reply.reasoning:
+        message["reasoning_content"] = reply.reasoning
+    if functions := [{"name": call.name, "arguments": call.arguments} for call in reply.calls if not call.fault]:
+        message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
+    return message
+
+
+def _any_of(tokens: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

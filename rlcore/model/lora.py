@@ -1,0 +1,73 @@
+"""Chooses the layers of a model that get LoRA adapters."""
+
+from collections import Counter
+from typing import Any
+
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.pytorch_utils import Conv1D
+
+from rlcore.config import ModelConfig
+from rlcore.errors import UsageError, suggest
+from rlcore.model.vision import is_multimodal, language_tower
+
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # peft refuses to adapt their out_proj
+
+
+def lora_config(settings: ModelConfig, model: Any) -> Any:
+    """peft's, for a transformers model that has no adapters yet."""
+    from peft import LoraConfig
+
+    linear = _adaptable(model)
+    kinds = {name.rpartition(".")[2] for name in linear}
+    if not kinds:
+        raise UsageError("model.path has no linear layer that can take an adapter. Set model.lora_rank=0.")
+    if unknown := min(set(settings.lora_targets) - kinds, default=None):
+        raise UsageError(
+            f"model.lora_targets: the model's layers have no linear {unknown} that can take an adapter. "
+            f"{suggest(unknown, kinds)}"
+        )
+    chosen = {name for name in linear if name.rpartition(".")[2] in (settings.lora_targets or kinds)}
+    # For the task CAUSAL_LM, peft's AutoPeftModel would load another class, in which these layers have other names.
+    is_causal = not is_multimodal(model.config) or type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    own_class = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
+    return LoraConfig(
+        task_type="CAUSAL_LM" if is_causal else None,
+        auto_mapping=None if is_causal else own_class,
+        base_model_name_or_path=settings.location,
+        revision=settings.revision,
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha,
+        target_modules=_short_names(chosen, model),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
+    )
+
+
+def _adaptable(model: Any) -> dict[str, nn.Module]:
+    """The language tower's linear layers whose adapters peft can load and rlcore can merge."""
+    language = set(language_tower(model).modules()) - {model.get_output_embeddings()}
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    linear = {}
+    for name, module in model.named_modules():
+        is_linear = type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+        if not (is_linear and module in language) or uses[module.weight] > 1:
+            continue
+        if model.config.model_type in _MAMBA_TYPES and name.endswith(".out_proj"):
+            continue
+        # peft renames an adapter's tensors as if they came from the model's own files, and drops those that change.
+        factor = f"{name}.lora_A.weight"
+        if rename_source_key(factor, renamings, [])[0] == factor:
+            linear[name] = module
+    return linear
+
+
+def _short_names(chosen: set[str], model: Any) -> list[str]:
+    """peft adapts every module whose name ends in one of these."""
+    # It would take a bare up_proj to mean the fused experts too, which are no linear layers.
+    parts = 2 if any(parameter.ndim > 2 for parameter in model.parameters()) else 1
+    endings = {".".join(name.split(".")[-parts:]) for name in chosen}
+    matched = {name for name, _ in model.named_modules() if ".".join(name.split(".")[-parts:]) in endings}
+    return sorted(endings if matched == chosen and not is_multimodal(model.config) else chosen)

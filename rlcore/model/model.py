@@ -1,0 +1,230 @@
+"""All that a run knows of its model without loading a weight."""
+
+import copy
+import hashlib
+import json
+import logging
+import re
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from rlcore.config import ModelConfig
+from rlcore.errors import UsageError
+from rlcore.model.end_tokens import count_twins, end_of_turn
+from rlcore.model.lora import lora_config
+from rlcore.model.vision import Vision, auto_class, is_multimodal, takes_media, tower_parameters
+from rlcore.weights import read_weights
+from rlcore.weights.storage import Folder
+from rlcore.weights.tensor_files import (
+    SIDE_FILES,
+    WEIGHT_FILES,
+    StoredTensor,
+    fingerprint,
+    model_folder,
+    read_model,
+    side_files,
+)
+from rlcore.weights.tensor_names import FileLayout, tied_names
+
+log = logging.getLogger("rlcore")
+
+_UNSTATED_CONTEXT = 32768  # for architectures without a limit of their own
+_PROCESSORS_TEMPLATE = "chat_template.json"  # where older multimodal models keep theirs, which no tokenizer reads
+
+
+@dataclass
+class Model:
+    settings: ModelConfig
+    config: Any  # transformers'
+    tokenizer: Any
+    generation_config: Any = None
+    value_head: bool = False  # in place of its output layer
+    # Those of a checkpoint or a merged adapter, until the run has written them as a Hugging Face folder.
+    unwritten_weights: dict[str, StoredTensor] | None = field(default=None, repr=False)
+    _side_files: dict[str, bytes] | None = field(default=None, init=False, repr=False)
+
+    @classmethod
+    def open(cls, settings: ModelConfig) -> "Model":
+        path, trust = settings.path, settings.trust_remote_code
+        if not Path(path).is_dir() and (path.startswith((".", "/")) or path.count("/") > 1):
+            raise UsageError(f"model.path: there is no folder {path}. Give a model's folder or hub name.")
+        options = {"revision": settings.revision, "trust_remote_code": trust}
+        try:
+            config = AutoConfig.from_pretrained(path, **options)
+            config.get_text_config()  # raises for a model with several text configs
+            model = cls(settings, config, AutoTokenizer.from_pretrained(path, **options))
+        except Exception as error:
+            remedy = (
+                "It needs its own code: read that, then set model.trust_remote_code=true."
+                if "trust_remote_code" in str(error)
+                else "Give a Hugging Face folder with a config and a tokenizer, or a hub name you can reach."
+            )
+            raise UsageError(f"model.path: {path} cannot be opened. {remedy}\n{error}") from error
+        if len(model.tokenizer) <= len(model.tokenizer.all_special_ids):
+            raise UsageError(f"model.path: {path} holds no tokenizer. Save the model's tokenizer there.")
+        if is_multimodal(config):
+            template = model.files(_PROCESSORS_TEMPLATE) / _PROCESSORS_TEMPLATE
+            if template.exists():
+                model.tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
+        if takes_media(config) and settings.processor_kwargs:
+            _ = model.vision.processor  # loading it checks those options
+        with suppress(OSError):
+            model.generation_config = GenerationConfig.from_pretrained(path, revision=settings.revision)
+        return model
+
+    def files(self, *patterns: str) -> Path:
+        """A folder with those of its files that match. From the hub, they are of the run's revision."""
+        return model_folder(self.settings.path, *patterns, revision=self.settings.revision)
+
+    def read_weights(self) -> dict[str, StoredTensor]:
+        return self.unwritten_weights or read_weights(self.settings.path, self.settings.revision)
+
+    def move_to(self, folder: Path) -> None:
+        """Its unwritten weights are now in that folder."""
+        self.settings.path = str(folder)
+        self.unwritten_weights = None
+        vars(self).pop("adapter_config", None)  # which names its base
+
+    @property
+    def context_length(self) -> int:
+        stated = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return self.settings.max_length or (stated if stated and stated > 0 else _UNSTATED_CONTEXT)
+
+    @property
+    def end_token_ids(self) -> set[int]:
+        """Those that its files name, and the one with which its chat template ends a turn."""
+        holders = (self.tokenizer, self.generation_config, self.config.get_text_config())
+        stated = [end_of_turn(self.tokenizer), *(getattr(holder, "eos_token_id", None) for holder in holders)]
+        return {i for ids in stated for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
+
+    @cached_property
+    def vocabulary_digest(self) -> str:
+        """A digest of the tokenizer's vocabulary, by which tokens of another tokenizer are noticed."""
+        return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
+
+    @cached_property
+    def vision(self) -> Vision:
+        return Vision(self.settings, self.config)
+
+    @cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        """Of its parameters in memory, tied ones once."""
+        return {name: parameter.shape for name, parameter in self._shell().named_parameters()}
+
+    @cached_property
+    def parameters(self) -> tuple[int, int]:
+        """How many it has, and how many train."""
+        total = sum(shape.numel() for shape in self.shapes.values())
+        if rank := self.settings.lora_rank:
+            endings = tuple(f".{target}.weight" for target in self.adapter_config.target_modules)
+            adapted = [shape for name, shape in self.shapes.items() if f".{name}".endswith(endings)]
+            return total, rank * sum(map(sum, adapted))
+        if is_multimodal(self.config) and (self.settings.freeze_vision or not takes_media(self.config)):
+            return total, total - sum(parameter.numel() for parameter in tower_parameters(self._shell()))
+        return total, total
+
+    @cached_property
+    def base_fingerprint(self) -> str:
+        """Of the weights under an adapter. Empty without one, and for files that only transformers can read."""
+        if self.settings.lora_rank:
+            with suppress(Exception):
+                return fingerprint(self.unwritten_weights or read_model(Folder(self.files(*WEIGHT_FILES))))
+        return ""
+
+    @cached_property
+    def adapter_config(self) -> Any:
+        """peft's."""
+        return lora_config(self.settings, self._shell())
+
+    @cached_property
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the tensors in its files that the model is known to use, tied ones once."""
+        try:
+            layout = FileLayout.of(self._shell(), self.read_weights())
+            return {name: view.shape for views in layout.views.values() for name, view in views.items()}
+        except Exception as error:
+            log.warning("A sync is not checked for missing tensors, since the model's files are unusual: %s", error)
+            return {}
+
+    def twins_of(self, ids: Collection[int]) -> dict[int, int]:
+        """For each token, how many others its output layer cannot tell from it. Empty if that cannot be read."""
+        with suppress(Exception):  # the engine reports a model without weights, or with damaged ones
+            files, shell = self.read_weights(), self._shell()
+            weight = shell.get_output_embeddings().weight
+            state, layout = shell.state_dict(keep_vars=True), FileLayout.of(shell, files)
+            (file,) = next(layout.views[name] for name, *_ in tied_names(shell) if state[name] is weight)
+            return count_twins(files[file], [index for index in ids if index < len(weight)])
+        return {}
+
+    def read_side_files(self) -> dict[str, bytes]:
+        """Those beside its weights. They are kept, so that a save does not depend on the folder or the hub."""
+        if self._side_files is None:
+            self._side_files = side_files(Folder(self.files(*SIDE_FILES)))
+        return self._side_files
+
+    def save_metadata(self, folder: Path, dtype: torch.dtype) -> None:
+        """Writes every file of a model folder but the weights: the original's, updated where the run changed them."""
+        self.config.dtype = dtype
+        for name, data in self.read_side_files().items():
+            if name == _PROCESSORS_TEMPLATE:
+                data = json.dumps({"chat_template": self.tokenizer.chat_template}).encode()
+            if not self._leaves_out(name):
+                Folder(folder).write(name, data)
+        if self.settings.processor_kwargs:
+            processor = self.vision.processor
+            processor.chat_template = self.tokenizer.chat_template
+            (folder / _PROCESSORS_TEMPLATE).unlink(missing_ok=True)
+            for part in (processor, processor.image_processor):  # which older readers take from a file of its own
+                part.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        self.save_config(folder)
+        if not self.value_head:
+            # Its save_pretrained refuses combinations that many published models have.
+            self._stopping_config().to_json_file(folder / "generation_config.json")
+
+    def save_config(self, folder: Path) -> None:
+        if self.settings.lora_rank:
+            self.adapter_config.save_pretrained(folder)
+            return
+        config = copy.deepcopy(self.config)
+        vars(config).pop("quantization_config", None)  # an engine trains, and so saves, what it has dequantised
+        if self.value_head:
+            config.num_labels, (name, *_) = 1, config.architectures or [""]
+            config.architectures = [re.sub(r"For[A-Z]\w*$|LMHeadModel$", "ForTokenClassification", name)]
+        config.save_pretrained(folder)
+        if self.settings.trust_remote_code:
+            for code in self.files("*.py").glob("*.py"):
+                shutil.copyfile(code, folder / code.name)
+
+    def _leaves_out(self, side_file: str) -> bool:
+        if self.settings.lora_rank:  # loaders would take the folder for a whole model
+            return side_file in ("config.json", "README.md")
+        return side_file == "adapter_config.json" or (self.value_head and side_file == "generation_config.json")
+
+    def _stopping_config(self) -> Any:
+        """Its generation config, such that `generate` stops on every token that the run did."""
+        config = copy.deepcopy(self.generation_config) or GenerationConfig.from_model_config(self.config)
+        stated = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        if more := sorted(self.end_token_ids - set(stated)):
+            config.eos_token_id = [index for index in stated if index is not None] + more
+            config._from_model_config = False
+        return config
+
+    def _shell(self) -> Any:
+        trust = self.settings.trust_remote_code
+        try:
+            with torch.device("meta"):
+                return auto_class(self.config).from_config(self.config, trust_remote_code=trust)
+        except Exception as error:
+            raise UsageError(
+                f"model.path: {self.settings.path} does not load as a causal language model. Choose another.\n"
+                f"{type(error).__name__}: {str(error)[:300]}"
+            ) from error

@@ -1,0 +1,71 @@
+"""Gives episodes their rewards."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from rlcore.contracts import Extent, RewardCapability, RewardManager, supports
+from rlcore.episodes import Group, Prompt, Score
+from rlcore.rewards.on_error import is_lost
+from rlcore.rewards.parts import checked, with_part
+from rlcore.runtime.watchdog import note_progress
+
+log = logging.getLogger("rlcore")
+
+
+class TurnRewardsAlone:
+    """The reward manager of a run whose agents give all the reward."""
+
+    def prepare(self, prompts: Sequence[Prompt], extent: Extent) -> None:
+        pass
+
+    async def score(self, group: Group) -> list[Score]:
+        return [Score(0.0) for _ in group.episodes]
+
+    async def close(self) -> None:
+        pass
+
+    def check(self, groups: list[Group]) -> None:
+        if not any(t.turn_rewards for group in groups for episode in group.episodes for t in episode.trajectories):
+            log.warning("No reward.function is set, and no turn of this batch got a reward. Did you forget that key?")
+
+
+class NoReward(TurnRewardsAlone):
+    """The reward manager of a Session whose user sets the rewards."""
+
+    async def score(self, group: Group) -> list[Score]:
+        """Leave every episode without a reward."""
+        return [Score(None) for _ in group.episodes]
+
+
+async def scored(group: Group, manager: RewardManager) -> Group:
+    if (played := _played(group)).episodes:
+        _assign(played, await manager.score(played))
+    note_progress()
+    return group
+
+
+async def finish_scoring(groups: list[Group], manager: Any) -> None:
+    """Of a batch, each of whose groups has been scored."""
+    groups = [group for group in map(_played, groups) if group.episodes]
+    if groups and supports(manager, RewardCapability.BATCHES):
+        for group, scores in zip(groups, await manager.score_batch(groups), strict=True):
+            _assign(group, scores)
+    for episode in (episode for group in groups for episode in group.episodes):
+        rewards = [reward for t in episode.trajectories for _, reward in t.turn_rewards]
+        if rewards and episode.score.reward is not None:  # or else an unjudged episode would pass for a wrong one
+            error = None if math.isfinite(sum(rewards)) else "A turn's reward is not finite."
+            episode.score = with_part(episode.score, "turns", 1, Score(sum(rewards), error=error))
+
+
+def _played(group: Group) -> Group:
+    """Without the episodes whose agent raised, which no reward may bring back."""
+    episodes = [episode for episode in group.episodes if not is_lost(episode)]
+    return group if len(episodes) == len(group.episodes) else replace(group, episodes=episodes)
+
+
+def _assign(group: Group, scores: Sequence[Score]) -> None:
+    for episode, score in zip(group.episodes, scores, strict=True):
+        episode.score = checked(score, "The reward")

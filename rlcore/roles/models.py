@@ -1,0 +1,78 @@
+"""Which models a run needs beside its rollout, and what each must be."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from rlcore.config import Config, ModelConfig
+from rlcore.config.roles import ROLES, config_of
+from rlcore.contracts import Need, SourceCapability, gives_episodes, needs, supports
+from rlcore.errors import UsageError
+from rlcore.model import Model
+from rlcore.weights import has_weight_files
+
+RoleModels = dict[str, tuple[Config, Model]]  # by role, in the order in which they start
+
+
+def columns_needed(config: Config) -> set[str]:
+    parts = config.components
+    return needs(parts.loss) | needs(parts.advantage) | ({"ref_logprobs"} if config.algorithm.kl_coef else set())
+
+
+def engine_roles(config: Config, training: bool) -> list[str]:
+    """Those that train come last, since they size their micro-batches by the memory that is left."""
+    parts, samples = config.components, Need.ROLLOUT in needs(config.components.source)
+    columns = columns_needed(config) if training or supports(parts.source, SourceCapability.PREFERENCES) else set()
+    is_under_adapters = config.model.lora_rank and not config.reference.path  # the policy then serves as the reference
+    used = {
+        "reward_model": Need.REWARD_MODEL in needs(parts.reward),
+        "teacher": "teacher_logprobs" in columns,
+        "reference": "ref_logprobs" in columns and not is_under_adapters,
+        "critic": "values" in columns,
+        "policy": training or not samples or gives_episodes(parts.source),
+    }
+    return [role for role in used if used[role]]
+
+
+def open_models(
+    config: Config, model: Model, training: bool, open_model: Callable[[str, ModelConfig], Model]
+) -> RoleModels:
+    """Checks all that it can without loading a weight."""
+    models, roles = {}, engine_roles(config, training)
+    for role in ROLES:
+        if role in roles and role in ("reward_model", "teacher") and not getattr(config, role).path:
+            raise UsageError(f"{role}.path is required: a model's folder or hub name.")
+        if training and role not in roles and getattr(config, role).path:
+            raise UsageError(f"{role}.path is set, but nothing in this recipe uses a {role}. Unset it.")
+    for role in roles:
+        own = config_of(config, role)
+        if role == "policy" or (role == "reference" and not config.reference.path):
+            models[role] = own, model
+            continue
+        try:
+            models[role] = own, opened = own, open_model(role, own.model)
+        except UsageError as error:
+            raise UsageError(str(error).replace("model.path", f"{role}.path", 1)) from error
+        opened.value_head = role in ("critic", "reward_model")
+        if role != "reward_model" and not _reads_alike(opened, model):
+            raise UsageError(f"{role}.path has another vocabulary than model.path. Choose a model of the same family.")
+        if role == "reward_model" and not _has_value_head(opened):
+            raise UsageError(f"reward_model.path: {own.model.path} has no score.weight. Give a sequence classifier.")
+    for role, opened in [("model", model), *((role, each) for role, (_, each) in models.items())]:
+        path = opened.settings.path
+        if Path(path).is_dir() and not (has_weight_files(path) or opened.unwritten_weights):
+            raise UsageError(f"{role}.path: {path} holds no weights. Save them there.")
+    return models
+
+
+def _has_value_head(model: Model) -> bool:
+    with suppress(Exception):
+        return bool(model.read_weights()["score.weight"].rows(0, 1).any())
+    return False
+
+
+def _reads_alike(other: Model, model: Model) -> bool:
+    """Relatives may differ in their added tokens."""
+    ours, theirs = (each.tokenizer.get_vocab() for each in (model, other))
+    added = set(model.tokenizer.get_added_vocab()) - set(theirs)
+    return all(theirs.get(token) == index for token, index in ours.items() if token not in added)

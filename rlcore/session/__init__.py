@@ -1,0 +1,1 @@
+"""The started roles, and what can be done with them."""

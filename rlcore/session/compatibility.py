@@ -1,0 +1,177 @@
+"""Refuses combinations of components and settings that cannot work, before any model loads."""
+
+import logging
+import math
+
+from rlcore.config import Config
+from rlcore.contracts import (
+    AGGREGATION_NEEDS,
+    AdvantageCapability,
+    CheckpointCapability,
+    EngineCapability,
+    Need,
+    RolloutCapability,
+    SourceCapability,
+    gives_episodes,
+    needs,
+    supports,
+)
+from rlcore.errors import UsageError
+from rlcore.roles.models import engine_roles
+
+log = logging.getLogger("rlcore")
+
+
+def check_combination(config: Config, training: bool) -> None:
+    """Raise UsageError, with the remedy, for the first thing that cannot work in a run."""
+    if "://" in (config.trainer.output_dir or ""):
+        raise UsageError("trainer.output_dir must be a local or mounted folder. trainer.checkpoint_dir takes a URL.")
+    _check_value_heads(config, training)
+    if not training:
+        return
+    _check_source(config)
+    _check_given_episodes(config)
+    _check_loss(config)
+    _check_training(config)
+    _check_batches(config)
+    if Need.ROLLOUT in needs(config.components.source):
+        check_rollout(config)
+
+
+def check_session(config: Config) -> None:
+    """Do as `check_combination` does for a loop that the user writes, which has no source or batch size of ours."""
+    _check_value_heads(config, training=True)
+    _check_loss(config)
+    _check_training(config)
+
+
+def check_rollout(config: Config) -> None:
+    """Refuse a rollout that cannot sample for this training."""
+    rollout = config.components.rollout
+    if config.model.lora_rank and not supports(rollout, RolloutCapability.LORA):
+        raise _lacks_lora(config, "rollout")
+    if config.rollout.truncates and not supports(rollout, RolloutCapability.KEPT_IDS):
+        raise _lacks_kept_ids(config, "rollout")
+    if config.algorithm.routing_replay == "rollout" and not supports(rollout, RolloutCapability.EXPERTS):
+        raise _lacks_experts(config, "rollout")
+
+
+def _check_value_heads(config: Config, training: bool) -> None:
+    roles = [role for role in engine_roles(config, training) if role in ("critic", "reward_model")]
+    if roles and not supports(config.components.engine, EngineCapability.VALUES):
+        engine = _chosen(config, "engine")
+        raise UsageError(f"The {roles[0]} needs a value head, which {engine} lacks. Choose another engine.")
+
+
+def _check_training(config: Config) -> None:
+    """The engine and the checkpoint format."""
+    algorithm = config.algorithm
+    parts = config.components
+    engine = _chosen(config, "engine")
+    checkpoint = _chosen(config, "checkpoint")
+    needs_entropy = algorithm.entropy_coef or Need.ENTROPY in needs(parts.loss)
+    if needs_entropy and not supports(parts.engine, EngineCapability.ENTROPY):
+        asker = "algorithm.entropy_coef" if algorithm.entropy_coef else _chosen(config, "loss")
+        raise UsageError(f"{asker} needs the entropy's gradient, which {engine} lacks. Change one.")
+    if config.model.lora_rank and not supports(parts.engine, EngineCapability.LORA):
+        raise _lacks_lora(config, "engine")
+    if config.rollout.truncates and not supports(parts.engine, EngineCapability.KEPT_IDS):
+        raise _lacks_kept_ids(config, "engine")
+    if algorithm.routing_replay and not supports(parts.engine, EngineCapability.ROUTING_REPLAY):
+        raise UsageError(f"{engine} cannot replay routing. Choose another, or unset algorithm.routing_replay.")
+
+    formats = getattr(parts.engine, "checkpoint_formats", ())
+    if formats and config.names["checkpoint"] not in formats:
+        raise UsageError(f"{checkpoint} cannot hold {engine}. Set checkpoint={formats[0]}.")
+    contents = config.checkpoint.save_contents
+    if "optimizer" in contents and not supports(parts.checkpoint, CheckpointCapability.OPTIMIZER):
+        raise UsageError(f"{checkpoint} holds no optimiser. Set checkpoint.save_contents=[model,extra].")
+    if config.trainer.max_restarts and "extra" not in contents:
+        raise UsageError("trainer.max_restarts goes on from checkpoints. Add extra to checkpoint.save_contents.")
+
+
+def _check_loss(config: Config) -> None:
+    algorithm = config.algorithm
+    parts = config.components
+    loss = _chosen(config, "loss")
+    if required := sorted(needs(parts.loss).intersection(AGGREGATION_NEEDS) - {algorithm.aggregation}):
+        raise UsageError(f"{loss} is right only with algorithm.aggregation={required[0]}. Set that.")
+    ignores_rewards = gives_episodes(parts.source) or supports(parts.advantage, AdvantageCapability.NO_REWARDS)
+    if ignores_rewards and Need.REWARDS in needs(parts.loss):
+        raise UsageError(f"{loss} is set to train on rewards, which this recipe ignores. Set advantage=grpo.")
+    if ignores_rewards and algorithm.kl_coef and algorithm.kl_in == "reward":
+        raise UsageError(
+            "This recipe does not learn from rewards, so no KL can act through them. Set algorithm.kl_in=loss."
+        )
+    if algorithm.old_logprobs == "sampler" and Need.FRESH_SAMPLES in needs(parts.loss):
+        raise UsageError(f"{loss} has no ratio. Unset algorithm.old_logprobs, and set correction.importance.")
+    if algorithm.old_logprobs == "sampler" and config.correction.importance:
+        raise UsageError(
+            "With algorithm.old_logprobs=sampler, the ratio corrects already. Unset correction.importance."
+        )
+
+
+def _check_source(config: Config) -> None:
+    algorithm = config.algorithm
+    source = config.components.source
+    advantage = config.components.advantage
+    name = _chosen(config, "source")
+    samples = Need.ROLLOUT in needs(source) and not gives_episodes(source)
+    if algorithm.max_staleness and not supports(source, SourceCapability.STALENESS):
+        raise UsageError(f"{name} cannot sample ahead of training. Set algorithm.max_staleness=0.")
+    if algorithm.max_staleness and not (config.correction.applies or algorithm.old_logprobs == "sampler"):
+        log.warning("Nothing corrects for stale episodes, so the gradient is biased. Set correction.importance=token.")
+    if Need.GREEDY in needs(advantage) and not supports(source, SourceCapability.GREEDY):
+        raise UsageError(f"{_chosen(config, 'advantage')} needs a greedy episode, and {name} has none. Change one.")
+    if algorithm.filter_groups and not (samples and config.rollout.n > 1):
+        raise UsageError("algorithm.filter_groups compares sampled episodes. Unset it, or sample 2 or more a prompt.")
+    if samples and Need.GROUPS in needs(advantage) and config.rollout.n < 2:
+        raise UsageError(f"{_chosen(config, 'advantage')} compares a prompt's episodes. Set rollout.n to 2 or more.")
+    if algorithm.routing_replay == "rollout" and not samples:
+        raise _lacks_experts(config, "source")
+
+
+def _check_given_episodes(config: Config) -> None:
+    """Episodes from the data have no sampler behind them."""
+    parts = config.components
+    name = _chosen(config, "source")
+    if not gives_episodes(parts.source):
+        return
+    if config.correction.applies or config.algorithm.old_logprobs == "sampler":
+        raise UsageError(f"{name} has no sampler. Unset correction.* and algorithm.old_logprobs.")
+    compares = {Need.GROUPS, Need.SAMPLER_LOGPROBS} & (needs(parts.advantage) | needs(parts.loss))
+    if compares and supports(parts.source, SourceCapability.DEMONSTRATIONS):
+        raise UsageError(f"{name} has no sampled episodes to compare. Start from the sft recipe.")
+    if config.trainer.save_episodes:
+        raise UsageError(f"trainer.save_episodes stores sampled episodes, and {name} has none. Unset it.")
+
+
+def _check_batches(config: Config) -> None:
+    algorithm = config.algorithm
+    size = config.data.train_batch_size
+    if (algorithm.mini_batch_size or 0) > size:
+        raise UsageError("algorithm.mini_batch_size exceeds data.train_batch_size. Both count prompts: lower it.")
+    has_several_updates = algorithm.epochs > 1 or (algorithm.mini_batch_size or math.inf) < size
+    if has_several_updates and Need.FRESH_SAMPLES in needs(config.components.loss):
+        loss = _chosen(config, "loss")
+        log.warning("%s has no ratio, so a batch's later updates are biased. Make one, or clip.", loss)
+
+
+def _chosen(config: Config, group: str) -> str:
+    return f"{group}={config.names[group]}"
+
+
+def _lacks_lora(config: Config, group: str) -> UsageError:
+    return UsageError(f"{_chosen(config, group)} does not support LoRA. Choose another, or set model.lora_rank=0.")
+
+
+def _lacks_kept_ids(config: Config, group: str) -> UsageError:
+    return UsageError(
+        "With top-k or top-p, training must renormalise over the ids that the sampler kept, and "
+        f"{_chosen(config, group)} does not support that. Set rollout.top_k=0 and rollout.top_p=1."
+    )
+
+
+def _lacks_experts(config: Config, group: str) -> UsageError:
+    remedy = "Choose another, or set algorithm.routing_replay=trainer."
+    return UsageError(f"{_chosen(config, group)} gives no experts. {remedy}")

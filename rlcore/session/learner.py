@@ -1,0 +1,286 @@
+"""Turns scored groups into gradients and updates of the policy, and of its critic."""
+
+import copy
+import itertools
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rlcore.batches import Row, collate, rows_of, set_column
+from rlcore.config import Config
+from rlcore.contracts import Metrics, Need, needs
+from rlcore.episodes import Group
+from rlcore.errors import RunError, UsageError
+from rlcore.objective import Objective, Scored, means_of, set_weights
+from rlcore.objective.critic import ValueObjective, value_metrics
+from rlcore.objective.kl import KlCoefficient, estimate_kl
+from rlcore.roles import EngineRole
+from rlcore.roles.started import Roles
+from rlcore.session.method import Method
+
+log = logging.getLogger("rlcore")
+
+_ROLE_OF_COLUMN = {Need.REF_LOGPROBS: "reference", Need.TEACHER_LOGPROBS: "teacher", Need.VALUES: "critic"}
+
+
+@dataclass
+class Batch:
+    """Groups as rows, with their advantages and all that the models say of them before the first update."""
+
+    method: Method
+    rows: list[Row]
+    scored: Scored
+    metrics: Metrics
+    is_on_policy: bool  # the present weights have sampled it, so a gap in log-probabilities is a fault
+
+    @property
+    def trains_critic(self) -> bool:
+        """Whether the rows hold targets for a critic."""
+        return "returns" in self.rows[0].columns and Need.VALUES in self.rows[0].columns
+
+
+class Learner:
+    """The one path from groups to the engines, for a run's steps and for a user's own calls."""
+
+    def __init__(self, config: Config, roles: Roles) -> None:
+        self._config = config
+        self._roles = roles
+        self.kl = KlCoefficient(config.algorithm)
+        self.with_gradient: list[EngineRole] = []  # the roles that hold a gradient, the critic first
+
+    async def prepare(self, groups: list[Group], method: Method, is_on_policy: bool, several_updates: bool) -> Batch:
+        """Compute the advantages of groups that `trainable` has kept."""
+        rows = await self._rows(groups, method, several_updates)
+        scored = Scored.of(groups, rows)
+        metrics: Metrics = {"tokens/trained": sum(row.count for row in rows)}
+        metrics["tokens/total"] = sum(len(row.ids) for row in rows)
+        if self._penalises(method):
+            metrics["kl"] = self._penalise(scored)
+        self._set_advantages(scored, method)
+        return Batch(method, rows, scored, metrics, is_on_policy)
+
+    async def accumulate(self, batch: Batch, trains_policy: bool) -> Metrics:
+        """Add the whole batch's gradient to what the policy and the critic hold, and return its metrics."""
+        self._weigh(batch.rows, batch.method)
+        metrics = dict(batch.metrics)
+        tokens = int(metrics["tokens/trained"])
+        if batch.trains_critic:
+            totals = await self._forward_backward(self._roles.engines["critic"], batch, batch.rows)
+            metrics |= _of_critic(means_of([totals], tokens), batch)
+        if trains_policy:
+            totals = await self._forward_backward(self._roles.engines["policy"], batch, batch.rows, checks_gap=True)
+            metrics |= means_of([totals], tokens)
+        return self._concluded(metrics, batch)
+
+    async def train(self, batch: Batch, step: int, total_steps: int) -> Metrics:
+        """Make all of a step's updates: one for each mini-batch in each epoch."""
+        algorithm = self._config.algorithm
+        size = algorithm.mini_batch_size or len(batch.scored.groups)
+        mini_batches = [list(rows) for _, rows in itertools.groupby(batch.rows, lambda row: row.group // size)]
+        for rows in mini_batches:
+            self._weigh(rows, batch.method)
+        mini_batches *= algorithm.epochs
+
+        metrics = batch.metrics | {"perf/flops": 0}
+        critic = self._roles.engines.get("critic")
+        if critic:
+            found = await self._updates(critic, batch, mini_batches, critic.config.optim.lr_at(step, total_steps))
+            metrics["perf/flops"] += found.pop("perf/flops")
+            metrics |= _of_critic(found, batch)
+        if not critic or step > self._config.critic.warmup_steps:
+            lr = self._config.optim.lr_at(step, total_steps)
+            found = await self._updates(self._roles.engines["policy"], batch, mini_batches, lr)
+            metrics |= found | {"perf/flops": metrics["perf/flops"] + found["perf/flops"]}
+        return self._concluded(metrics, batch)
+
+    async def step(self, role: EngineRole, lr: float) -> float:
+        """Apply the role's gradient, and return its norm."""
+        self.with_gradient.remove(role)
+        grad_norm = await role.step(lr)
+        if not math.isfinite(grad_norm):
+            log.warning("The gradient is not finite, so this update is skipped. Check the loss and optim.lr.")
+        return grad_norm
+
+    async def discard_gradient(self) -> None:
+        """Clear every gradient. An engine does that, and changes nothing else, on a step whose norm is not finite."""
+        row = Row(np.zeros(2, np.int32), np.array([False, True]), 1, 0, 0, 0, 1.0, [])
+        objective: Any = _NotANumber()
+        while self.with_gradient:
+            role = self.with_gradient.pop()
+            await role.forward_backward([row], objective)
+            await role.step(0.0)
+
+    async def cross_entropy(self, groups: list[Group]) -> float:
+        """Return the mean over every trained token."""
+        policy = self._roles.engines["policy"]
+        logprobs = [await policy.logprobs(rows_of(part)) for part in self._in_parts(groups)]
+        return -torch.cat(logprobs).double().mean().item()
+
+    async def evaluate(self, groups: list[Group]) -> Metrics:
+        """Return the recipe's loss and what it logs, with no gradient."""
+        method = Method.of_recipe(self._config)
+        rows: list[Row] = []
+        found = []
+        for part in self._in_parts(groups):
+            own = await self._rows(part, method, several_updates=False)
+            found.append(await self._roles.engines["policy"].logprobs(own))
+            first_group = rows[-1].group + 1 if rows else 0
+            first_episode = rows[-1].episode + 1 if rows else 0
+            rows += [replace(row, group=row.group + first_group, episode=row.episode + first_episode) for row in own]
+        logprobs = torch.cat(found).requires_grad_()
+        self._set_advantages(Scored.of(groups, rows), method)
+        self._weigh(rows, method)
+        _, totals = self._objective(method)(collate(rows), TensorDict(logprobs=logprobs, entropy=0 * logprobs))
+        return means_of([{name: total.item() for name, total in totals.items() if name != "entropy"}], len(logprobs))
+
+    async def outputs_of(self, role: str, rows: Sequence[Row]) -> Tensor:
+        """Return a role's log-probabilities of the rows' trained tokens, or a critic's values before them."""
+        engines = self._roles.engines
+        if role in engines:
+            return await engines[role].logprobs(rows)
+        if role == "reference" and self._config.model.lora_rank:
+            return await engines["policy"].logprobs(rows, "forward_without_adapters")
+        remedies = {"reference": "algorithm.kl_coef, or the dpo recipe", "teacher": "the distill recipe"}
+        raise UsageError(f"This session has no {role}. Open it with {remedies.get(role, 'the ppo recipe')}.")
+
+    def _in_parts(self, groups: list[Group]) -> list[list[Group]]:
+        """A call to the workers cannot be cancelled, so none takes much longer than a training step."""
+        size = 4 * self._config.data.train_batch_size
+        return [groups[start : start + size] for start in range(0, len(groups), size)]
+
+    async def _rows(self, groups: list[Group], method: Method, several_updates: bool) -> list[Row]:
+        policy = self._roles.engines["policy"]
+        is_sampled = any(len(t.logprobs) for group in groups for each in group.episodes for t in each.trajectories)
+        replay = self._config.algorithm.routing_replay
+        rows = rows_of(groups, with_experts=replay == "rollout" and is_sampled)
+        if not is_sampled and (method.old_is_sampler or Need.SAMPLER_LOGPROBS in method.columns):
+            raise UsageError("This loss needs sampled episodes. For demonstrations, pass loss='cross_entropy'.")
+        is_asked_early = Need.OLD_LOGPROBS in needs(method.advantage) or self._penalises(method)
+        if replay == "trainer":
+            set_column(rows, "old_logprobs", await policy.route(rows))
+        elif not method.old_is_sampler and (several_updates or is_asked_early):
+            set_column(rows, "old_logprobs", await policy.logprobs(rows))
+        if method.old_is_sampler:
+            set_column(rows, "old_logprobs", _column(rows, "sampler_logprobs"))
+        for column, role in _ROLE_OF_COLUMN.items():
+            if column in method.columns:
+                set_column(rows, column.value, await self.outputs_of(role, rows))
+        return rows
+
+    def _penalises(self, method: Method) -> bool:
+        return method.has_kl and self._config.algorithm.kl_in == "reward"
+
+    def _penalise(self, scored: Scored) -> float:
+        """Take the KL term off the rewards, and return its mean."""
+        tokens = scored.tokens
+        kl = estimate_kl(tokens["old_logprobs"], tokens["ref_logprobs"], self._config.algorithm.kl_estimator)
+        scored.add_token_rewards(-self.kl.value * kl)
+        return kl.mean().item()
+
+    def _set_advantages(self, scored: Scored, method: Method) -> None:
+        result = method.advantage(scored)
+        rows = scored.rows
+        shape = (sum(row.count for row in rows),)
+        required = ("advantages", "returns") if Need.VALUES in method.columns else ("advantages",)
+        if isinstance(result, Tensor) and result.shape == scored.rewards.shape and len(required) == 1:
+            advantages = result.tolist()
+            for row in rows:
+                row.advantage = advantages[row.episode]
+        elif isinstance(result, dict) and all(getattr(result.get(name), "shape", None) == shape for name in required):
+            for name, values in result.items():
+                set_column(rows, name, values.float() if name in required else values)
+        else:
+            raise RunError(
+                f"{type(method.advantage).__name__} must return a tensor of one advantage per episode, or a dict "
+                'whose "advantages" has one per trained token. With a critic, it needs the dict, with "returns" too.'
+            )
+
+    def _weigh(self, rows: Sequence[Row], method: Method) -> None:
+        set_weights(rows, method.aggregation, self._config.rollout.max_new_tokens)
+
+    def _objective(self, method: Method) -> Objective:
+        algorithm = self._config.algorithm
+        return Objective(
+            copy.copy(method.loss),  # so that a loss keeps no more in this process than it would in another
+            self.kl.value if method.has_kl and algorithm.kl_in == "loss" else 0.0,
+            algorithm.kl_estimator,
+            method.entropy_coef,
+            method.correction,
+            method.old_is_sampler,
+            method.weight,
+        )
+
+    async def _updates(self, role: EngineRole, batch: Batch, mini_batches: list[list[Row]], lr: float) -> Metrics:
+        updates: list[Metrics] = []
+        for rows in mini_batches:
+            # Against the sampler's own log-probabilities, each update widens the gap.
+            checks_gap = not (updates and batch.method.old_is_sampler)
+            totals = await self._forward_backward(role, batch, rows, checks_gap)
+            updates.append(totals | {"grad_norm": await self.step(role, lr)})
+        tokens = sum(row.count for rows in mini_batches for row in rows)
+        metrics = means_of(updates, tokens) | {"lr": lr, "perf/flops": sum(map(role.training_flops_of, mini_batches))}
+        if skipped := sum(not math.isfinite(update["grad_norm"]) for update in updates):
+            metrics["skipped_updates"] = skipped / len(updates)
+        return metrics
+
+    async def _forward_backward(
+        self, role: EngineRole, batch: Batch, rows: list[Row], checks_gap: bool = False
+    ) -> Metrics:
+        objective: Any = ValueObjective(self._config.critic.clip, batch.method.weight)
+        if role.name == "policy":
+            objective = self._objective(batch.method)
+        if role not in self.with_gradient:
+            self.with_gradient.append(role)
+        totals = await role.forward_backward(rows, objective)
+        if checks_gap and batch.is_on_policy:
+            self._check_gap(totals.get("logprob_gap/mean", 0) / sum(row.count for row in rows), role.dtype)
+        return totals
+
+    def _check_gap(self, gap: float, dtype: torch.dtype) -> None:
+        limit = self._config.algorithm.gap_limit(dtype == torch.float32)
+        if gap > limit:
+            raise RunError(
+                f"The sampler's and the trainer's log-probabilities differ by {gap:.3g} a token, above "
+                f"algorithm.max_logprob_gap={limit}, so the gradient would be wrong. Likely causes: the rollout did "
+                "not get the weights or kept a stale cache, an agent changed sampled tokens, the model gives other "
+                "results with a cache than without, or it is unstable in bf16 (try model.dtype=float32)."
+            )
+
+    def _concluded(self, metrics: Metrics, batch: Batch) -> Metrics:
+        if squared := metrics.pop("correction/weight_squared", 0):
+            metrics["correction/effective_share"] = metrics["correction/weight"] ** 2 / squared
+        if self._config.algorithm.kl_target and "kl" in metrics:
+            metrics["kl_coef"] = self.kl.value
+            self.kl.observe(metrics["kl"], len(batch.scored.rewards))
+        return metrics
+
+
+def trainable(groups: Sequence[Group]) -> list[Group]:
+    """Return the groups that have a token to train on, without their episodes that have no reward."""
+    groups = [replace(g, episodes=[e for e in g.episodes if e.score.reward is not None]) for g in groups]
+    return [g for g in groups if not g.dropped and any(t.trained.any() for e in g.episodes for t in e.trajectories)]
+
+
+class _NotANumber:
+    """An objective whose gradient is NaN."""
+
+    needs = frozenset[str]()
+
+    def __call__(self, batch: TensorDict, outputs: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
+        return math.nan * outputs["values" if "values" in outputs else "logprobs"].sum(), {}
+
+
+def _of_critic(metrics: Metrics, batch: Batch) -> Metrics:
+    metrics = metrics | value_metrics(batch.scored.tokens["values"], _column(batch.rows, "returns"))
+    return {f"critic/{name}": value for name, value in metrics.items()}
+
+
+def _column(rows: Sequence[Row], name: str) -> Tensor:
+    return torch.from_numpy(np.concatenate([row.columns[name] for row in rows]))

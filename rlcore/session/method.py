@@ -1,0 +1,108 @@
+"""How groups become a loss: by the recipe, or with a loss or an advantage that one call chooses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
+
+import numpy as np
+import torch
+
+from rlcore.config import Config, build_component
+from rlcore.config.schema import Aggregation, CorrectionConfig
+from rlcore.contracts import AGGREGATION_NEEDS, Advantage, Loss, Need, check_component, needs
+from rlcore.episodes import Group
+from rlcore.errors import UsageError, suggest
+from rlcore.objective import Scored
+
+
+@dataclass(frozen=True)
+class Method:
+    """A loss and an advantage, with the terms and corrections that go with them."""
+
+    loss: Loss
+    advantage: Advantage
+    aggregation: Aggregation
+    has_kl: bool = False  # the recipe's KL term applies
+    entropy_coef: float = 0.0
+    correction: CorrectionConfig = field(default_factory=CorrectionConfig)
+    old_is_sampler: bool = False  # the loss's ratio divides by the sampler's probability
+    weight: float = 1.0  # of the gradient
+
+    @classmethod
+    def of_recipe(cls, config: Config) -> "Method":
+        """Return the method that the settings describe."""
+        algorithm = config.algorithm
+        return cls(
+            config.components.loss,
+            config.components.advantage,
+            algorithm.aggregation,
+            has_kl=bool(algorithm.kl_coef),
+            entropy_coef=algorithm.entropy_coef,
+            correction=config.correction,
+            old_is_sampler=algorithm.old_logprobs == "sampler",
+        )
+
+    @classmethod
+    def chosen(cls, config: Config, groups: list[Group], loss: Any, advantage: Any, aggregation: Any) -> "Method":
+        """Return the recipe's method with a caller's choices. Another loss comes without the recipe's other terms."""
+        method = cls.of_recipe(config)
+        if loss is not None:
+            method = cls(_component("loss", loss), method.advantage, method.aggregation)
+        if any(episode.advantage is not None for group in groups for episode in group.episodes):
+            if advantage is not None:
+                raise UsageError("These episodes have advantages of their own. Leave out `advantage`, or unset those.")
+            method = replace(method, advantage=GivenAdvantages())
+        elif advantage is not None:
+            method = replace(method, advantage=_component("advantage", advantage))
+        required = next((need.value for need in AGGREGATION_NEEDS if need in needs(method.loss)), None)
+        aggregation = aggregation or required or method.aggregation
+        if aggregation not in (known := get_args(Aggregation)):
+            raise UsageError(f"There is no aggregation {aggregation!r}. {suggest(str(aggregation), known)}")
+        if required not in (None, aggregation):
+            raise UsageError(f"This loss is right only with aggregation={required!r}.")
+        return replace(method, aggregation=aggregation)
+
+    @property
+    def columns(self) -> set[str]:
+        """All that it needs, the models' outputs for each token among them."""
+        reference = {Need.REF_LOGPROBS} if self.has_kl else set()
+        return needs(self.loss) | needs(self.advantage) | reference
+
+    def off_policy(self) -> "Method":
+        """Return the method for episodes that other weights have sampled, corrected for that if it was not already."""
+        if self.correction.applies or self.old_is_sampler:
+            return self
+        if Need.FRESH_SAMPLES in needs(self.loss):
+            return replace(self, correction=CorrectionConfig(importance="token"))
+        return replace(self, old_is_sampler=True)
+
+
+class GivenAdvantages:
+    """The advantages that a user has set on the episodes."""
+
+    def __call__(self, scored: Scored) -> dict[str, torch.Tensor]:
+        """Return them with one value for each trained token."""
+        values = []
+        for group in scored.groups:
+            for episode in group.episodes:
+                count = sum(int(trajectory.trained.sum()) for trajectory in episode.trajectories)
+                if episode.advantage is None:
+                    raise UsageError(f"An episode of {group.prompt.origin} has no advantage. Set all of them, or none.")
+                given = np.asarray(episode.advantage, np.float32)
+                if given.shape not in ((), (count,)) or not np.isfinite(given).all():
+                    raise UsageError(
+                        f"An episode of {group.prompt.origin} has {count} trained tokens. Its advantage must be a "
+                        f"finite number, or one for each of those, and not {episode.advantage!r:.80}."
+                    )
+                values.append(np.broadcast_to(given, count))
+        return {"advantages": torch.from_numpy(np.concatenate(values))}
+
+
+def _component(kind: str, choice: Any) -> Any:
+    """`choice` is a name, {"name": ..., option: ...}, a class, or an object or function."""
+    if isinstance(choice, str | Mapping):
+        options = {"name": choice} if isinstance(choice, str) else dict(choice)
+        return build_component(kind, str(options.pop("name", "")), options, kind)
+    component = choice() if isinstance(choice, type) else choice
+    check_component(kind, component, f"The {kind} {component!r:.60}")
+    return component

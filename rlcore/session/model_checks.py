@@ -1,0 +1,69 @@
+"""Refuses models that cannot be trained as the settings ask, before their weights load."""
+
+from typing import Any
+
+from rlcore.config import Config
+from rlcore.contracts import (
+    EngineCapability,
+    Need,
+    RolloutCapability,
+    SourceCapability,
+    gives_episodes,
+    needs,
+    supports,
+)
+from rlcore.errors import UsageError
+from rlcore.model import Model, takes_media
+from rlcore.roles.models import RoleModels
+
+
+def check_media(config: Config, models: RoleModels, model: Model) -> None:
+    """A component that knows nothing of images would take their tokens for text, so the run then takes none."""
+    if not takes_media(model.config):
+        if config.model.freeze_vision or config.model.processor_kwargs:
+            raise UsageError("model.path takes only text. Unset model.freeze_vision and model.processor_kwargs.")
+        return
+    kind = model.config.model_type
+    capabilities: dict[str, str] = {"engine": EngineCapability.MEDIA} if models else {}
+    if Need.ROLLOUT in needs(config.components.source):
+        capabilities["rollout"] = RolloutCapability.MEDIA
+    for group, capability in capabilities.items():
+        component = getattr(config.components, group)
+        if not (supports(component, capability) and kind in getattr(component, "image_types", [kind])):
+            model.vision.refusal = f"{group}={config.names[group]} takes no images for a {kind} model. Choose another"
+    for role in ("reference", "teacher", "critic"):
+        if role in models and not takes_media(models[role][1].config):
+            model.vision.refusal = f"model.path takes images, and {role}.path does not. Choose one of the same family"
+
+
+def check_predicts_tokens(model: Model) -> None:
+    """Refuse a policy that is no causal language model."""
+    if model.config.is_encoder_decoder:
+        raise UsageError("model.path is an encoder-decoder. Choose a causal language model.")
+    classes = model.config.architectures or []
+    if classifier := next((name for name in classes if name.endswith("Classification")), None):
+        raise UsageError(
+            f"model.path is a {classifier}, which predicts no tokens. Give the language model that it was made from."
+        )
+
+
+def check_adapters_can_stop(config: Config, model: Model) -> None:
+    """Adapters leave the output layer as it is, so they cannot teach a token that it does not tell from others."""
+    source: Any = config.components.source
+    if not (config.model.lora_rank and supports(source, SourceCapability.ROWS)):
+        return
+    ends = model.end_token_ids
+    if gives_episodes(source):
+        trajectories = (t for group in source.rows("train") for each in group.episodes for t in each.trajectories)
+        ends &= {int(token) for t in trajectories for token in t.token_ids[t.trained][-1:]}
+    twins = model.twins_of(ends)
+    untrained = [token for token, count in twins.items() if count]
+    # Demonstrations teach each of their end tokens, while a sample may stop on any.
+    if untrained and (gives_episodes(source) or len(untrained) == len(twins)):
+        end = untrained[0]
+        raise UsageError(
+            "With LoRA, the model could never learn to stop: its end token "
+            f"{model.tokenizer.convert_ids_to_tokens(end)} has the same output row as {twins[end]} other "
+            "tokens, as in a base model that never saw them. Train all weights with model.lora_rank=0, start from the "
+            "instruction-tuned model, or set data.chat_template to one that ends a turn with the base's own end token."
+        )

@@ -1,0 +1,1 @@
+"""The training loop, with its sources, validation, metrics, saving and resuming."""

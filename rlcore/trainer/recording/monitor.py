@@ -1,0 +1,120 @@
+"""Measures each step, validates when that is due, and gives both to the recorder in the order of the steps."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from typing import Any
+
+from rlcore.contracts import Extent, Metrics, SourceCapability, gives_episodes, supports
+from rlcore.episodes import Group
+from rlcore.runtime.signals import StopRequest
+from rlcore.session.session import Session
+from rlcore.trainer.recording.metrics import episode_metrics, speed_metrics, staleness_metrics
+from rlcore.trainer.recording.recorder import Recorder
+from rlcore.trainer.recording.timeline import Timeline
+from rlcore.trainer.recording.validation import metrics_at_k
+
+
+class Monitor:
+    def __init__(self, session: Session, recorder: Recorder, timeline: Timeline) -> None:
+        self.recorder = recorder
+        self._session = session
+        self._timeline = timeline
+        self._trainer = session.config.trainer
+        self._source = session.config.components.source
+        self._runs_ahead = session.config.algorithm.max_staleness > 0
+        self._validating: asyncio.Task[None] | None = None  # the step before, beside this one
+        self._stop: StopRequest | None = None
+        self._unrecorded: dict[int, Metrics] = {}  # of steps that are trained
+        self.last_trained = 0
+
+    @asynccontextmanager
+    async def following(self, done: int, stop: StopRequest) -> AsyncIterator[None]:
+        """Around the steps after `done`. No validation outlasts it, and every trained step is recorded."""
+        self._stop = stop
+        if not done and self._trainer.val_before_train and (metrics := await self._validate_unless_stopped(0)):
+            self.recorder.record(0, metrics)
+        try:
+            yield
+            if self._validating:
+                await self._validating
+        finally:
+            if self._validating:
+                self._validating.cancel()
+                await asyncio.gather(self._validating, return_exceptions=True)
+            for step in sorted(self._unrecorded):
+                self.recorder.record(step, self._unrecorded.pop(step))
+
+    @contextmanager
+    def observing(self, step: int, groups: list[Group], metrics: Metrics) -> Iterator[None]:
+        """Around the weight sync of a trained step. It adds to `metrics`, also if the sync fails."""
+        self.last_trained = step
+        self._unrecorded[step] = metrics
+        try:
+            yield
+        finally:
+            if not gives_episodes(self._source):
+                metrics |= self._observe("train", step, groups)
+
+    def _observe(self, split: str, step: int, groups: list[Group]) -> Metrics:
+        self.recorder.keep(split, step, groups)
+        metrics = episode_metrics(groups)
+        if self._runs_ahead and split == "train":
+            metrics |= staleness_metrics(groups, step - 1)
+        is_alone = split == "train" or not self._runs_ahead  # or else the two splits would share counts
+        if is_alone and supports(self._source, SourceCapability.METRICS):
+            metrics |= self._source.metrics()  # type: ignore[attr-defined]
+        return metrics
+
+    async def conclude(self, step: int, metrics: Metrics, extent: Extent) -> None:
+        """Records the step, after its validation. Under staleness, both happen while the next step trains."""
+        metrics = metrics | self._timeline.metrics
+        metrics |= await speed_metrics(metrics, self._session.policy)
+        is_due, earlier = step == extent.steps or extent.is_due(step, self._trainer.test_freq), self._validating
+        is_beside = is_due and self._runs_ahead and step not in (extent.steps, self._trainer.stop_after_step)
+
+        async def record() -> None:
+            try:
+                if earlier:
+                    await earlier
+                metrics.update(await self._validate_unless_stopped(step, is_beside) if is_due else {})
+            finally:
+                del self._unrecorded[step]
+                self.recorder.record(step, metrics)
+
+        if earlier:
+            await asyncio.wait([earlier])
+        if is_beside and not (earlier and earlier.exception()):
+            self._validating = asyncio.create_task(record())
+            await asyncio.sleep(0)  # a task that is cancelled before its start would record nothing
+        else:
+            self._validating = None
+            await record()
+
+    async def _validate_unless_stopped(self, step: int, is_beside: bool = False) -> Metrics:
+        """A scheduler's grace period may be shorter than validation."""
+        assert self._stop
+        return await self._stop.unless_requested(self.validate(step, is_beside)) or {}
+
+    async def validate(self, step: int, is_beside: bool = False) -> Metrics:
+        began = time.perf_counter()
+        async with nullcontext() if is_beside else self._timeline.phase("val"):
+            if not (groups := await self._source.validate(step)):
+                return {}
+            metrics: Metrics = {"count": sum(len(group.episodes) for group in groups)}
+            if supports(self._source, SourceCapability.DEMONSTRATIONS):
+                metrics["loss"] = await self._session.learner.cross_entropy(groups)
+            elif supports(self._source, SourceCapability.PREFERENCES):
+                metrics |= await self._session.learner.evaluate(groups)
+            if gives_episodes(self._source):
+                source: Any = self._source
+                groups = (
+                    await source.sample_validation(step)
+                    if supports(source, SourceCapability.SAMPLED_VALIDATION)
+                    else []
+                )
+            if groups:
+                metrics = self._observe("val", step, groups) | metrics | metrics_at_k(groups)
+        named = {f"val/{name}": value for name, value in metrics.items() if not name.startswith("perf/")}
+        return named | {"time/val": time.perf_counter() - began}

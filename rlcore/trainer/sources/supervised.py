@@ -1,0 +1,103 @@
+"""The sources that read their episodes from the data."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rlcore.config import Config
+from rlcore.contracts import Extent, Need, SourceCapability, Workers, needs
+from rlcore.data.demonstrations import load_demonstrations
+from rlcore.data.preferences import load_preferences
+from rlcore.data.rows import Kept
+from rlcore.data.splits import without_overlap
+from rlcore.episodes import Group, Prompt
+from rlcore.model import Model
+from rlcore.roles import EngineRole
+from rlcore.session.session import Session
+from rlcore.trainer.sources.prompt_loader import PromptLoader, require_files
+from rlcore.trainer.sources.rollout import RolloutSource
+
+_COMMON = frozenset({SourceCapability.SESSION, SourceCapability.ROWS, SourceCapability.SAMPLED_VALIDATION})
+
+
+@dataclass
+class SupervisedSource:
+    """Reads demonstrations from the data. If the run has a reward, validation also samples replies and scores them."""
+
+    supports = _COMMON | {SourceCapability.DEMONSTRATIONS}
+    _load = staticmethod(load_demonstrations)
+
+    def attach(self, session: Session) -> None:
+        """Take the session that samples in validation."""
+        self._session = session
+        self._sampling: RolloutSource | None = None
+
+    def prepare(self, config: Config, model: Model, training: bool) -> Extent:
+        require_files(config, training)
+        self._train = self._load("train", config.data, model) if training else Kept()
+        self._val = self._load("val", config.data, model) if config.data.val_files is not None else Kept()
+        self._train = without_overlap(self._train, self._val, config.data)
+        self._sampler = config.components.sampler
+        texts = (t.token_ids for group in self._train for episode in group.episodes for t in episode.trajectories)
+        self._loader = PromptLoader(config, [group.prompt for group in self._train], texts)
+        if Need.ROLLOUT in needs(self):
+            self._sampling = RolloutSource()
+            self._sampling.attach(self._session)
+            self._sampling.prepare(config, model, training=False)
+        return self._loader.extent
+
+    def sampled_prompts(self) -> list[Prompt]:
+        return self._sampling.rows("val") if self._sampling else []
+
+    def rows(self, split: str) -> Kept[Group]:
+        return self._train if split == "train" else self._val
+
+    def dropped(self, split: str) -> int:
+        return self.rows(split).dropped
+
+    async def start(self, policy: EngineRole | None, workers: Mapping[str, Workers]) -> None:
+        await self._session.rest_rollout()
+
+    async def next_batch(self, step: int) -> list[Group]:
+        groups = [replace(self._train[row], step=step) for row in self._loader.draw().values()]
+        self._sampler.observe(groups)
+        return groups
+
+    async def publish(self, version: int) -> None:
+        pass
+
+    async def validate(self, step: int) -> list[Group]:
+        return self._val
+
+    async def sample_validation(self, step: int) -> list[Group]:
+        """The rollout gets weights only now, and sleeps through training."""
+        if not self._sampling:
+            return []
+        # A sync may disturb the policy's weights to test itself, so a request to stop must let it finish.
+        await asyncio.shield(self._sync())
+        groups = await self._sampling.validate(step)
+        await self._session.rest_rollout()
+        return groups
+
+    def state(self) -> Any:
+        return self._loader.state()
+
+    async def restore(self, state: Any) -> None:
+        self._loader.restore(state)
+
+    async def close(self) -> None:
+        if self._sampling:
+            await self._sampling.close()
+
+    async def _sync(self) -> None:
+        async with self._session.policy.lock:
+            await self._session.sync_rollout()
+
+
+@dataclass
+class PreferenceSource(SupervisedSource):
+    """Reads pairs of a chosen and a rejected reply from the data."""
+
+    supports = _COMMON | {SourceCapability.PREFERENCES}
+    _load = staticmethod(load_preferences)

@@ -1,0 +1,56 @@
+"""Weights by their Hugging Face names: streams of them, tensor files, adapters and storage."""
+
+from rlcore.weights.adapters import ADAPTER, file_name, initial_factor, is_adapter
+from rlcore.weights.storage import Folder
+from rlcore.weights.tensor_files import (
+    DTYPE_NAMES,
+    DTYPES,
+    WEIGHT_FILES,
+    StoredTensor,
+    are_equal,
+    file_layout,
+    fingerprint,
+    model_folder,
+    read_model,
+    slab_spans,
+    write_file,
+)
+from rlcore.weights.tensor_names import FileLayout
+from rlcore.weights.views import (
+    View,
+    assemble,
+    has_weight_files,
+    in_buckets,
+    marking_wide,
+    read_value_head,
+    read_weights,
+    require_tensors,
+)
+
+__all__ = [
+    "ADAPTER",
+    "DTYPES",
+    "DTYPE_NAMES",
+    "WEIGHT_FILES",
+    "FileLayout",
+    "Folder",
+    "StoredTensor",
+    "View",
+    "are_equal",
+    "assemble",
+    "file_layout",
+    "file_name",
+    "fingerprint",
+    "has_weight_files",
+    "in_buckets",
+    "initial_factor",
+    "is_adapter",
+    "marking_wide",
+    "model_folder",
+    "read_model",
+    "read_value_head",
+    "read_weights",
+    "require_tensors",
+    "slab_spans",
+    "write_file",
+]

@@ -1,0 +1,228 @@
+"""safetensors files, read and written a slab of rows at a time, on any file system.
+
+The safetensors library needs all of a file's tensors in memory to write it, and a local file to read one.
+"""
+
+import hashlib
+import json
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlcore.errors import UsageError
+from rlcore.weights.adapters import is_adapter
+from rlcore.weights.storage import Folder
+
+_SLAB = 2**21  # elements
+_THREADS = 4
+_INDEX = "model.safetensors.index.json"
+WEIGHT_FILES = ("model*.safetensors", _INDEX)
+# What a model's folder holds beside its weights. Any other file there, such as a trainer's state, is not its own.
+SIDE_FILES = (
+    *("*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.*", "*.tiktoken", "*.spm", "*.py"),
+    *("*.md", "LICENSE*", "NOTICE*", "USAGE_POLICY*"),
+)
+_TRAINERS_FILES = ("*.index.json", "trainer_state.json", "*_results.json")
+DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64,
+    "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
+}  # fmt: skip
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor that is read only when, and only as far as, it is needed. A scalar counts as one row."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    rows: Callable[[int, int], Tensor]  # from the first up to the second
+    keeps_dtype: bool = False  # the architecture needs it unrounded
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "StoredTensor":
+        return cls(tuple(tensor.shape), tensor.dtype, lambda start, stop: torch.atleast_1d(tensor)[start:stop].cpu())
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def spans(self) -> list[tuple[int, int]]:
+        return slab_spans(self.shape)
+
+    def copy_to(self, target: Tensor) -> Tensor:
+        for start, stop in self.spans():
+            torch.atleast_1d(target)[start:stop].copy_(self.rows(start, stop))
+        return target
+
+    def in_memory(self) -> "StoredTensor":
+        whole = self.copy_to(torch.empty(self.shape, dtype=self.dtype))
+        return replace(StoredTensor.of(whole), keeps_dtype=self.keeps_dtype)
+
+    def to(self, dtype: torch.dtype) -> "StoredTensor":
+        if self.keeps_dtype or not self.dtype.is_floating_point:
+            return self
+        return StoredTensor(self.shape, dtype, lambda start, stop: self.rows(start, stop).to(dtype))
+
+
+def slab_spans(shape: Sequence[int]) -> list[tuple[int, int]]:
+    rows, step = shape[0] if shape else 1, max(_SLAB // max(math.prod(shape[1:]), 1), 1)
+    return [(start, min(start + step, rows)) for start in range(0, rows, step)] if math.prod(shape) else []
+
+
+def in_file(folder: Folder, file: str, position: int, shape: Sequence[int], dtype: torch.dtype) -> StoredTensor:
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+
+    def rows(start: int, stop: int) -> Tensor:
+        data = bytearray(folder.read(file, position + start * row_bytes, position + stop * row_bytes))
+        if len(data) != (stop - start) * row_bytes:
+            raise UsageError(f"{folder}/{file} is cut short. Fetch or save it again.")
+        return torch.frombuffer(data, dtype=dtype).view(stop - start, *shape[1:])
+
+    return StoredTensor(tuple(shape), dtype, rows)
+
+
+def file_layout(tensors: Mapping[str, StoredTensor]) -> tuple[bytes, dict[str, int]]:
+    """The header of the file that `write_file` makes of them, and where each will begin, in the file's order."""
+    header: dict[str, Any] = {}
+    size = 0
+    for name in sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize):  # so that each is aligned
+        tensor, end = tensors[name], size + tensors[name].nbytes
+        header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [size, size := end]}
+    text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+    text += b" " * (-len(text) % 8)
+    positions = {name: 8 + len(text) + entry["data_offsets"][0] for name, entry in header.items()}
+    return len(text).to_bytes(8, "little") + text, positions
+
+
+def write_file(folder: Folder, file: str, tensors: Mapping[str, StoredTensor]) -> dict[str, int]:
+    """Returns where each tensor begins."""
+    header, positions = file_layout(tensors)
+
+    def slab(tensor: StoredTensor, start: int, stop: int) -> memoryview:
+        return tensor.rows(start, stop).detach().contiguous().view(-1).view(torch.uint8).numpy().data
+
+    with folder.create(file) as write, ThreadPoolExecutor(_THREADS) as threads:
+        write(header)
+        ahead: deque[Future[memoryview]] = deque()  # a few slabs are read and converted while one is written
+        for tensor in map(tensors.__getitem__, positions):
+            for span in tensor.spans():
+                ahead.append(threads.submit(slab, tensor, *span))
+                if len(ahead) > _THREADS:
+                    write(ahead.popleft().result())
+        for rest in ahead:
+            write(rest.result())
+    return positions
+
+
+def read_file(folder: Folder, file: str, dtypes: Mapping[str, torch.dtype] = DTYPES) -> dict[str, StoredTensor]:
+    try:
+        size = int.from_bytes(folder.read(file, 0, 8), "little")
+        header = json.loads(folder.read(file, 8, 8 + min(size, 2**27)))
+        header.pop("__metadata__", None)
+        end = max((entry["data_offsets"][1] for entry in header.values()), default=0)
+        if (folder.size(file) or 0) < 8 + size + end:
+            raise UsageError(f"{folder}/{file} is cut short. Fetch or save it again.")
+        return {
+            name: in_file(folder, file, 8 + size + entry["data_offsets"][0], entry["shape"], dtypes[entry["dtype"]])
+            for name, entry in header.items()
+        }
+    except (FileNotFoundError, ValueError, KeyError) as error:
+        raise UsageError(f"{folder}/{file} cannot be read as unquantised safetensors: {error!r}") from None
+
+
+def read_model(folder: Folder, dtypes: Mapping[str, torch.dtype] = DTYPES) -> dict[str, StoredTensor]:
+    """The tensors of a Hugging Face model or adapter. A caller that can dequantise names more `dtypes`."""
+    names = folder.names()
+    if _INDEX in names:
+        files = sorted(set(json.loads(folder.read(_INDEX))["weight_map"].values()))
+    else:
+        files = [name for name in ("model.safetensors", "adapter_model.safetensors") if name in names][:1]
+    if not files:
+        raise UsageError(f"{folder} holds no weights as safetensors. Give a Hugging Face folder that does.")
+    return {name: tensor for file in files for name, tensor in read_file(folder, file, dtypes).items()}
+
+
+def write_model(folder: Folder | None, buckets: Iterable[Mapping[str, Tensor | StoredTensor]]) -> None:
+    """A file a bucket. Without a folder it only takes the buckets, as every rank must while one writes."""
+    shards = []
+    for index, bucket in enumerate(buckets):
+        if folder:
+            write_file(
+                folder, str(index), {n: StoredTensor.of(t) if isinstance(t, Tensor) else t for n, t in bucket.items()}
+            )
+            shards.append({name: tensor.nbytes for name, tensor in bucket.items()})
+    if folder:
+        name_shards(folder, shards)
+
+
+def name_shards(folder: Folder, shards: Sequence[Mapping[str, int]]) -> None:
+    """Gives files "0", "1", ... their final names and an index, from the bytes of each of their tensors."""
+    files = [f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors" for index in range(len(shards))]
+    if len(shards) == 1:
+        files = ["adapter_model.safetensors" if holds_adapter(shards[0]) else "model.safetensors"]
+    for index, file in enumerate(files):
+        folder.move(str(index), file)
+    if len(shards) > 1:
+        weight_map = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
+        size = sum(size for shard in shards for size in shard.values())
+        folder.write(
+            _INDEX, json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2).encode()
+        )
+
+
+def fingerprint(tensors: Mapping[str, StoredTensor]) -> str:
+    """From the first row of each, which tells one model from another and costs next to nothing."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(tensors[name].rows(0, 1).float().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def holds_adapter(tensors: Mapping[str, Any]) -> bool:
+    return any(map(is_adapter, tensors))
+
+
+def model_folder(path: str, *patterns: str, revision: str | None = None) -> Path:
+    """A local folder as it is, or the hub's files that match."""
+    if Path(path).is_dir():
+        return Path(path)
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(path, allow_patterns=list(patterns), revision=revision))
+    except FileNotFoundError as error:
+        if not hasattr(error, "snapshot_path"):
+            raise
+        return Path(error.snapshot_path)  # offline, with only some of them. Whoever reads a missing one says so.
+
+
+def side_files(folder: Folder) -> dict[str, bytes]:
+    """Every file of a model but its weights."""
+    names = folder.names()
+    if "additional_chat_templates" in names:
+        names += [f"additional_chat_templates/{name}" for name in (folder / "additional_chat_templates").names()]
+
+    def matches(name: str, patterns: Sequence[str]) -> bool:
+        return any(fnmatch(name, pattern) for pattern in patterns)
+
+    own = [name for name in names if matches(name, SIDE_FILES) and not matches(name, _TRAINERS_FILES)]
+    files = {name: folder.read(name) for name in own if not name.startswith(".")}
+    has_code = any(b'"auto_map"' in data for name, data in files.items() if name.endswith("config.json"))
+    return {name: data for name, data in files.items() if has_code or not name.endswith(".py")}
+
+
+def slabs(tensor: StoredTensor) -> Iterator[Tensor]:
+    return (tensor.rows(*span) for span in tensor.spans())
+
+
+def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    return first.shape == second.shape and all(map(torch.equal, slabs(first), slabs(second)))

@@ -1,0 +1,119 @@
+"""The stream of weights, by their Hugging Face names, that feeds both weight sync and export."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from rlcore.errors import UsageError
+from rlcore.weights.storage import Folder
+from rlcore.weights.tensor_files import WEIGHT_FILES, StoredTensor, model_folder, read_model
+
+BUCKET_BYTES = 2**29
+_PICKLED = "pytorch_model*.bin"
+Sized = TypeVar("Sized", Tensor, StoredTensor)
+
+
+class View(NamedTuple):
+    """Where a tensor of a model's files lies in a contiguous tensor in memory, which may fuse several."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    keeps_dtype: bool = False  # the architecture needs it unrounded
+
+    @classmethod
+    def of(cls, part: Tensor) -> "View":
+        return cls(tuple(part.shape), part.stride(), int(part.storage_offset()))
+
+    def into(self, whole: Tensor) -> Tensor:
+        return whole.as_strided(self.shape, self.stride, whole.storage_offset() + self.offset)
+
+    def into_stored(self, whole: StoredTensor) -> StoredTensor:
+        width = math.prod(whole.shape[1:])
+        _, *rest = self.shape or (1,)
+        step, *steps = self.stride or (1,)
+        reach = sum((size - 1) * stride for size, stride in zip(rest, steps, strict=True))
+
+        def rows(start: int, stop: int) -> Tensor:
+            first, last = self.offset + start * step, self.offset + (stop - 1) * step + reach
+            around = whole.rows(first // width, last // width + 1).contiguous()
+            return View((stop - start, *rest), (step, *steps), first % width).into(around)
+
+        return StoredTensor(self.shape, whole.dtype, rows, self.keeps_dtype)
+
+
+def assemble(whole: Tensor, views: Mapping[str, View], files: Mapping[str, StoredTensor]) -> Tensor:
+    """Fills a tensor in memory from the files."""
+    for name, view in views.items():
+        files[name].copy_to(view.into(whole))
+    return whole
+
+
+def require_tensors(
+    folder: Folder | str, stored: Mapping[str, Sequence[int]], needed: Mapping[str, Sequence[int]]
+) -> None:
+    """By name and shape."""
+    wrong = [f"lacks {name}" for name in needed if name not in stored]
+    wrong += [f"has {name}, which the model has not" for name in stored if name not in needed]
+    for name in needed.keys() & stored.keys():
+        if tuple(stored[name]) != tuple(needed[name]):
+            wrong.append(f"has {name} of shape {tuple(stored[name])}, not {tuple(needed[name])}")
+    if wrong:
+        more = f", and {len(wrong) - 4} more" if len(wrong) > 4 else ""
+        raise UsageError(f"{folder} {'; '.join(wrong[:4])}{more}. Give the model.path that it was trained from.")
+
+
+def read_weights(path: str, revision: str | None = None) -> dict[str, StoredTensor]:
+    """Of a model's folder or hub name: from safetensors, or else from torch's own files, whose code is not run."""
+    folder = model_folder(path, *WEIGHT_FILES, revision=revision)
+    is_pickled = not any(folder.glob(WEIGHT_FILES[0]))
+    if not (is_pickled and (pickles := sorted(model_folder(path, _PICKLED, revision=revision).glob(_PICKLED)))):
+        return read_model(Folder(folder))
+    from transformers.modeling_utils import load_state_dict
+
+    tensors = (pair for file in pickles for pair in load_state_dict(file, weights_only=True).items())
+    return {name: StoredTensor.of(tensor) for name, tensor in tensors}
+
+
+def has_weight_files(path: str) -> bool:
+    """False for a hub name."""
+    return any(Path(path).glob("*.safetensors")) or any(Path(path).glob("*.bin"))
+
+
+def marking_wide(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """In a model's files, a tensor that is wider than the largest one is so on purpose, and keeps its dtype."""
+    usual = max(tensors.values(), key=lambda tensor: tensor.nbytes).dtype.itemsize
+    return {name: replace(t, keeps_dtype=t.keeps_dtype or t.dtype.itemsize > usual) for name, t in tensors.items()}
+
+
+def read_value_head(path: str, config: Any, revision: str | None = None) -> dict[str, StoredTensor]:
+    """A model's own, or else zeros. `config` is transformers'."""
+    files: dict[str, StoredTensor] = {}
+    with suppress(Exception):  # the engine reports a model without weights, or with damaged ones
+        files = read_weights(path, revision)
+    head = {}
+    for name, shape in {"score.weight": (1, config.get_text_config().hidden_size), "score.bias": (1,)}.items():
+        head[name] = files.get(name) or StoredTensor.of(torch.zeros(shape))
+        if head[name].shape != shape:
+            raise UsageError(f"{path} has {name} of shape {head[name].shape}, not {shape}. Give a model of one label.")
+    return head
+
+
+def in_buckets(tensors: Iterable[tuple[str, Sized]], bucket_bytes: float) -> Iterator[dict[str, Sized]]:
+    """Buckets of at most `bucket_bytes`, but for a larger tensor, which comes alone."""
+    bucket: dict[str, Sized] = {}
+    size = 0
+    for name, tensor in tensors:
+        if bucket and size + tensor.nbytes > bucket_bytes:
+            yield bucket
+            bucket, size = {}, 0
+        bucket[name] = tensor
+        size += tensor.nbytes
+    if bucket:
+        yield bucket

@@ -1,0 +1,84 @@
+"""The manual's commands run, its links lead somewhere, and its reference is current."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import scenarios
+
+from rlcore.cli import main
+from rlcore.config import compose
+from rlcore.config.reference import reference
+from rlcore.session.compatibility import check_combination
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ELSEWHERE = ("rollout=vllm", "rollout=sglang", "engine=megatron", "reward=judge", "reward=reward_model", "device=npu")
+
+
+def commands():
+    for page in PAGES:
+        for block in re.findall(r"```(?:sh|bash)\n(.*?)```", page.read_text(), re.DOTALL):
+            for line in block.replace("\\\n", " ").splitlines():
+                if "rlcore" in (words := shlex.split(line, comments=True)):
+                    own = words[words.index("rlcore") + 1 :]
+                    yield pytest.param(own[: own.index(">")] if ">" in own else own, id=f"{page.stem}: {own[:2]}")
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    model = scenarios.grpo(folder, max_position_embeddings=4096)["model.path"]
+    rows = [{"question": f"What is {number} + 1?", "answer": number + 1} for number in range(8)]
+    (folder / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    data = [f"data.{split}_files={folder / 'train.jsonl'}" for split in ("train", "val")]
+    small = ["trainer.total_steps=1", "data.train_batch_size=8", "rollout.n=2", "rollout.max_new_tokens=4"]
+    words = [f"model.path={model}", *data, *small, "trainer.save_freq=0", "algorithm.max_refills=0"]
+    assert main(["run", "quickstart", *words, f"trainer.output_dir={folder / 'RUN'}"]) == 0
+    return folder, words
+
+
+@pytest.mark.parametrize("words", list(commands()))
+def test_command_works_on_a_tiny_model(words, tiny, tmp_path, monkeypatch):
+    """One that needs a server, Megatron or a second model is only composed here. Their own tests run those."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for name in ("RUN", "OTHER_RUN"):
+        shutil.copytree(tiny[0] / "RUN", name)
+    for example in ("my_plugin", "minimal_backend"):  # as if installed
+        (info := tmp_path / f"{example}-1.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {example}\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[rlcore]\n{example} = {example}\n")
+        monkeypatch.syspath_prepend(ROOT / "examples" / example)
+    monkeypatch.syspath_prepend(tmp_path)
+    command, *rest = (word for word in words if word != "...")
+    if command in ("run", "eval", "check"):
+        is_unscored = rest[0] != "sft" and not any(word.startswith("reward") for word in rest)
+        own = [word for word in tiny[1] if rest[0] != "sft" or not word.startswith("rollout.")]
+        if Path(rest[0]).is_dir():  # a run, which has its own settings
+            own, is_unscored = [], False
+        rest += [*own, *["reward.function=exact"] * is_unscored]
+        if set(ELSEWHERE) & set(rest) or rest[0] in ("pictures", "geometry3k"):
+            return check_combination(compose(rest[0], rest[1:]), training=True)
+    assert main([command, *rest]) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_to_files_and_headings(page):
+    for target, _, heading in (
+        link.partition("#") for link in re.findall(r"\]\((?!http)([^)\s]+)\)", page.read_text())
+    ):
+        file = page.parent / target if target else page
+        assert file.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_reference_is_that_of_the_dataclasses():
+    assert (ROOT / "docs/reference.md").read_text() == reference(), (
+        "python -m rlcore.config.reference > docs/reference.md"
+    )
