@@ -1,7 +1,8 @@
 """A run's settings: a recipe and overrides, checked against dataclasses."""
 
 from rlcore.config.compose import build_component, compose
-from rlcore.config.options import Count, Fraction, NonNegative, Positive, Spelled, Text, Whole
+from rlcore.config.option_types import Count, Fraction, NonNegative, Positive, Text, Whole
+from rlcore.config.options import Spelled
 from rlcore.config.recipe import as_yaml
 from rlcore.config.schema import Config, DataConfig, ModelConfig, OptimConfig
 from rlcore.registry.targets import is_target, load_target

@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlcore.config.options import Spelled, build, option_names
+from rlcore.config.options import Spelled, build, option_names, refuse_unknown_options
 from rlcore.config.recipe import Overrides, flat_settings, read_settings
 from rlcore.config.roles import ROLES, config_of
 from rlcore.config.schema import GROUPS, SECTIONS, Components, Config
@@ -23,6 +23,7 @@ log = logging.getLogger("rlcore")
 
 
 def compose(recipe: str | Path, overrides: Overrides = (), registry: Registry | None = None) -> Config:
+    """Read a recipe and its overrides, check every key, and build the chosen components without starting them."""
     registry = registry or Registry()
     forget_user_code()
     tree, given = read_settings(recipe, overrides, registry.recipes)
@@ -50,31 +51,30 @@ def compose(recipe: str | Path, overrides: Overrides = (), registry: Registry | 
         check_component("logger", logger, f"The logger {type(logger).__name__}")
     config = Config(**sections, components=Components(**components, loggers=loggers), names=names, given=given)
     _set_dependent_defaults(config, tree)
-    flat_settings(config)  # from which logs learn the secrets among them
+    flat_settings(config)  # This tells the logs which values are secrets.
     for role in ROLES:
-        config_of(config, role)  # which refuses a wrong key of a role that this run does not use, too
+        config_of(config, role)  # This refuses a wrong key, even of a role that the run does not use.
     return config
 
 
 def build_component(kind: str, name: str, options: Mapping[str, Any], section: str) -> Any:
-    """One that another component uses. Errors name the options as keys of `section`."""
+    """Build a component that another one uses. Errors name the options as keys of `section`."""
     try:
         cls = Registry().load(kind, name)
     except UsageError as error:
         raise UsageError(f"{section}: {error}") from error
-    for unknown in sorted(set(options) - set(option_names(cls))):
-        raise UsageError(f"Unknown key {section}.{unknown}. {suggest(unknown, option_names(cls))}")
-    component = build(cls, options, section, lambda text, _: text)
+    refuse_unknown_options(options, option_names(cls), section)
+    component = build(cls, options, section)
     check_component(kind, component, f"{section}={name}")
     return component
 
 
 def _set_dependent_defaults(config: Config, tree: dict[str, Any]) -> None:
-    algorithm, parts = config.algorithm, config.components
+    algorithm = config.algorithm
+    parts = config.components
     # A loss that imitates or ranks episodes is right whoever sampled them.
-    is_policy_gradient = not supports(parts.advantage, AdvantageCapability.NO_REWARDS) and Need.GROUPS not in needs(
-        parts.loss
-    )
+    uses_rewards = not supports(parts.advantage, AdvantageCapability.NO_REWARDS)
+    is_policy_gradient = uses_rewards and Need.GROUPS not in needs(parts.loss)
     is_replayed = supports(parts.source, SourceCapability.OFF_POLICY) and is_policy_gradient
     is_unset = "importance" not in tree.get("correction", {})
     if algorithm.old_logprobs == "trainer":
@@ -143,7 +143,7 @@ def _nearest(key: str, known: set[str]) -> str:
 
 
 def _interpolate(tree: dict[str, Any], text: str, key: str) -> Any:
-    """Resolves ${section.key} and ${oc.env:NAME} as Hydra does."""
+    """Resolve ${section.key} and ${oc.env:NAME} as Hydra does."""
     scope: dict[str, dict[str, Any]] = {}
     for section in {*SECTIONS, *tree}:
         fields = dataclasses.fields(SECTIONS[section]) if section in SECTIONS else ()

@@ -16,13 +16,14 @@ from rlcore.runtime.redaction import hidden
 
 Overrides = Mapping[str, Any] | Sequence[str]
 
-_MOST_VALUES, _MOST_LEVELS = 1_000_000, 100
+_MOST_VALUES = 1_000_000
+_MOST_LEVELS = 100
 
 
 def read_settings(
     recipe: str | Path, overrides: Overrides, shipped: Mapping[str, Path]
 ) -> tuple[dict[str, Any], set[str]]:
-    """Settings by section, and the keys that the user has set. A group's choice of component stands under "name"."""
+    """Return the settings by section, and the keys that the user has set. A group's component is its "name"."""
     pairs = list(overrides.items()) if isinstance(overrides, Mapping) else list(map(_split, overrides))
     tree: dict[str, Any] = {}
     given: set[str] = set()
@@ -38,7 +39,7 @@ def read_settings(
 
 
 def write_recipe(config: Config, versions: Mapping[str, str]) -> str:
-    """YAML that `read_settings` takes again. Python objects stand in it by name only."""
+    """Return YAML that `read_settings` takes again. Python objects stand in it by name only."""
     tree: dict[str, Any] = {}
     for key, value in flat_settings(config).items():
         section, name = key.split(".")
@@ -47,11 +48,12 @@ def write_recipe(config: Config, versions: Mapping[str, str]) -> str:
 
 
 def as_yaml(tree: Mapping[str, Any]) -> str:
+    """Return a tree of settings as YAML, in its own order."""
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def flat_settings(config: Config) -> dict[str, Any]:
-    """Every key with its value, as JSON can hold it, and without secrets."""
+    """Return every key with its value, as JSON can hold it, and without secrets."""
     settings: dict[str, Any] = {}
     for section in {**SECTIONS, **GROUPS}:
         if section in GROUPS:
@@ -88,7 +90,7 @@ for _dialect in (_Loader, _Dumper):  # YAML 1.1 takes 1e-5 for text
 def _layers(
     recipe: str, shipped: Mapping[str, Path], base: Path, parents: tuple[Path, ...]
 ) -> Iterator[tuple[list[tuple[str, Any]], bool]]:
-    """The settings of each recipe under `defaults`, then the recipe's own, each with whether a user wrote them."""
+    """Yield the settings of each of `defaults`, then the recipe's own, each with whether a user wrote them."""
     # A user's file comes before a plugin's recipe, so that installing a plugin changes no run.
     local = [base / Path(recipe).expanduser(), base / f"{recipe}.yaml"]
     found = [p.resolve() for p in (shipped_recipes().get(recipe), *local, shipped.get(recipe)) if p and p.is_file()]
@@ -100,7 +102,7 @@ def _layers(
     try:
         with path.open("rb") as file:
             settings = yaml.load(file, _Loader)
-        _check_extent(settings, path)
+        _check_size(settings, path)
     except (yaml.YAMLError, OSError, RecursionError) as error:
         raise UsageError(f"{path} cannot be read as YAML in UTF-8. Correct it: {error}") from None
     if not isinstance(settings, dict):
@@ -125,9 +127,10 @@ def _follow_moved_data(data: dict[str, Any]) -> None:
             data[key] = re.sub(r"^rlcore[.]recipes[.]", "rlcore.config.recipes.", data[key])
 
 
-def _check_extent(settings: Any, path: Path) -> None:
+def _check_size(settings: Any, path: Path) -> None:
     """A few aliases can stand for billions of values."""
-    level, count = [settings], 0
+    level = [settings]
+    count = 0
     for _ in range(_MOST_LEVELS):
         inner = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
         if (count := count + sum(map(len, inner))) > _MOST_VALUES:

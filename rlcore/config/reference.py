@@ -19,20 +19,32 @@ defaults. `group=name` chooses a component, and `group.option=value` sets its op
 rollout is installed, that one is the default."""
 
 
+# A field's meaning is the comment at the end of its line, or the comment lines right above it.
+_COMMENTED_FIELD = re.compile(r"^((?:    # .*\n)*)    (\w+): .*?(?:  # (.*))?$", re.MULTILINE)
+
+
 def reference() -> str:
-    registry, parts = Registry(), [_INTRODUCTION]
+    """Return the page as Markdown."""
+    registry = Registry()
+    parts = [_INTRODUCTION]
     for section in {**SECTIONS, **GROUPS, "tool": None}:
         parts.append(f"## {section}")
-        parts += _table(SECTIONS[section], f"{section}.") if section in SECTIONS else ()
+        if section in SECTIONS:
+            parts += _table(SECTIONS[section], f"{section}.")
         for plugin in registry.plugins:
             for component in plugin.components.get(section, ()):
-                cls, is_default = registry.load(section, component.name), GROUPS.get(section) == component.name
-                title = component.name if section == "tool" else f"{section}={component.name}"
-                summary = "" if (cls.__doc__ or "").startswith(f"{cls.__name__}(") else inspect.getdoc(cls) or ""
-                summary = " ".join(summary.partition("\n\n")[0].split()).replace("*", "\\*").replace("_", "\\_")
-                parts.append(f"**`{title}`**, {'the default, ' * is_default}from {plugin.package}. {summary}".rstrip())
-                parts += _table(cls, "" if section == "tool" else f"{section}.")
+                parts += _component(section, component.name, registry.load(section, component.name), plugin.package)
     return "\n\n".join([*parts, *_capabilities()]) + "\n"
+
+
+def _component(section: str, name: str, cls: type, package: str) -> Iterator[str]:
+    title = name if section == "tool" else f"{section}={name}"
+    default = "the default, " if GROUPS.get(section) == name else ""
+    has_docstring = not (cls.__doc__ or "").startswith(f"{cls.__name__}(")  # dataclasses make one of the signature
+    summary = (inspect.getdoc(cls) or "").partition("\n\n")[0] if has_docstring else ""
+    summary = " ".join(summary.split()).replace("*", "\\*").replace("_", "\\_")
+    yield f"**`{title}`**, {default}from {package}. {summary}".rstrip()
+    yield from _table(cls, "" if section == "tool" else f"{section}.")
 
 
 def _capabilities() -> Iterator[str]:
@@ -50,7 +62,9 @@ def _capabilities() -> Iterator[str]:
 def _table(cls: type, prefix: str) -> Iterator[str]:
     comments: dict[str, str] = {}
     for base in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
-        comments |= dict(re.findall(r"^    (\w+): .*?  # (.*)$", inspect.getsource(base), re.MULTILINE))
+        for above, name, beside in _COMMENTED_FIELD.findall(inspect.getsource(base)):
+            if comment := " ".join([*re.findall(r"# (.*)", above), beside]).strip():
+                comments[name] = comment
     rows = [
         (f"`{prefix}{field.name}`", _default(field), words, comments.get(field.name, ""))
         for field, words in described_options(cls)

@@ -3,17 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from rlcore.config.options import build, option_names
+from rlcore.config.options import build, option_names, refuse_unknown_options
 from rlcore.config.schema import Config
-from rlcore.errors import UsageError, suggest
 
 ROLES = ("reference", "teacher", "critic", "reward_model")
 
 
 def config_of(config: Config, role: str) -> Config:
+    """Return the settings as that role sees them, with its own model, engine options and optimiser."""
     if role == "policy":
         return config
-    section, model = getattr(config, role), replace(config.model, lora_rank=0)
+    section = getattr(config, role)
+    model = replace(config.model, lora_rank=0)
     if path := section.path:
         max_length = None if role == "reward_model" else model.max_length
         model = replace(model, path=path, revision=section.revision, max_length=max_length)
@@ -26,7 +27,6 @@ def config_of(config: Config, role: str) -> Config:
 
 def _changed(holders: list[Any], changes: dict[str, Any], section: str) -> list[Any]:
     known = [name for holder in holders for name in option_names(type(holder))]
-    for unknown in set(changes) - set(known):
-        raise UsageError(f"Unknown key {section}.{unknown}. {suggest(unknown, known)}")
+    refuse_unknown_options(changes, known, section)
     values = [{name: getattr(holder, name) for name in option_names(type(holder))} | changes for holder in holders]
-    return [build(type(h), v, section, lambda text, _: text) for h, v in zip(holders, values, strict=True)]
+    return [build(type(h), v, section) for h, v in zip(holders, values, strict=True)]

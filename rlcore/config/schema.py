@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from rlcore.config.options import Count, Fraction, NonNegative, Positive, Text, Whole
+from rlcore.config.option_types import Count, Fraction, NonNegative, Positive, Text, Whole
 
 if TYPE_CHECKING:
     from rlcore import contracts
@@ -21,51 +21,69 @@ Content = Literal["model", "optimizer", "extra", "hf_model"]
 
 @dataclass
 class ModelConfig:
-    path: str  # a model's folder, a hub name, a run, a checkpoint or an adapter
-    trust_remote_code: bool = False  # lets the model's own code run
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # of compute; auto is the device's
-    max_length: Count | None = None  # tokens of context, and of a supervised row; the model's own limit if unset
-    lora_rank: Whole = 0  # 0 trains all weights
-    lora_alpha: Positive = 32.0  # an adapter's output is scaled by alpha / rank
-    lora_targets: list[str] = field(default_factory=list)  # names of linear layers; all but the output's if empty
-    freeze_vision: bool = False  # the encoder of images, and its projection into the text's space
-    processor_kwargs: dict[str, Any] = field(default_factory=dict)  # for transformers' processor, such as max_pixels
-    max_image_pixels: Count = 50_000_000  # of a file, before the processor shrinks it; a larger one is refused
-    video_fps: Positive = 2.0  # frames taken from a second of a video file, and the rate of a list of frames
-    max_video_frames: Count = 32  # taken from a file, evenly spread
-    revision: str | None = None  # a branch, tag or commit of a hub model; it is resolved once, when the run begins
+    """The policy's model, and how it is loaded."""
+
+    path: str  # A model's folder, a name on the hub, a run's folder, a checkpoint or an adapter.
+    trust_remote_code: bool = False  # Let the Python code that comes with the model run.
+    # The dtype to compute in. With auto, the device chooses. Master weights are always fp32.
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    # The context length in tokens, which also limits a supervised row. It defaults to the model's own.
+    max_length: Count | None = None
+    lora_rank: Whole = 0  # The rank of the LoRA adapters. With 0, all weights are trained.
+    lora_alpha: Positive = 32.0  # An adapter's output is scaled by alpha / rank.
+    # The names of the linear layers that get adapters. If empty, all but the output layer do.
+    lora_targets: list[str] = field(default_factory=list)
+    freeze_vision: bool = False  # Do not train the vision encoder and its projector.
+    # Options for transformers' processor, such as max_pixels.
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    # An image file with more pixels is refused, before the processor would shrink it.
+    max_image_pixels: Count = 50_000_000
+    # Frames to take from each second of a video file. This is also the rate of a list of frames.
+    video_fps: Positive = 2.0
+    max_video_frames: Count = 32  # The most frames to take from a video file. They are evenly spread.
+    # A branch, tag or commit of a model on the hub. It is resolved once, when the run begins.
+    revision: str | None = None
 
     @property
     def location(self) -> str:
-        """`path`, as it can be found from another folder."""
+        """The model's path, in a form that is valid from any folder."""
         return str(Path(self.path).resolve()) if Path(self.path).is_dir() else self.path
 
 
 @dataclass
 class DataConfig:
-    train_files: Any = None  # a path, a hub name or a list of them, with optional weights
-    val_files: Any = None  # likewise, without weights
-    train_batch_size: Count = 32  # rows a step
-    prompt_key: str | None = None  # a column; found by its usual names if unset
-    answer_key: str | None = None  # likewise
-    messages_key: str | None = None  # likewise
-    prompt_format: Literal["auto", "chat", "plain"] = "auto"  # whether text becomes a user's message
-    system_prompt: Text | None = None  # for rows without one
-    prompt_template: Text | None = None  # text around a row's {prompt}
-    chat_template: Text | None = None  # Jinja, or a file that holds it
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # its variables
-    max_prompt_length: Count | None = None  # tokens; the context if unset
-    truncation: Literal["drop", "error", "left", "right"] = "drop"  # of overlong rows
-    val_overlap: Literal["error", "drop", "keep"] = "error"  # for training rows that are validation rows too
-    ignore_columns: list[str] = field(default_factory=list)  # columns that are meant to stay out of the prompt
-    agent_key: str | None = "agent_name"  # the column in which a row may name its agent
-    agents: dict[str, Any] = field(default_factory=dict)  # for those names: {name: a component, option: value, ...}
+    """Where the rows come from, and how they become prompts."""
+
+    train_files: Any = None  # A path, a name on the hub or a list of them, with optional weights.
+    val_files: Any = None  # A path, a name on the hub or a list of them, for validation.
+    train_batch_size: Count = 32  # The number of rows in each step.
+    prompt_key: str | None = None  # The column that holds the prompt. If unset, it is found by its usual names.
+    answer_key: str | None = None  # The column that holds the answer. If unset, it is found by its usual names.
+    messages_key: str | None = None  # The column that holds the conversation. If unset, it is found by its usual names.
+    # Whether a text prompt becomes a user's message (chat) or is continued as it is (plain).
+    prompt_format: Literal["auto", "chat", "plain"] = "auto"
+    system_prompt: Text | None = None  # The system prompt of rows that have none.
+    prompt_template: Text | None = None  # Text to put around each row's {prompt}.
+    chat_template: Text | None = None  # A Jinja chat template, or a file that holds one, in place of the model's.
+    # Variables for the chat template, such as enable_thinking.
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    max_prompt_length: Count | None = None  # The longest prompt in tokens. It defaults to the context length.
+    truncation: Literal["drop", "error", "left", "right"] = "drop"  # What to do with a row that is too long.
+    # What to do with training rows that are also validation rows.
+    val_overlap: Literal["error", "drop", "keep"] = "error"
+    ignore_columns: list[str] = field(default_factory=list)  # Columns that are meant to stay out of the prompt.
+    agent_key: str | None = "agent_name"  # The column in which a row may name its agent.
+    # The agent for each such name, as {name: a component, option: value, ...}.
+    agents: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class RoleConfig:
-    colocate: bool = True  # in the policy's processes, and so on its devices
-    workers: Count | None = None  # of its own, if not colocated; as many as the policy's if unset
+    """Where a role's workers run."""
+
+    colocate: bool = True  # Run in the policy's processes, and so on its devices.
+    # The number of its own workers, if it is not colocated. It defaults to the policy's number.
+    workers: Count | None = None
 
     def __post_init__(self) -> None:
         if self.colocate and self.workers:
@@ -74,28 +92,37 @@ class RoleConfig:
 
 @dataclass
 class ModelRoleConfig(RoleConfig):
-    path: str | None = None  # as model.path; that of the reference and the critic is model.path if unset
-    engine: dict[str, Any] = field(default_factory=dict)  # the keys of `engine` in which it differs from the policy
-    revision: str | None = None  # as model.revision, for `path`
+    """A model beside the policy: the reference, a teacher, a reward model or the critic."""
+
+    path: str | None = None  # Whatever model.path takes. The reference and the critic default to model.path.
+    # The keys of `engine` in which this role differs from the policy.
+    engine: dict[str, Any] = field(default_factory=dict)
+    revision: str | None = None  # A branch, tag or commit of `path` on the hub.
 
 
 @dataclass
 class CriticConfig(ModelRoleConfig):
-    optim: dict[str, Any] = field(default_factory=dict)  # the keys of `optim` in which it differs from the policy
-    clip: Positive = 0.5  # how far a step may move a value
-    warmup_steps: Whole = 0  # in which the policy is not trained
+    """The value model of PPO."""
+
+    # The keys of `optim` in which the critic differs from the policy.
+    optim: dict[str, Any] = field(default_factory=dict)
+    clip: Positive = 0.5  # How far one step may move a value before the value loss is clipped.
+    warmup_steps: Whole = 0  # The number of first steps in which only the critic is trained.
 
 
 @dataclass
 class RolloutConfig(RoleConfig):
-    n: Count = 8  # episodes a prompt
-    max_new_tokens: Count = 512  # sampled tokens an episode
-    temperature: Positive = 1.0  # log-probabilities are taken after it
-    top_k: Whole = 0  # 0 keeps every token
-    top_p: Fraction = 1.0  # applied after top_k
-    stop: list[str] | Text = field(default_factory=list)  # strings that end a turn
-    stop_token_ids: list[Whole] = field(default_factory=list)  # beside the model's end tokens
-    max_restarts: Whole = 3  # of a server that dies or stalls, in one step
+    """How training episodes are sampled."""
+
+    n: Count = 8  # The number of episodes for each prompt.
+    max_new_tokens: Count = 512  # The most tokens to sample in an episode.
+    temperature: Positive = 1.0  # The sampling temperature. Log-probabilities are taken after it is applied.
+    top_k: Whole = 0  # Sample from only the k most likely tokens. 0 keeps every token.
+    top_p: Fraction = 1.0  # Sample from the most likely tokens that hold this much probability. It applies after top_k.
+    stop: list[str] | Text = field(default_factory=list)  # Strings that end a turn.
+    # Tokens that end a turn, beside the model's own end tokens.
+    stop_token_ids: list[Whole] = field(default_factory=list)
+    max_restarts: Whole = 3  # How often in one step a server that dies or stalls is restarted.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -105,55 +132,74 @@ class RolloutConfig(RoleConfig):
 
     @property
     def truncates(self) -> bool:
+        """Whether top-k or top-p leaves tokens out."""
         return self.top_k > 0 or self.top_p < 1
 
 
 @dataclass
 class ValConfig:
-    n: Count = 1  # episodes a prompt
-    max_new_tokens: Count | None = None  # rollout.max_new_tokens if unset
-    temperature: NonNegative = 0.0  # 0 is greedy
-    top_k: Whole = 0  # 0 keeps every token
-    top_p: Fraction = 1.0  # applied after top_k
+    """How validation episodes are sampled."""
+
+    n: Count = 1  # The number of episodes for each prompt.
+    # The most tokens to sample in an episode. It defaults to rollout.max_new_tokens.
+    max_new_tokens: Count | None = None
+    temperature: NonNegative = 0.0  # The sampling temperature. 0 is greedy decoding.
+    top_k: Whole = 0  # Sample from only the k most likely tokens. 0 keeps every token.
+    top_p: Fraction = 1.0  # Sample from the most likely tokens that hold this much probability. It applies after top_k.
 
 
 @dataclass
 class RewardConfig:
-    on_error: Literal["lowest", "skip", "stop"] = "lowest"  # for an episode whose reward raises or runs out of time
+    """The keys that every reward manager has."""
+
+    # What happens to an episode whose reward raises or runs out of time.
+    on_error: Literal["lowest", "skip", "stop"] = "lowest"
 
 
 @dataclass
 class AlgorithmConfig:
-    mini_batch_size: Count | None = None  # prompts an update; the whole batch if unset
-    epochs: Count = 1  # passes over a batch
-    kl_coef: NonNegative = 0.0  # weight of the KL to the reference; 0 loads none
-    aggregation: Aggregation = "token-mean"  # of the tokens' losses
-    max_logprob_gap: Positive | Literal["auto"] = "auto"  # a larger mean gap between sampler and trainer stops the run
-    kl_estimator: KlEstimator = "k3"  # k2 or k3 in the loss, and k1 in the reward
-    kl_in: Literal["loss", "reward"] = "loss"  # where the KL term acts
-    kl_target: Positive | None = None  # a token; kl_coef then adapts to it
-    kl_horizon: Count = 10000  # episodes over which kl_coef can move by a fifth
-    entropy_coef: NonNegative = 0.0  # weight of the entropy bonus
-    old_logprobs: Literal["trainer", "sampler"] = "trainer"  # the denominator of a loss's ratio
-    routing_replay: Literal["rollout", "trainer"] | None = None  # whose choice of experts every update repeats
-    filter_groups: str | None = None  # "reward" or a part's name: groups in which it is all equal are replaced
-    max_refills: Whole = 10  # further draws a step, for filter_groups
-    max_staleness: Whole = 0  # steps by which sampling may run ahead of training; 0 is synchronous
+    """How a batch becomes updates, apart from the loss and the advantage."""
+
+    mini_batch_size: Count | None = None  # The number of prompts in each update. It defaults to the whole batch.
+    epochs: Count = 1  # The number of passes over each batch.
+    # The weight of the KL divergence from the reference. With 0, no reference model is loaded.
+    kl_coef: NonNegative = 0.0
+    aggregation: Aggregation = "token-mean"  # How the tokens' losses are combined into one.
+    # The run stops if the sampler's and the trainer's log-probabilities differ by more, on average.
+    max_logprob_gap: Positive | Literal["auto"] = "auto"
+    # The estimator of the KL divergence. Use k2 or k3 in the loss, and k1 in the reward.
+    kl_estimator: KlEstimator = "k3"
+    kl_in: Literal["loss", "reward"] = "loss"  # Whether the KL term is added to the loss or taken off the reward.
+    kl_target: Positive | None = None  # A KL divergence per token to aim for. kl_coef then adapts to reach it.
+    kl_horizon: Count = 10000  # The number of episodes over which an adaptive kl_coef can move by a fifth.
+    entropy_coef: NonNegative = 0.0  # The weight of the entropy bonus.
+    # Whose probabilities are the denominator of the loss's ratio.
+    old_logprobs: Literal["trainer", "sampler"] = "trainer"
+    # Every update of a mixture of experts repeats the routing that this side chose.
+    routing_replay: Literal["rollout", "trainer"] | None = None
+    # Dynamic sampling (DAPO): replace groups in which this is all equal. Give "reward" or a part's name.
+    filter_groups: str | None = None
+    max_refills: Whole = 10  # The most further draws of prompts that dynamic sampling makes in a step.
+    max_staleness: Whole = 0  # The number of steps by which sampling may run ahead of training. 0 is synchronous.
 
     def __post_init__(self) -> None:
         if not self.kl_coef and self.kl_target:
             raise ValueError("kl_target adapts kl_coef, which is 0. Give it a value to start from.")
 
     def gap_limit(self, is_fp32: bool) -> float:
+        """Return the largest mean gap between the sampler's and the trainer's log-probabilities."""
         return (0.01 if is_fp32 else 0.25) if self.max_logprob_gap == "auto" else self.max_logprob_gap
 
 
 @dataclass
 class CorrectionConfig:
-    importance: Level | None = None  # weights the loss by the ratio of the trainer's probability to the sampler's
-    cap: Positive = 2.0  # of that weight
-    reject: Level | None = None  # leaves out tokens whose ratio is outside the bounds
-    bounds: tuple[NonNegative, Positive] = (0.5, 2.0)  # of the ratio, for `reject`
+    """Corrections for the gap between the sampler's probabilities and the trainer's."""
+
+    # Importance sampling: weight the loss by the ratio of the trainer's probability to the sampler's.
+    importance: Level | None = None
+    cap: Positive = 2.0  # The importance weight is truncated at this value.
+    reject: Level | None = None  # Rejection sampling: leave out tokens whose ratio is outside the bounds.
+    bounds: tuple[NonNegative, Positive] = (0.5, 2.0)  # The lowest and the highest ratio that `reject` keeps.
 
     def __post_init__(self) -> None:
         if not self.bounds[0] <= 1 <= self.bounds[1]:
@@ -161,30 +207,34 @@ class CorrectionConfig:
 
     @property
     def applies(self) -> bool:
+        """Whether any correction is on."""
         return bool(self.importance or self.reject)
 
 
 @dataclass
 class OptimConfig:
-    lr: NonNegative = 1e-6  # AdamW's peak rate
-    lr_warmup_steps: Whole | None = None  # takes the place of the ratio
-    lr_warmup_steps_ratio: Fraction = 0.0  # of all steps
-    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
-    min_lr_ratio: Fraction = 0.0  # the share of lr at which the decay ends
-    weight_decay: NonNegative = 0.0  # of matrices; norms and biases do not decay
-    betas: tuple[Fraction, Fraction] = (0.9, 0.999)  # AdamW's
-    eps: Positive = 1e-8  # AdamW's
-    clip_grad: NonNegative = 1.0  # the gradient's largest norm; 0 does not clip
+    """The optimiser and its learning rate schedule."""
+
+    lr: NonNegative = 1e-6  # The peak learning rate.
+    lr_warmup_steps: Whole | None = None  # The number of warm-up steps. It takes the place of the ratio.
+    lr_warmup_steps_ratio: Fraction = 0.0  # The share of all steps that warm up.
+    # How the learning rate decays after the warm-up.
+    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
+    min_lr_ratio: Fraction = 0.0  # The decay ends at this share of lr.
+    weight_decay: NonNegative = 0.0  # The weight decay of matrices. Norms and biases do not decay.
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)  # AdamW's decay rates for its two moments.
+    eps: Positive = 1e-8  # AdamW adds this to its denominator.
+    clip_grad: NonNegative = 1.0  # The gradient is clipped to this norm. 0 does not clip.
 
     def __post_init__(self) -> None:
         if max(self.betas) == 1:
             raise ValueError("betas must be below 1.")
 
     def lr_at(self, step: int, total_steps: int) -> float:
-        """The rate of a step, counted from 1. Neither the first step nor the last has a rate of 0."""
-        warmup = (
-            round(self.lr_warmup_steps_ratio * total_steps) if self.lr_warmup_steps is None else self.lr_warmup_steps
-        )
+        """Return the learning rate of a step, counted from 1. Neither the first step nor the last has a rate of 0."""
+        warmup = self.lr_warmup_steps
+        if warmup is None:
+            warmup = round(self.lr_warmup_steps_ratio * total_steps)
         if step <= warmup:
             return self.lr * step / warmup
         done = (step - 1 - warmup) / (total_steps - warmup)
@@ -194,36 +244,48 @@ class OptimConfig:
 
 @dataclass
 class EngineConfig:
-    max_tokens_per_micro_batch: Count | Literal["auto"] = "auto"  # changes memory and speed, never the gradient
+    """The keys that every engine has."""
+
+    # The size of a micro-batch. It changes memory and speed, and never the gradient.
+    max_tokens_per_micro_batch: Count | Literal["auto"] = "auto"
 
 
 @dataclass
 class TrainerConfig:
-    total_steps: Count | None = None  # takes the place of total_epochs
-    total_epochs: Count = 1  # passes over the rows
-    seed: Whole = 0  # of the rows' order and of every sample
-    output_dir: str | None = None  # a new folder under runs/ if unset
-    deterministic: bool = False  # bit-equal reruns on a GPU too, at a cost in speed
-    test_freq: Frequency = 0  # of validation; the last step is always validated
-    val_before_train: bool = True  # as step 0
-    samples_per_step: Whole = 256  # episodes written to samples/
-    save_episodes: bool = False  # whole, for source=replay
-    logger: list[str] = field(default_factory=lambda: ["console"])  # also tensorboard, wandb and mlflow
-    project_name: str = "rlcore"  # for trackers
-    experiment_name: str | None = None  # likewise; the folder's name if unset
-    profile_steps: list[Count] = field(default_factory=list)  # to write traces of
-    profile_ranks: list[Whole] = field(default_factory=lambda: [0])  # whose traces are written
-    save_freq: Frequency = 0  # of checkpoints; unless it is 0, the last step is saved too
-    save_every_minutes: NonNegative = 30.0  # saves when that long has passed since the last save; 0 is never
-    stop_after_step: Count | None = None  # saves and exits there; schedules still span the whole run
-    resume_mode: str = "auto"  # "auto", "disable" or a checkpoint's path
-    checkpoint_dir: str | None = None  # a folder or a URL; checkpoints/ in output_dir if unset
-    max_ckpt_to_keep: Count | None = None  # of the newest; all if unset
-    keep_every: Whole = 0  # also keeps steps that are a multiple of this
-    keep_best: bool = False  # also keeps the best by validation
-    max_restarts: Whole = 0  # from the last checkpoint, when one of Ray's workers dies
-    stall_timeout_s: Positive | None = None  # without any progress; unset is never, or an hour under max_staleness
-    metric_names: Literal["rlcore", "verl"] = "rlcore"  # verl logs each metric under its name there too
+    """The length of a run, and how it validates, logs, saves and resumes."""
+
+    total_steps: Count | None = None  # The number of steps. It takes the place of total_epochs.
+    total_epochs: Count = 1  # The number of passes over the rows.
+    seed: Whole = 0  # The seed of the rows' order and of every sample.
+    output_dir: str | None = None  # The run's folder. It defaults to a new folder under runs/.
+    deterministic: bool = False  # Make reruns equal bit for bit on a GPU too, at a cost in speed.
+    test_freq: Frequency = 0  # Validate after every so many steps. The last step is always validated.
+    val_before_train: bool = True  # Validate before the first step, as step 0.
+    samples_per_step: Whole = 256  # The most episodes of a step to write to samples/.
+    save_episodes: bool = False  # Store every episode whole, for source=replay.
+    # Where metrics go. There are console, tensorboard, wandb and mlflow.
+    logger: list[str] = field(default_factory=lambda: ["console"])
+    project_name: str = "rlcore"  # The project's name in trackers.
+    experiment_name: str | None = None  # The run's name in trackers. It defaults to the folder's name.
+    profile_steps: list[Count] = field(default_factory=list)  # The steps to write profiler traces of.
+    profile_ranks: list[Whole] = field(default_factory=lambda: [0])  # The ranks whose traces are written.
+    # Save a checkpoint after every so many steps. Unless this is 0, the last step is saved too.
+    save_freq: Frequency = 0
+    # Save a checkpoint when this long has passed since the last one. 0 turns that off.
+    save_every_minutes: NonNegative = 30.0
+    stop_after_step: Count | None = None  # Save and exit after this step. Schedules still span the whole run.
+    # Give "auto" to resume from the newest checkpoint, "disable", or the path of a checkpoint.
+    resume_mode: str = "auto"
+    checkpoint_dir: str | None = None  # A folder or a URL for checkpoints. It defaults to checkpoints/ in output_dir.
+    max_ckpt_to_keep: Count | None = None  # Keep only this many of the newest checkpoints. If unset, all are kept.
+    keep_every: Whole = 0  # Also keep the checkpoints whose step is a multiple of this.
+    keep_best: bool = False  # Also keep the checkpoint with the best validation.
+    max_restarts: Whole = 0  # How often to go on from the last checkpoint when one of Ray's workers dies.
+    # End a run that makes no progress for this long. If unset, that is an hour under max_staleness, and otherwise
+    # never.
+    stall_timeout_s: Positive | None = None
+    # With verl, each metric is also logged under the name that verl gives it.
+    metric_names: Literal["rlcore", "verl"] = "rlcore"
 
     def __post_init__(self) -> None:
         if self.checkpoint_dir and "://" not in self.checkpoint_dir:  # config.yaml is also read from other folders
@@ -232,8 +294,11 @@ class TrainerConfig:
 
 @dataclass
 class CheckpointConfig:
-    save_contents: list[Content] = field(default_factory=lambda: ["model", "optimizer", "extra"])  # or hf_model too
-    load_contents: list[Content] | None = None  # save_contents if unset
+    """What a checkpoint holds."""
+
+    # What to save. hf_model adds a Hugging Face folder.
+    save_contents: list[Content] = field(default_factory=lambda: ["model", "optimizer", "extra"])
+    load_contents: list[Content] | None = None  # What to load when resuming. It defaults to save_contents.
 
     def __post_init__(self) -> None:
         for contents in (self.save_contents, self.load_contents):
@@ -294,6 +359,8 @@ class Components:
 
 @dataclass
 class Config:
+    """All of a run's settings, checked, with its components."""
+
     model: ModelConfig
     data: DataConfig
     rollout: RolloutConfig

@@ -129,7 +129,7 @@ def test_each_run_imports_its_own_files_neighbours(tmp_path):
     for value in (1, 2):
         (folder := tmp_path / str(value)).mkdir()
         (folder / "neighbour.py").write_text(f"VALUE = {value}")
-        (folder / "loss.py").write_text("import neighbour\nclass Loss:\n    value = neighbour.VALUE")
+        (folder / "loss.py").write_text("import neighbour\nclass Loss:\n    __call__ = value = neighbour.VALUE")
         assert configure(f"loss={folder}/loss.py:Loss").components.loss.value == value
 
 

@@ -10,21 +10,27 @@ _EXAMPLE = [
     {"role": "user", "content": "Max has 4 cats, 7 dogs and 2 fish. How many dogs does Max have?"},
     {"role": "assistant", "content": "7"},
 ]
-_VALIDATION, _TRAIN = 100, 2000
+_VALIDATION = 100
+_TRAIN = 2000
 
 
 def train() -> list[dict[str, Any]]:
+    """Return 2,000 problems."""
     return _problems()[_VALIDATION:]
 
 
 def validation() -> list[dict[str, Any]]:
+    """Return 100 problems that are not among the training ones."""
     return _problems()[:_VALIDATION]
 
 
 def _problems() -> list[dict[str, Any]]:
-    draw, answers = random.Random(0), dict[str, int]()
+    draw = random.Random(0)
+    answers: dict[str, int] = {}
     while len(answers) < _VALIDATION + _TRAIN:  # keyed by question, so that none is in both sets
-        name, things, counts = draw.choice(_NAMES), draw.sample(_THINGS, 3), draw.sample(range(2, 10), 3)
+        name = draw.choice(_NAMES)
+        things = draw.sample(_THINGS, 3)
+        counts = draw.sample(range(2, 10), 3)
         first, second, third = (f"{count} {thing}" for count, thing in zip(counts, things, strict=True))
         asked = draw.randrange(3)
         question = f"{name} has {first}, {second} and {third}. How many {things[asked]} does {name} have?"
