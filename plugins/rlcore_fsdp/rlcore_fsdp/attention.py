@@ -1,4 +1,4 @@
-"""Our place in transformers' attention interface.
+"""Registers rlcore's attention with transformers' attention interface.
 
 A model asks for a mask for each kind of layer, and hands it to its attention function. Our "mask" is
 the attention itself: a callable that knows how the one row of tokens is laid out.
@@ -17,19 +17,19 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 IMPLEMENTATION = "rlcore"
-_SCORES_AT_ONCE = 2**26  # where plain torch has to hold them
+_SCORES_AT_ONCE = 2**26  # Unfused attention holds at most this many scores in memory.
 
 
 @dataclass(frozen=True)
 class Window:
-    """Which tokens a layer attends to. By default, a token sees itself and all earlier ones."""
+    """A window limits the tokens that a layer attends to. By default, a token sees itself and all earlier ones."""
 
-    size: int = 0  # of a sliding window, in tokens; 0 is no limit
-    is_chunk: bool = False  # the window does not slide: a token sees its own chunk of that size
-    whole_images: bool = False  # an image's tokens also see its later ones
+    size: int = 0  # The size of a sliding window in tokens, or 0 for no limit.
+    is_chunk: bool = False  # With chunked attention, a token sees only its own chunk of that size.
+    whole_images: bool = False  # An image's tokens also attend to the later tokens of that image.
 
     def earliest(self, positions: np.ndarray) -> np.ndarray:
-        """The first position that is seen from each of these."""
+        """Return the first position that each of these positions attends to."""
         if not self.size:
             return np.zeros_like(positions)
         if self.is_chunk:
@@ -38,22 +38,24 @@ class Window:
 
 
 class Softmax(NamedTuple):
-    """How a layer turns the products of queries and keys into weights."""
+    """These settings turn a layer's products of queries and keys into attention weights."""
 
     scale: float
     cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
-    sinks: Tensor | None = None  # one more score for each head, which takes weight and has no value
+    # An attention sink is one more score for each head, which takes weight and has no value.
+    sinks: Tensor | None = None
 
     @property
     def is_plain(self) -> bool:
+        """Whether there is neither a soft cap nor an attention sink."""
         return not self.cap and self.sinks is None
 
 
-# From queries, keys and values, each [1, heads, tokens, size], to [1, tokens, heads, size].
+# Maps queries, keys and values, each [1, heads, tokens, size], to an output of [1, tokens, heads, size].
 Attention = Callable[[Tensor, Tensor, Tensor, Softmax], Tensor]
 Layout = Callable[[Window], Attention]
 
-# Arguments that do not change the result. Any other would be dropped silently.
+# These arguments do not change the result. Any other is refused, because it would be dropped silently.
 _HARMLESS = {
     "dropout",
     "sliding_window",
@@ -67,11 +69,12 @@ _layout: ContextVar[Layout] = ContextVar("layout")
 
 
 class Unpackable(Exception):
-    """Why a model cannot take several sequences in one row."""
+    """A model cannot take several sequences in one row. The message gives the reason."""
 
 
 @contextmanager
 def laid_out(layout: Layout) -> Iterator[None]:
+    """Make the forward passes inside this context get their attention from `layout`."""
     token = _layout.set(layout)
     try:
         yield
@@ -80,13 +83,13 @@ def laid_out(layout: Layout) -> Iterator[None]:
 
 
 def masked_attention(queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax, visible: Tensor) -> Tensor:
-    """An Attention in plain torch, under the mask `visible`, [queries, keys]."""
+    """Compute attention in plain torch, under the boolean mask `visible` of shape [queries, keys]."""
     _, heads, tokens, size = queries.shape
     if not softmax.is_plain:
         step = max(_SCORES_AT_ONCE // (heads * keys.shape[2]), 1)
         pieces = zip(queries.split(step, 2), visible.split(step), strict=True)
         return torch.cat([_unfused_attention(piece, keys, values, softmax, mask) for piece, mask in pieces], 1)
-    # The heads that share a key head pass as more queries, since no fused kernel takes both them and a mask.
+    # No fused kernel takes both grouped-query attention and a mask, so a group's heads are passed as more queries.
     folded = queries.reshape(1, keys.shape[1], -1, size)
     visible = visible.repeat(heads // keys.shape[1], 1)
     out = F.scaled_dot_product_attention(folded, keys, values, visible, scale=softmax.scale)
@@ -94,7 +97,7 @@ def masked_attention(queries: Tensor, keys: Tensor, values: Tensor, softmax: Sof
 
 
 def _unfused_attention(queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax, visible: Tensor) -> Tensor:
-    """torch's fused attention has neither soft caps nor sinks."""
+    """Compute the scores explicitly, since torch's fused attention has neither soft caps nor sinks."""
     _, heads, tokens, size = queries.shape
     folded = queries.reshape(keys.shape[1], -1, size)
     scores = (folded.float() @ keys[0].float().mT).view(heads, tokens, -1) * softmax.scale

@@ -20,17 +20,19 @@ from rlcore_fsdp.layers import Layers
 from rlcore_fsdp.packing import Ints
 from rlcore_fsdp.ulysses import Ulysses
 
-# The columns of a token's marks: its row among the features or -1, its three positions, and Tree.ahead.
-FEATURE, POSITIONS, AHEAD = 0, slice(1, 4), 4
+# A token's marks are its row among the features (or -1), its three positions, and its value of Tree.ahead.
+FEATURE = 0
+POSITIONS = slice(1, 4)
+AHEAD = 4
 
 
 @dataclass
 class Item:
-    """An image or a video, processed."""
+    """An item is an image or a video after the processor has run."""
 
-    inputs: tuple[Tensor, ...]  # of the encoder
-    places: Ints  # among its tokens, of those that take a feature
-    positions: Ints  # [tokens, 3], from its start
+    inputs: tuple[Tensor, ...]  # The arguments of the vision encoder.
+    places: Ints  # The indices, among its tokens, of those that take a feature.
+    positions: Ints  # [tokens, 3], counted from its first token.
 
     @property
     def ahead(self) -> Ints:
@@ -41,26 +43,30 @@ class Item:
 
 @dataclass
 class MediaInputs:
-    """For a row of tokens."""
+    """The language model takes these inputs for the images and videos in a row of tokens."""
 
     positions: Tensor  # [3, tokens]: time, height and width
-    places: Tensor  # of the tokens that take a feature
-    features: Tensor  # [places, hidden], and beside that what Qwen3-VL adds after each of its first layers
+    places: Tensor  # The indices of the tokens that take a feature.
+    features: Tensor  # [places, hidden], widened by the DeepStack features that Qwen3-VL adds after its first layers.
 
     @classmethod
     def of(cls, marks: Ints, features: Tensor) -> "MediaInputs":
+        """Select the positions and the features that the tokens' marks name."""
         places = np.flatnonzero(marks[:, FEATURE] >= 0)
         positions = to_device(marks[:, POSITIONS].T.copy(), features.device)
         rows = to_device(marks[places, FEATURE], features.device)
-        taken = F.embedding(rows, features)  # indexing adds in no fixed order
+        taken = F.embedding(rows, features)  # Plain indexing has a nondeterministic backward pass.
         return cls(positions, to_device(places, features.device), taken)
 
 
 def text_marks(positions: Ints) -> Ints:
+    """Return the marks of text tokens, which take no feature and have the same position on all three axes."""
     return np.stack([np.full_like(positions, -1), positions, positions, positions, np.zeros_like(positions)], 1)
 
 
 class Encoder:
+    """Runs a vision-language model's processor and vision tower."""
+
     def __init__(self, model: Any, settings: ModelConfig, device: torch.device) -> None:
         self._device = device
         self._vision = Vision(settings, model.config)
@@ -69,7 +75,7 @@ class Encoder:
         self.layers = Layers(self.tower)
 
     def mark(self, sequences: Sequence[np.ndarray], media: Sequence[Sequence[Media]]) -> tuple[list[Item], list[Ints]]:
-        """The distinct items, and each sequence's marks. Outside an item, even an image token is text."""
+        """Return the distinct items and each sequence's marks. Outside an item, even an image token counts as text."""
         first = {m.key: (m, ids[m.start : m.end]) for ids, own in zip(sequences, media, strict=True) for m in own}
         with ThreadPoolExecutor() as threads:
             items = dict(zip(first, threads.map(lambda pair: self._process(*pair), first.values()), strict=True))
@@ -82,7 +88,7 @@ class Encoder:
                 marks[each.start + item.places, FEATURE] = rows[each.key] + np.arange(len(item.places))
                 marks[each.start + item.places, AHEAD] = item.ahead
                 positions[each.start : each.end] = positions[each.start, 0] + item.positions
-                positions[each.end :] += item.positions[-1, 0] + 1 - each.length  # it ends in a token of text
+                positions[each.end :] += item.positions[-1, 0] + 1 - each.length  # An item ends in a text token.
         return list(items.values()), marked
 
     def features(
@@ -90,16 +96,20 @@ class Encoder:
         items: Sequence[Item],
         ulysses: Ulysses | None = None,
         recomputed: bool = False,
-        most: Callable[[int], int] = int,
+        all_reduce_max: Callable[[int], int] = int,
     ) -> Tensor:
-        """Of all items. Under Ulysses the ranks divide them. `most` gives the highest of the sharded ranks' counts."""
+        """Return the features of all items, concatenated.
+
+        Under Ulysses, the ranks divide the items between them. `all_reduce_max` returns the largest count of any rank.
+        """
         counts = np.array([len(item.places) for item in items], np.int64)
         owners = (counts.cumsum() - counts // 2 - 1) * ulysses.size // max(counts.sum(), 1) if ulysses else 0 * counts
         is_own = owners == (ulysses.rank if ulysses else 0)
         own = [item.inputs for item, taken in zip(items, is_own, strict=True) if taken]
         passes = [own] if own and self.family.encodes_together else [[inputs] for inputs in own]
         self.layers.recomputed = recomputed
-        idle_passes = max(most(len(passes)), 1) - len(passes)  # sharded ranks must run the encoder equally often
+        # Sharded ranks must run the encoder equally often, or FSDP's all-gathers would hang.
+        idle_passes = max(all_reduce_max(len(passes)), 1) - len(passes)
         parts = [self._encode(each) for each in passes]
         parts += [self._encode([self.family.blank()])[:0] for _ in range(idle_passes)]
         features = torch.cat(parts)

@@ -1,4 +1,4 @@
-"""The engine for transformers models."""
+"""The FSDP engine trains transformers models."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -34,12 +34,16 @@ from rlcore_fsdp.ulysses import Ulysses
 
 @dataclass
 class FsdpEngine:
-    compile: bool = True  # each kind of layer once, where the device can
-    activation_checkpointing: bool = False  # recomputes each layer in the backward pass, to save memory
-    fsdp_size: Count | None = None  # workers that share a copy of the weights; all if unset
-    ulysses_sequence_parallel_size: Count = 1  # workers that share a micro-batch
-    param_offload: bool = False  # keeps weights, gradients and the optimiser on the host
-    optimizer_offload: bool = False  # keeps the optimiser's moments on the host between steps
+    """Trains a transformers model on one device, or sharded over several with FSDP2."""
+
+    compile: bool = True  # Run torch.compile once for each kind of layer, on devices that support it.
+    activation_checkpointing: bool = False  # Recompute each layer in the backward pass, to save memory.
+    # The number of workers over which one copy of the weights is sharded. If unset, it is all of them.
+    fsdp_size: Count | None = None
+    # The number of workers that split each micro-batch by Ulysses sequence parallelism.
+    ulysses_sequence_parallel_size: Count = 1
+    param_offload: bool = False  # Keep weights, gradients and optimiser state in CPU memory.
+    optimizer_offload: bool = False  # Keep the optimiser's moments in CPU memory between steps.
 
     supports = frozenset(
         {
@@ -54,10 +58,14 @@ class FsdpEngine:
             EngineCapability.TRIAL,
         }
     )
-    estimate, layouts = estimating.estimate, staticmethod(estimating.layouts)
+    estimate = estimating.estimate
+    layouts = staticmethod(estimating.layouts)
 
     def start(self, setup: EngineSetup) -> EngineLayout:
-        device, split, self._on_close = setup.device, self.ulysses_sequence_parallel_size, ExitStack()
+        """Load the model, probe whether it can be packed, shard it if needed, and size the micro-batches."""
+        device = setup.device
+        split = self.ulysses_sequence_parallel_size
+        self._on_close = ExitStack()
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         estimating.check_sizes(self, world)
         loader = Loader(setup.model, device.activate(), setup.dtype, setup.seed, setup.value_head)
@@ -66,11 +74,11 @@ class FsdpEngine:
         self.transformer = transformer = Transformer(loader, device, setup.dtype)
         self.is_sharded = world > 1 or self.param_offload
         self._copies = loader.copies
-        # The worker that saves them holds them from the start, in case the model's files change during the run.
+        # Rank 0 saves these tensors, so it reads them now, in case the model's files change during the run.
         carried = {name: tensor.to(setup.dtype) for name, tensor in loader.carried.items()} if setup.optim else {}
         self._carried = carried if rank else {name: tensor.in_memory() for name, tensor in carried.items()}
         local = None if self.is_sharded else LocalWeights(loader)
-        probe(transformer, quiet=rank > 0)  # weights that will be sharded are still the loader's stand-ins
+        probe(transformer, quiet=rank > 0)  # Weights that will be sharded are still the loader's stand-ins here.
         routers = Routers(transformer) if setup.routing_replay else None
         self._check_ulysses(transformer)
         self._weights = local or self._sharded(loader, device.collective_backend, self.fsdp_size or world)
@@ -79,32 +87,38 @@ class FsdpEngine:
 
         attention = attention_kind(device, transformer.needs.attentions)
         recurrence = recurrence_kind(transformer.needs, device, setup.dtype, split)
-        compiled, ulysses = self.compile and may_compile(device), Ulysses.among_neighbours(split) if split > 1 else None
-        recomputed, self._routing = self.activation_checkpointing, routers.hooked if routers else nullcontext
+        compiled = self.compile and may_compile(device)
+        ulysses = Ulysses.among_neighbours(split) if split > 1 else None
+        recomputed = self.activation_checkpointing
+        self._routing = routers.hooked if routers else nullcontext
         self._scorer = Scorer(
-            transformer, attention, recurrence, compiled, recomputed, ulysses, self._weights.most, routers
+            transformer, attention, recurrence, compiled, recomputed, ulysses, self._weights.all_reduce_max, routers
         )
         gradients = sum(master.nbytes for master in self._weights.trained.values()) // (self.fsdp_size or world)
         free = device.memory()[0] - (0 if self.param_offload else gradients * (3 if self.optimizer_offload else 1))
-        if self.is_sharded and setup.beside_rollout:  # which may keep a whole copy of the weights
+        if self.is_sharded and setup.beside_rollout:  # The rollout may keep a whole copy of the weights.
             free -= sum(parameter.numel() for parameter in loader.model.parameters()) * setup.dtype.itemsize
         budget = token_budget(transformer, free, recomputed or not setup.optim, self._scorer.compiles_all_layers)
         return EngineLayout(budget * split, transformer.packs, world // split, rank // split)
 
     @torch.no_grad()
     def forward(self, micro_batches: Sequence[TensorDict]) -> list[TensorDict]:
+        """Score the micro-batches without a gradient, and only then copy the outputs to the CPU."""
         with self._routing():
             outputs = [self._score(batch) for batch in micro_batches]
         return [output.apply(torch.Tensor.cpu) for output in outputs]
 
     def forward_without_adapters(self, micro_batches: Sequence[TensorDict]) -> list[TensorDict]:
+        """Score the micro-batches with the LoRA adapters scaled to zero."""
         with lora.switched_off(self.transformer.model):
             return self.forward(micro_batches)
 
     def forward_with_experts(self, micro_batches: Sequence[TensorDict]) -> list[tuple[TensorDict, Tensor]]:
+        """Score one micro-batch at a time, and read the experts that the routers chose for it."""
         return [(self.forward([batch])[0], self._scorer.chosen_experts(batch)) for batch in micro_batches]
 
     def forward_backward(self, micro_batches: Sequence[TensorDict], objective: Objective) -> list[Metrics]:
+        """Run each micro-batch forward and backward, scaling the loss so that the ranks' gradients add up."""
         reports = []
         for batch in micro_batches:
             with self._routing():
@@ -114,24 +128,29 @@ class FsdpEngine:
         return [{name: total.item() for name, total in totals.items()} for totals in reports]
 
     def step(self, lr: float) -> float:
-        norm = self._optimizer.step(lr, self._weights.add_over_shards)
+        """Step AdamW on the fp32 master weights, and refresh their copies in the compute dtype."""
+        norm = self._optimizer.step(lr, self._weights.all_reduce_sum)
         self._weights.masters_changed()
         return norm
 
     def weights(self, bucket_bytes: float) -> Iterator[Bucket]:
+        """Yield the weights under their Hugging Face names, all-gathering sharded ones a tensor at a time."""
         tensors = ((name, self._weights.weight(name)) for name in self._weights.state)
         return in_buckets(self.transformer.names.in_files(tensors), bucket_bytes)
 
     def gradients(self, bucket_bytes: float) -> Iterator[Bucket]:
-        masters, whole = self._weights.trained.items(), self._weights.whole
+        """Yield the fp32 gradients, with zeros for a parameter that has none."""
+        masters = self._weights.trained.items()
+        whole = self._weights.whole
         gradients = ((name, whole(torch.zeros_like(m) if m.grad is None else m.grad)) for name, m in masters)
         return in_buckets(self.transformer.names.in_files(gradients), bucket_bytes)
 
     def carried_weights(self) -> dict[str, StoredTensor]:
-        """What the model's files hold beside its weights, such as multi-token layers."""
+        """Return the tensors in the model's files that it does not use, such as multi-token prediction layers."""
         return self._carried
 
     def try_model(self, setup: EngineSetup) -> str:
+        """Probe the model on random weights, and say whether it runs packed or padded."""
         with stand_in(setup) as transformer:
             if setup.routing_replay:
                 Routers(transformer)
@@ -139,25 +158,29 @@ class FsdpEngine:
             return describe_path(transformer)
 
     def state(self) -> EngineState:
+        """Return the master weights and AdamW's state, which are DTensors if the model is sharded."""
         return EngineState(self._weights.state, self._optimizer.state(), self.transformer.names.views, self._copies)
 
     def state_changed(self) -> None:
+        """Refresh the copies of the master weights in the compute dtype."""
         self._weights.masters_changed()
 
     def close(self) -> None:
+        """Drop the model and the optimiser, and release any process group that the engine made."""
         for name in ("transformer", "_scorer", "_routing", "_weights", "_optimizer", "_carried"):
             vars(self).pop(name, None)
         vars(self).pop("_on_close", ExitStack()).close()
 
     def _sharded(self, loader: Loader, backend: str, shards: int) -> ShardedWeights:
-        self._on_close.enter_context(some_process_group(backend))  # FSDP does the offloading, also for one rank
+        self._on_close.enter_context(some_process_group(backend))  # FSDP does the offloading, even for a single rank.
         return ShardedWeights(loader, self.transformer, shards, self.param_offload)
 
     def _score(self, batch: TensorDict) -> TensorDict:
         return TensorDict(self._weights.run(functools.partial(self._scorer, batch)), batch["trained"].shape)
 
     def _check_ulysses(self, transformer: Transformer) -> None:
-        split, needs = self.ulysses_sequence_parallel_size, transformer.needs
+        split = self.ulysses_sequence_parallel_size
+        needs = transformer.needs
         counts = {f"{shape.heads} attention heads": shape.heads for shape in needs.attentions}
         counts |= {f"{shape.heads} recurrent heads": shape.heads for shape in needs.scans}
         counts |= {f"{shape.channels} convolution channels": shape.channels for shape in needs.convolutions}

@@ -1,4 +1,4 @@
-"""What the engine will hold on a device, and the options that make it hold less."""
+"""Estimates the engine's memory on a device, and lists the options that reduce it."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from rlcore_fsdp.engine import FsdpEngine
 
 
-def values_a_token(widths: Widths, recomputed: bool, compiled: bool = False) -> int:
-    """Those that are kept for the backward pass."""
+def activations_per_token(widths: Widths, recomputed: bool, compiled: bool = False) -> int:
+    """Return the number of activation values that one token keeps for the backward pass."""
     layers = [_kept_by(shape, widths.hidden, compiled) for shape in widths.shapes]
     return widths.layers * widths.hidden + 2 * max(layers) if recomputed else sum(layers) + max(layers)
 
@@ -27,38 +27,51 @@ def _kept_by(layer: LayerShape, hidden: int, compiled: bool) -> int:
 
 
 def budget_beside_head(free: float, token: float, widths: Widths, is_cpu: bool) -> int:
-    """The output layer takes a gradient, and logits for every token or for a chunk of them, whichever is less."""
+    """Return the token budget after setting memory aside for the output layer.
+
+    That layer needs its gradient, and logits for every token or for one chunk, whichever is less.
+    """
     free -= 6 * widths.vocabulary * widths.hidden
-    steps = 1 if is_cpu else 8  # a host's free memory varies most
+    steps = 1 if is_cpu else 8  # A CPU's free memory varies more, so its budget is rounded more coarsely.
     in_chunks = token_budget(free - 6 * chunk_size(is_cpu), token, is_cpu, steps)
     return max(in_chunks, token_budget(free, token + 6 * widths.vocabulary, is_cpu, steps))
 
 
 def check_sizes(engine: "FsdpEngine", workers: int) -> None:
+    """Raise UsageError unless each parallel size divides the number of workers."""
     for key in ("fsdp_size", "ulysses_sequence_parallel_size"):
         if workers % (size := getattr(engine, key) or 1):
             raise UsageError(f"engine.{key}={size} must divide the number of workers, which is {workers}.")
 
 
 def estimate(engine: "FsdpEngine", job: Job) -> Estimate:
+    """Return one worker's resident memory, and the working memory of a step."""
     check_sizes(engine, job.workers)
-    split, widths, size = engine.ulysses_sequence_parallel_size, Widths.of(job.model.config), job.dtype.itemsize
+    split = engine.ulysses_sequence_parallel_size
+    widths = Widths.of(job.model.config)
+    size = job.dtype.itemsize
     heads = getattr(job.model.config.get_text_config(), "num_attention_heads", split) if split > 1 else split
     if heads % split:
         raise UsageError(
             f"engine.ulysses_sequence_parallel_size={split} must divide the model's {heads} attention heads."
         )
-    total, trained = job.model.parameters[0], job.model.parameters[1] * job.trains
-    shards, is_sharded = engine.fsdp_size or job.workers, job.workers > 1 or engine.param_offload
-    stays = (job.is_cpu or not engine.param_offload) / shards  # the share of a tensor that is on this device
-    copied = size != 4 and not is_sharded  # a sharded master is rounded as it is gathered
+    total = job.model.parameters[0]
+    trained = job.model.parameters[1] * job.trains
+    shards = engine.fsdp_size or job.workers
+    is_sharded = job.workers > 1 or engine.param_offload
+    # This is the fraction of a tensor that is on this device.
+    stays = (job.is_cpu or not engine.param_offload) / shards
+    copied = size != 4 and not is_sharded  # FSDP casts a sharded master weight as it all-gathers it, and keeps no copy.
     resident = {"weights": ((total - trained) * size + trained * (4 + size * copied)) * stays}
     moments = {"optimiser": 8 * trained * stays}
-    resident |= {} if engine.optimizer_offload and not job.is_cpu else moments
+    if job.is_cpu or not engine.optimizer_offload:
+        resident |= moments
 
-    gradients, head = 4 * trained * stays, widths.vocabulary * widths.hidden
-    recomputed, free = engine.activation_checkpointing or not job.trains, job.free - sum(resident.values()) - gradients
-    token = size * values_a_token(widths, recomputed, engine.compile and not job.is_cpu and split == 1)
+    gradients = 4 * trained * stays
+    head = widths.vocabulary * widths.hidden
+    recomputed = engine.activation_checkpointing or not job.trains
+    free = job.free - sum(resident.values()) - gradients
+    token = size * activations_per_token(widths, recomputed, engine.compile and not job.is_cpu and split == 1)
     budget = job.budget or split * budget_beside_head(free, token, widths, job.is_cpu)
     share = job.tokens * split / job.workers
     tokens = max(share / -(-share // budget), job.longest) / split
@@ -70,11 +83,12 @@ def estimate(engine: "FsdpEngine", job: Job) -> Estimate:
         "gathered layers": is_sharded * (2 * head + 2 * total / widths.layers) * size,
     }
     if engine.optimizer_offload and not job.is_cpu and sum(working.values()) < gradients + moments["optimiser"]:
-        working = {"gradients": gradients} | moments  # which come back for a step
+        working = {"gradients": gradients} | moments  # Offloaded moments return to the device for the step.
     return Estimate(resident, working)
 
 
 def layouts(workers: int) -> Iterator[dict[str, Any]]:
+    """Yield combinations of activation checkpointing, Ulysses and offloading, the fastest first."""
     for offload in ({}, {"param_offload": True}):
         for split in (size for size in (1, 2, 4, 8) if workers % size == 0):
             for recomputed in (False, True):

@@ -1,4 +1,4 @@
-"""A layer of experts as two grouped products, in a form that compiles into one graph."""
+"""Runs a mixture-of-experts layer as two grouped matrix products, in a form that compiles into one graph."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ Op = Callable[..., Tensor]
 
 
 def routed(product: Op, swiglu: Op | None, module: Any, states: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-    """Rows are only permuted, so that no gradient is added up in an order that varies.
+    """Apply each token's experts and sum their weighted outputs. Rows are only permuted, so it is deterministic.
 
     Without `swiglu`, the activation is the module's own.
     """
@@ -39,7 +39,7 @@ def routed(product: Op, swiglu: Op | None, module: Any, states: Tensor, experts:
 
 
 def trial_shapes(module: Any, hidden: int, inner: int) -> dict[str, tuple[int, ...]]:
-    """Of the parameters that `routed` reads, for a module of that kind and those widths."""
+    """Return the shapes of the parameters that `routed` reads, for this kind of module at the given widths."""
     count = len(module.down_proj)
     first = {"gate_up_proj": (2 * inner, hidden)} if module.has_gate else {"up_proj": (inner, hidden)}
     shapes: dict[str, tuple[int, ...]] = {}
@@ -51,11 +51,15 @@ def trial_shapes(module: Any, hidden: int, inner: int) -> dict[str, tuple[int, .
 
 
 def _sorted_places(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Where a stable sort puts each, and where each expert's rows end. Counting is faster for so few kinds."""
+    """Return each row's index after a stable sort by expert, and where each expert's rows end.
+
+    With so few distinct values, counting is faster than sorting.
+    """
     so_far = (experts == torch.arange(count, device=experts.device)[:, None]).cumsum(1, dtype=torch.int32)
     ends = so_far[:, -1].cumsum(0)
     return (ends - so_far[:, -1])[experts] + so_far.gather(0, experts[None])[0] - 1, ends
 
 
 def grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Multiply each expert's rows by its matrix, with torch's own grouped kernel."""
     return torch._grouped_mm(rows, matrices, ends.int())

@@ -21,33 +21,39 @@ from rlcore_fsdp import experts
 
 Op = Callable[..., Tensor]
 _ROTARY = "apply_rotary_pos_emb"
-_TOKENS, _SIZE = 16, 32  # of a trial
+_TOKENS, _SIZE = 16, 32  # The shape of the random input that a replacement is tested on.
 
 
 def fuse(model: Any, device: Device, grouped: bool = False) -> None:
-    """With `grouped`, experts run on torch's own grouped product if the device brings none."""
+    """Replace the forward passes that the device has fused ops for.
+
+    With `grouped`, experts run on torch's grouped matrix product if the device has none.
+    """
     ops = plain.checked_ops_of(device, model.get_input_embeddings().weight.dtype)
-    ops = replace(ops, grouped_mm=ops.grouped_mm or experts.grouped_mm) if grouped else ops
-    for module in model.modules() if ops != plain.FusedOps() else ():
+    if grouped:
+        ops = replace(ops, grouped_mm=ops.grouped_mm or experts.grouped_mm)
+    if ops == plain.FusedOps():
+        return
+    for module in model.modules():
         if "forward" not in vars(module) and (forward := _replacement(module, ops)):
             module.forward = MethodType(_as_function(forward), module)
 
 
 def _as_function(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """At a method that is a partial, torch 2.11 would cut a compiled layer up, and compile parts for each length."""
+    """Wrap a partial in a function.
+
+    At a method that is a partial, torch 2.11 breaks the graph and recompiles the pieces for each length.
+    """
     return (lambda *args, **kwargs: forward(*args, **kwargs)) if isinstance(forward, partial) else forward
 
 
 def _replacement(module: Any, ops: plain.FusedOps) -> Callable[..., Any] | None:
     own = type(module).forward
-    inputs = len(inspect.signature(own).parameters) - 1  # a trial would not show what an optional one does
+    inputs = len(inspect.signature(own).parameters) - 1  # A trial would not show what an optional argument does.
     parts = {name for name, _ in (*module.named_children(), *module.named_parameters(recurse=False))} - {"act_fn"}
-    if ops.rms_norm and inputs == 1 and parts == {"weight"} and "RMSNorm" in type(module).__name__:
-        for norm in (_norm, _norm_around_one):
-            if _agree(
-                module, partial(norm, plain.rms_norm), [_rows(module.weight.numel())], weight=module.weight.shape
-            ):
-                return partial(norm, ops.rms_norm)
+    is_norm = inputs == 1 and parts == {"weight"} and "RMSNorm" in type(module).__name__
+    if ops.rms_norm and is_norm and (forward := _norm_replacement(module, ops.rms_norm)):
+        return forward
     if ops.swiglu and inputs == 1 and parts == {"gate_proj", "up_proj", "down_proj"}:
         linears = {name: _draw(_SIZE, _SIZE, seed=seed).__rmatmul__ for seed, name in enumerate(sorted(parts), 1)}
         if _agree(_with(module, **linears), partial(_mlp, plain.swiglu), [_rows(_SIZE)]):
@@ -69,6 +75,14 @@ def _replacement(module: Any, ops: plain.FusedOps) -> Callable[..., Any] | None:
     return None
 
 
+def _norm_replacement(module: Any, op: Op) -> Callable[..., Any] | None:
+    inputs = [_rows(module.weight.numel())]
+    for norm in (_norm, _norm_around_one):
+        if _agree(module, partial(norm, plain.rms_norm), inputs, weight=module.weight.shape):
+            return partial(norm, op)
+    return None
+
+
 def _norm(op: Op, module: Any, states: Tensor) -> Tensor:
     if (states.dtype, states.shape[-1:]) != (module.weight.dtype, module.weight.shape):
         return type(module).forward(module, states)
@@ -76,7 +90,7 @@ def _norm(op: Op, module: Any, states: Tensor) -> Tensor:
 
 
 def _norm_around_one(op: Op, module: Any, states: Tensor) -> Tensor:
-    """Gemma's. In bf16, the sum would round most of a small weight away."""
+    """Apply Gemma's RMSNorm in fp32, since in bf16 `1 + weight` would round most of a small weight away."""
     return op(states.float(), 1 + module.weight.float(), _eps(module)).to(states.dtype)
 
 
@@ -89,7 +103,7 @@ def _mlp(op: Op, module: Any, states: Tensor) -> Tensor:
 
 
 def _rotate(op: Op, own: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    """A call of another form than the trial's, as for part of a head, goes to the model's own function."""
+    """Apply the fused RoPE, or the model's own for a call unlike the trial's, such as one for part of a head."""
     if len(args) == 4 and not kwargs:
         queries, keys, cos, sin = args
         if all(x.ndim == 4 and (x[:, 0].shape, x.dtype) == (cos.shape, cos.dtype) for x in (queries, keys)):
@@ -98,7 +112,7 @@ def _rotate(op: Op, own: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor
 
 
 def _rebound(function: Any, name: str, value: Any) -> Any:
-    """A copy, inside copies of its decorators, that sees `value` in place of its module's global `name`."""
+    """Return a copy of the function, and of its decorators, that sees `value` in place of the global `name`."""
     scope, cells = function.__globals__, function.__closure__ or ()
     if inner := getattr(function, "__wrapped__", None):
         cells = tuple(CellType(_rebound(inner, name, value)) if cell == CellType(inner) else cell for cell in cells)
@@ -110,7 +124,7 @@ def _rebound(function: Any, name: str, value: Any) -> Any:
 
 
 def _agree(module: Any, forward: Callable[..., Tensor], inputs: list[Tensor], **shapes: Any) -> bool:
-    """With random parameters of these shapes."""
+    """Return whether `forward` matches the module's own, with random parameters of these shapes."""
 
     def run(forward: Callable[..., Tensor], *tensors: Tensor) -> tuple[Tensor]:
         return (forward(_with(module, **dict(zip(shapes, tensors, strict=False))), *tensors[len(shapes) :]),)
@@ -130,7 +144,7 @@ def _are_alike(first: Any, second: Any, *inputs: Tensor) -> bool:
     try:
         pairs = zip(results(first), results(second), strict=True)
         return all(a.shape == b.shape and ((a - b).norm(dim=-1) <= 1e-3 * b.norm(dim=-1)).all() for a, b in pairs)
-    except Exception:  # it takes other inputs, so it is another function
+    except Exception:  # A function that takes other inputs is not the same function.
         return False
 
 
@@ -141,7 +155,7 @@ def _with(module: Any, **parts: Any) -> Any:
 
 
 def _rows(size: int) -> Tensor:
-    """From small enough to show an epsilon, to large enough to show a clamp."""
+    """Return random rows that range from small enough to show an epsilon to large enough to show a clamp."""
     return _draw(_TOKENS, size) * torch.logspace(-4, 2, _TOKENS)[:, None]
 
 

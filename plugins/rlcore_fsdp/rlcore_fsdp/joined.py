@@ -1,4 +1,4 @@
-"""Linear layers with one input, such as q, k and v, as one matrix product. A decoding step's time goes by their count.
+"""Fuses linear layers that share an input, such as q, k and v, because each product adds to a decoding step's time.
 
 Their weights are moved side by side, and a compiled layer's graph is rewritten, so the model's code stays as it is.
 """
@@ -24,6 +24,7 @@ _SIBLINGS = (
 
 
 def place_side_by_side(layers: Iterable[nn.Module]) -> None:
+    """Move the weights of layers that share an input into one contiguous allocation."""
     for module, names in itertools.product((module for layer in layers for module in layer.modules()), _SIBLINGS):
         children = [getattr(module, name, None) for name in names]
         linears = [linear for child in children for linear in _reading_the_input(child)]
@@ -35,13 +36,13 @@ def place_side_by_side(layers: Iterable[nn.Module]) -> None:
 
 
 def _reading_the_input(layer: Any) -> list[Any]:
-    """Under LoRA, also the first factor, unless its rank would leave the product's rows unaligned, and so slow."""
+    """Return the layer and its LoRA A matrices, except those whose rank would make the product unaligned and slow."""
     factors = [factor for factor in getattr(layer, "lora_A", {}).values() if factor.out_features % 8 == 0]
     return [getattr(layer, "base_layer", layer), *factors]
 
 
 def join_linears(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-    """In a graph from dynamo, through which no gradient passes."""
+    """Replace products with adjacent weights by one product, in a dynamo graph that needs no gradient."""
     graph, siblings = module.graph, defaultdict(list)
     given = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in graph.find_nodes(op="call_function", target=F.linear):
@@ -59,7 +60,7 @@ def join_linears(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
                 part = graph.call_function(operator.getitem, (parts, index))
                 part = part if node.args[2] is None else graph.call_function(operator.add, (part, node.args[2]))
                 part = graph.call_function(torch.clone, (part,), {"memory_format": torch.contiguous_format})
-            node.replace_all_uses_with(part, propagate_meta=True)  # the compiler folds the copy into what reads it
+            node.replace_all_uses_with(part, propagate_meta=True)  # The compiler fuses the copy into its consumer.
             graph.erase_node(node)
     module.recompile()
 
@@ -74,7 +75,7 @@ def _are_side_by_side(weights: Sequence[Tensor]) -> bool:
 
 @torch.library.custom_op("rlcore_fsdp::joined_linear", mutates_args=())
 def _joined_linear(source: Tensor, weights: list[Tensor]) -> Tensor:
-    if not _are_side_by_side(weights):  # compiled code serves every model of this shape
+    if not _are_side_by_side(weights):  # Compiled code is reused for every model of this shape.
         return torch.cat([F.linear(source, weight) for weight in weights], -1)
     first = weights[0]
     return F.linear(source, first.as_strided((sum(map(len, weights)), first.shape[1]), first.stride()))

@@ -20,11 +20,13 @@ ROW_MULTIPLE = 16
 
 
 class Layers:
+    """Finds a model's layers and wraps their forward passes, to compile them or to checkpoint their activations."""
+
     def __init__(self, model: Any) -> None:
         named = getattr(model, "_no_split_modules", None) or ()
         stacked = (layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack)
         self.modules = [m for m in stacked if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in named]
-        self.static: set[nn.Module] = set()  # those that compile into one graph
+        self.static: set[nn.Module] = set()  # These layers compile into a single graph.
         self._mixers = {layer: mixers.install(layer) for layer in self.modules}
         self.has_mixers = any(self._mixers.values())
         self.prepare(False, False, None)
@@ -32,13 +34,13 @@ class Layers:
             layer.forward = functools.partial(self._forward, type(layer).forward, layer)
 
     def prepare(self, compiled: bool, recomputed: bool, recurrence: Recurrence | None) -> None:
-        """For the next forward pass."""
+        """Set how the next forward pass runs the layers."""
         self.compiled = compiled
         self.recomputed = recomputed
         self._recurrence = recurrence
 
     def _forward(self, forward: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        recurrence = self._recurrence  # which a later pass may replace before this one is recomputed
+        recurrence = self._recurrence  # A later pass may replace the attribute before this one is recomputed.
         can_compile = layer in self.static and (not self._mixers[layer] or getattr(recurrence, "compiles", False))
         call = _call_compiled if self.compiled and can_compile else _call
 
@@ -57,15 +59,15 @@ def _call(forward: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: A
 
 
 def _call_compiled(forward: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Weights are inputs of the compiled code, so one compilation serves all like layers at every length."""
+    """Run a layer compiled. Weights are graph inputs, so one compilation serves all similar layers at every length."""
     tensors = [leaf for leaf in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     row = tensors[0].shape[:2]
-    if row[1] < 2:  # the compiler treats this size as a case of its own
+    if row[1] < 2:  # The compiler would specialise on a size of 1.
         return forward(layer, *args, **kwargs)
     for tensor in tensors:
         if tensor.shape[:2] == row or tensor.shape == row[1:]:
             torch._dynamo.maybe_mark_dynamic(tensor, min(1, tensor.ndim - 1))
-    for shared in (kwargs.get("shared_kv_states") or {}).values():  # an earlier layer's keys and values
+    for shared in (kwargs.get("shared_kv_states") or {}).values():  # These are an earlier layer's keys and values.
         for tensor in shared:
             torch._dynamo.maybe_mark_dynamic(tensor, 2)
     with many_variants():

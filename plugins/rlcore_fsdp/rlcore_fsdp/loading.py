@@ -30,11 +30,11 @@ from rlcore.weights import (
 from rlcore_fsdp import lora
 from rlcore_fsdp.names import FileNames, ValueHead, head_name
 
-_NOISE = 2**20 + 7  # values
+_NOISE = 2**20 + 7  # The number of random values that the stand-in parameters repeat.
 
 
 class Loader:
-    """Until `fill` gives them their own, all parameters are views into one random tensor: enough to run on.
+    """Builds a model whose parameters are views into one random tensor, until `fill` loads each one's own values.
 
     With `trial`, no weight is read or downloaded, and the views overlap, so that even a large model takes no memory.
     """
@@ -53,7 +53,7 @@ class Loader:
         self._seed = seed
         self.model, self._files, self._layout = model, files, layout = _open(settings, value_head, trial)
         self.takes_media = _takes_media(model, layout)
-        model.generation_config = GenerationConfig()  # its penalties and cut-offs would skew the samples
+        model.generation_config = GenerationConfig()  # The model's own penalties and cut-offs would skew the samples.
         kept = [re.compile(pattern.replace("*", ".*")) for pattern in model._keep_in_fp32_modules_strict or ()]
         self.kept_wide = {name for name, _ in model.named_parameters() if any(p.search(name) for p in kept)}
         self._stand_in(dtype, trial)
@@ -64,7 +64,7 @@ class Loader:
         if settings.freeze_vision or not self.takes_media:
             for parameter in tower_parameters(model):
                 parameter.requires_grad_(False)
-        model.eval()  # dropout would make the trainer differ from the sampler
+        model.eval()  # Dropout would make the trainer differ from the sampler.
 
         # A saved model has every tensor of these files. An adapter or a critic is another model, and has none of them.
         is_same_model = not (settings.lora_rank or value_head)
@@ -76,6 +76,7 @@ class Loader:
         self._names |= {tensor: name for name, tensor in state.items() if lora.base_name(name) in layout.views}
 
     def fill(self, parameter: Tensor, dtype: torch.dtype | None = None) -> None:
+        """Replace a parameter's stand-in with its stored weights, or with the initial value of a LoRA matrix."""
         name = lora.base_name(self._names.pop(parameter))
         whole = torch.empty(parameter.shape, dtype=dtype or parameter.dtype, device=self._device)
         if is_adapter(name):
@@ -104,7 +105,7 @@ class Loader:
                 setattr(module, name, stand_ins[parameter])
 
     def _saved_views(self) -> dict[str, dict[str, View]]:
-        """Buffers, and whatever the architecture or its files keep in fp32, are saved unrounded."""
+        """Return the views to save. Buffers, and whatever the model or its files keep in fp32, keep their dtype."""
         wide = self.kept_wide | {name for name, _ in self.model.named_buffers()}
         return {
             name: {
@@ -121,7 +122,7 @@ class Loader:
 
 
 def _open(settings: ModelConfig, value_head: bool, trial: bool) -> tuple[Any, dict[str, StoredTensor], FileLayout]:
-    """A model with its buffers on the CPU, the tensors of its files, and where those belong in it."""
+    """Return a model with meta parameters and CPU buffers, the tensors of its files, and where those belong in it."""
     trust = {"trust_remote_code": settings.trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(settings.path, revision=settings.revision, **trust)
@@ -132,7 +133,7 @@ def _open(settings: ModelConfig, value_head: bool, trial: bool) -> tuple[Any, di
             if value_head:
                 model.set_output_embeddings(ValueHead(config.get_text_config().hidden_size, 1))
                 model.all_tied_weights_keys = {}
-        if trial and not has_weight_files(settings.path):  # they would have to be fetched or written first
+        if trial and not has_weight_files(settings.path):  # The weights would have to be downloaded or written first.
             return model, {}, FileLayout()
         files = marking_wide(read_weights(settings.path, settings.revision))
         layout = FileLayout.of(model, files)
@@ -159,7 +160,7 @@ def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
 
 
 class _ExpertsOnMeta(TorchFunctionMode):
-    """A layer's fused experts can be more than the host will allocate, even for a moment. No buffer is that large."""
+    """Creates fused experts on the meta device, since they can exceed CPU memory. No buffer is that large."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -178,7 +179,7 @@ def _place_value_head(model: Any, layout: FileLayout, head: Mapping[str, StoredT
 
 
 def _untie(model: Any) -> None:
-    """As transformers does, where the files hold tied tensors twice and those differ."""
+    """Untie the weights, as transformers does when the files hold tied tensors twice with different values."""
     for name in model.all_tied_weights_keys:
         module, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(module), attribute, nn.Parameter(torch.empty_like(model.get_parameter(name))))
@@ -186,7 +187,7 @@ def _untie(model: Any) -> None:
 
 
 def _takes_media(model: Any, layout: FileLayout) -> bool:
-    """Not if its files hold the language tower alone."""
+    """Return whether the model takes images, which it does not if its files hold only the language model."""
     if not takes_media(model.config):
         return False
     towers, absent = set(tower_parameters(model)), set(layout.absent)
@@ -194,7 +195,7 @@ def _takes_media(model: Any, layout: FileLayout) -> bool:
 
 
 def _require_weights(model: Any, layout: FileLayout, settings: ModelConfig) -> None:
-    """A buffer that the files lack keeps the value that it was built with. A tower that is not used may be absent."""
+    """Raise UsageError if the files lack a parameter. Buffers, and the parameters of an unused tower, may be absent."""
     unused = set() if _takes_media(model, layout) else set(tower_parameters(model))
     needed = {name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter not in unused}
     if missing := sorted(needed.intersection(layout.absent)):

@@ -1,4 +1,4 @@
-"""A model's weights on one device."""
+"""Holds a model's weights on one device, without FSDP."""
 
 import functools
 from collections.abc import Callable
@@ -10,19 +10,19 @@ from rlcore_fsdp.loading import Loader
 
 
 class LocalWeights:
-    """Parameters in the compute dtype. Those that train have a master, and a summed gradient, in fp32."""
+    """Keeps parameters in the compute dtype, and an fp32 master weight and gradient for each one that trains."""
 
     loss_scale = 1
 
     def __init__(self, loader: Loader) -> None:
-        self._masters: dict[Tensor, Tensor] = {}  # of the parameters that are not their own
+        self._masters: dict[Tensor, Tensor] = {}  # A parameter that is already fp32 is its own master, and is not here.
         for parameter in loader.model.parameters():
             dtype = parameter.dtype
             loader.fill(parameter, torch.float32 if parameter.requires_grad else dtype)
             if parameter.dtype != dtype:
                 self._masters[parameter] = parameter.detach()
                 parameter.data = parameter.data.to(dtype)
-                # Not a method: the collector cannot see a cycle through such a hook, and would never free the weights.
+                # With a method as the hook, the garbage collector would miss the cycle and never free the weights.
                 parameter.register_post_accumulate_grad_hook(functools.partial(_accumulate, self._masters[parameter]))
         self._names = loader.names
         self._stored = stored = loader.names.tensors(loader.model)
@@ -30,22 +30,28 @@ class LocalWeights:
         self.trained = {name: self.state[name] for name, tensor in stored.items() if tensor.requires_grad}
 
     def run(self, forward: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """Call `forward` directly, since no weight has to be gathered."""
         return forward()
 
     def weight(self, name: str) -> Tensor:
+        """Return a weight in the dtype in which it is synced and saved."""
         return self.state[name] if self._names.keeps_dtype(name) else self._stored[name]
 
     def whole(self, tensor: Tensor) -> Tensor:
+        """Return the tensor unchanged, since it is not sharded."""
         return tensor
 
-    def add_over_shards(self, value: Tensor) -> Tensor:
+    def all_reduce_sum(self, value: Tensor) -> Tensor:
+        """Return the value unchanged, since there is only one shard."""
         return value
 
-    def most(self, count: int) -> int:
+    def all_reduce_max(self, count: int) -> int:
+        """Return the count unchanged, since there is only one rank."""
         return count
 
     @torch.no_grad()
     def masters_changed(self) -> None:
+        """Copy the fp32 master weights into the parameters."""
         if self._masters:
             torch._foreach_copy_(list(self._masters), list(self._masters.values()))
 

@@ -1,4 +1,4 @@
-"""LoRA, through peft's layers."""
+"""Adds LoRA adapters to a model with peft's layers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,20 +10,20 @@ from rlcore.weights import ADAPTER
 
 
 def add_adapters(model: Any, settings: ModelConfig) -> None:
-    """Freezes every other parameter."""
+    """Inject the adapters in place, which freezes every other parameter."""
     from peft import inject_adapter_in_model
 
     inject_adapter_in_model(lora_config(settings, model), model, ADAPTER)
 
 
 def base_name(name: str) -> str:
-    """What a parameter was called before its layer got an adapter."""
+    """Return the name that a parameter had before its layer got an adapter."""
     return name.replace(".base_layer.", ".")
 
 
 @contextmanager
 def switched_off(model: Any) -> Iterator[None]:
-    """By their scale, since peft's own switch also freezes them, which FSDP does not expect."""
+    """Scale the adapters to zero inside this context. peft's own switch also freezes them, which breaks FSDP."""
     layers = [module for module in model.modules() if hasattr(module, "lora_A")]
     try:
         for layer in layers:

@@ -1,4 +1,4 @@
-"""A model's tensors under the names they have in its files, which differ where transformers fuses them."""
+"""Maps a model's tensors to their names in its files, which differ where transformers fuses them."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,34 +12,37 @@ from rlcore.weights import View
 
 
 class ValueHead(nn.Linear):
-    """Takes the output layer's place in memory, and is `score` in files."""
+    """A value head replaces the output layer in memory, and is named `score` in files."""
 
 
 def head_name(model: Any) -> str:
+    """Return the module name of the model's output layer."""
     return next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
 
 
 @dataclass
 class FileNames:
-    """Of what is synced and saved: the adapters, or else parameters and buffers, with tied ones once."""
+    """Names the tensors that are synced and saved: the adapters, or else parameters and buffers, tied ones once."""
 
-    views: dict[str, dict[str, View]]  # each tensor of the files, as a view into a tensor in memory
+    views: dict[str, dict[str, View]]  # Each tensor of the files is a view into a tensor in memory.
 
     def tensors(self, model: Any) -> dict[str, Tensor]:
-        """By their names in memory."""
+        """Return those tensors by their names in memory."""
         state = model.state_dict(keep_vars=True)
         return {name: state[name] for name in self.views}
 
     def keeps_dtype(self, name: str) -> bool:
+        """Return whether a tensor is synced and saved without a cast to the compute dtype."""
         return any(view.keeps_dtype for view in self.views[name].values())
 
     def in_files(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Split tensors in memory into the tensors of the files, and yield those by name."""
         for name, tensor in tensors:
             whole = tensor.detach().contiguous()
             yield from ((file_name, view.into(whole)) for file_name, view in self.views[name].items())
 
     def refill(self, model: Any, buckets: Iterable[Bucket]) -> None:
-        """Overwrites every tensor in place."""
+        """Overwrite every tensor in place, and raise RunError if the update has too many or too few."""
         waiting = dict(self.in_files(self.tensors(model).items()))
         for bucket in buckets:
             for name, tensor in bucket.items():

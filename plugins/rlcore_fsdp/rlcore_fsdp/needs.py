@@ -1,4 +1,4 @@
-"""What each layer of a packed model needs from the engine and the rollout. rlcore_fsdp.probe records it."""
+"""Describes what each layer of a packed model needs from the engine and the rollout, as the probe records it."""
 
 from dataclasses import dataclass, field
 
@@ -7,33 +7,39 @@ from rlcore_fsdp.attention import Window
 
 @dataclass(frozen=True)
 class AttentionShape:
+    """Describes one attention call, from which the kernel is chosen and the KV cache is sized."""
+
     heads: int
     key_heads: int
     key_size: int
     value_size: int
     window: Window
-    has_plain_softmax: bool  # it has neither a soft cap nor sinks
-    source: int  # the attention layer whose keys and values it reads: its own index, unless it shares them
+    has_plain_softmax: bool  # It has neither a soft cap nor sinks.
+    source: int  # The attention layer whose keys and values it reads. That is its own index, unless it shares them.
 
 
 @dataclass(frozen=True)
 class ConvolutionShape:
+    """Describes one depthwise causal convolution of a recurrent layer."""
+
     channels: int
-    width: int  # in tokens
+    width: int  # The kernel size, in tokens.
 
 
 @dataclass(frozen=True)
 class ScanShape:
+    """Describes one linear-attention scan, whose state is [heads, key_size, value_size]."""
+
     key_heads: int
     heads: int
     key_size: int
     value_size: int
-    has_betas: bool  # it follows the delta rule
+    has_betas: bool  # It follows the delta rule.
 
 
 @dataclass
 class LayerNeeds:
-    """Each list is in the order in which a forward pass makes its calls."""
+    """Lists the operations that cross tokens, in the order in which a forward pass calls them."""
 
     attentions: list[AttentionShape] = field(default_factory=list)
     convolutions: list[ConvolutionShape] = field(default_factory=list)
@@ -41,4 +47,5 @@ class LayerNeeds:
 
     @property
     def has_state(self) -> bool:
+        """Whether the model has recurrent layers."""
         return bool(self.convolutions or self.scans)

@@ -28,10 +28,11 @@ _OWN_ATTENTION = "it does not use transformers' attention interface"
 
 
 def probe(transformer: Transformer, quiet: bool = False) -> None:
-    """Sets the transformer's path. Raises UsageError for a model that neither path can train."""
+    """Decide whether the model runs packed or padded, and raise UsageError if it can do neither."""
     # transformers would advise kernels for its own recurrent layers, which run only in this trial.
     advice = logging.getLogger("transformers.integrations.hub_kernels")
-    was_disabled, advice.disabled = advice.disabled, advice.disabled or transformer.layers.has_mixers
+    was_disabled = advice.disabled
+    advice.disabled = was_disabled or transformer.layers.has_mixers
     try:
         _require(functools.partial(_check_plain_pass, transformer))
         transformer.why_padded = attempt(functools.partial(_try_packing, transformer))
@@ -53,6 +54,7 @@ def probe(transformer: Transformer, quiet: bool = False) -> None:
 
 
 def describe_path(transformer: Transformer) -> str:
+    """Return a sentence that says whether the model runs packed, and if not, why."""
     name = type(transformer.model).__name__
     if transformer.packs:
         return f"{name} takes the fast path: packed training and continuous batching."
@@ -60,7 +62,7 @@ def describe_path(transformer: Transformer) -> str:
 
 
 def attempt(trial: Callable[[], None]) -> str | None:
-    """Why a trial fails, or None. A model's code may raise anything."""
+    """Return why a trial fails, or None if it passes. Only running out of memory is raised."""
     try:
         trial()
     except torch.OutOfMemoryError:
@@ -77,13 +79,14 @@ def attempt(trial: Callable[[], None]) -> str | None:
 
 
 def trial_ids(transformer: Transformer, count: int) -> np.ndarray:
+    """Return `count` random token ids, which are the same on every call."""
     return np.random.default_rng(0).integers(3, min(transformer.config.vocab_size, 256), count)
 
 
 def require_agreement(transformer: Transformer, found: Tensor, expected: Tensor, reason: str) -> None:
-    """Of two results with a row for each token."""
+    """Raise Unpackable unless two results, with a row for each token, agree up to rounding."""
     found, expected = found.detach().float(), expected.float()
-    error = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)  # a padding token's can be 0
+    error = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)  # A padding token's norm can be 0.
     # In bf16, rounding alone can send a token to other experts.
     if not (error.max() < 1e-3 if transformer.dtype == torch.float32 else error.median() < 0.25):
         raise Unpackable(reason)
@@ -98,7 +101,7 @@ def _require(trial: Callable[[], None]) -> None:
 
 @contextmanager
 def _watching_embeddings(transformer: Transformer) -> Iterator[list[Tensor]]:
-    """Collects them as leaves of the graph, so that a gradient can be taken though every weight is frozen."""
+    """Collect the embeddings as autograd leaves, so that a gradient can be taken though every weight is frozen."""
     embedded: list[Tensor] = []
 
     def watch(module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
@@ -134,7 +137,7 @@ def _check_backward_pass(transformer: Transformer) -> None:
 
 
 def _has_plain_head(transformer: Transformer, ids: np.ndarray) -> bool:
-    """Whether Head does all that the model does to its output layer's result, tried on a wide range."""
+    """Return whether Head reproduces all that the model does to its logits, tried on a wide range of values."""
     linear = transformer.model.get_output_embeddings()
     if type(linear) is not nn.Linear:
         return isinstance(linear, ValueHead)
@@ -152,7 +155,7 @@ def _try_padding(transformer: Transformer) -> None:
 
 
 def rotary_limit(transformer: Transformer) -> float:
-    """Beyond this length, the rotary embedding of a whole batch changes with its longest input."""
+    """Return the length beyond which RoPE depends on the longest input of a batch."""
     parameters = getattr(transformer.config, "rope_parameters", None) or {}
     if "'longrope'" in str(parameters):
         return parameters.get("original_max_position_embeddings", 0)
@@ -160,7 +163,7 @@ def rotary_limit(transformer: Transformer) -> float:
 
 
 def _check_config(transformer: Transformer) -> None:
-    """What a short trial would not show."""
+    """Raise Unpackable for features that a short trial would not show."""
     known = _ATTENTION_KINDS | (_RECURRENT_KINDS if transformer.layers.has_mixers else set())
     if others := set(getattr(transformer.config, "layer_types", None) or ()) - known:
         raise Unpackable(f"it has {' and '.join(sorted(others))} layers of a kind that cannot be packed")
@@ -172,9 +175,10 @@ def _check_config(transformer: Transformer) -> None:
 
 def _try_packing(transformer: Transformer) -> None:
     _check_config(transformer)
-    device, draw = transformer.device, trial_ids(transformer, 16)
+    device = transformer.device
+    draw = trial_ids(transformer, 16)
     tree, paths = pack([draw[:10], np.append(draw[:4], draw[10:])])
-    path = max(paths, key=lambda path: path[-1])  # the branch that lies behind the other
+    path = max(paths, key=lambda path: path[-1])  # This is the branch that comes second in the row.
 
     def hidden(recorder: _Recorder, positions: np.ndarray) -> Tensor:
         row = transformer.packed(to_device(tree.ids, device), to_device(positions, device), recorder.layout, recorder)
@@ -187,8 +191,8 @@ def _try_packing(transformer: Transformer) -> None:
         except (AttributeError, TypeError):
             if recorder.needs.attentions:
                 raise
-            raise Unpackable(_OWN_ATTENTION) from None  # it has taken our attention for a mask
-        # Exact in any dtype: nothing may flow into a branch from the one that merely lies before it.
+            raise Unpackable(_OWN_ATTENTION) from None  # The model has used the attention callable as a mask.
+        # This test is exact in any dtype: no gradient may reach a branch that merely comes earlier in the row.
         (gradient,) = torch.autograd.grad(packed.sin().sum(), embedded[0])
     if recorder.needs == LayerNeeds():
         raise Unpackable(_OWN_ATTENTION)

@@ -20,8 +20,11 @@ _SCORES = ("softmax", "sigmoid", "given")  # Gemma 4's router returns probabilit
 
 
 class Routers:
+    """Finds a model's MoE routers and the rule by which they weight experts, so that a routing can be replayed."""
+
     def __init__(self, transformer: Transformer) -> None:
-        self._device, layers = transformer.device, transformer.layers.modules
+        self._device = transformer.device
+        layers = transformer.layers.modules
         self._routers: dict[int, Any] = {
             index: module
             for index, layer in enumerate(layers)
@@ -45,7 +48,7 @@ class Routers:
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
-        """Only for a while, since a rollout may share the model."""
+        """Replay the routing only inside this context, since a rollout may share the model."""
         with ExitStack() as hooks:
             for router in self._routers.values():
                 router.forward = functools.partial(_replay, router)
@@ -53,7 +56,7 @@ class Routers:
             yield
 
     def replay(self, routes: Sequence[np.ndarray], paths: Sequence[Ints], size: int, share: slice) -> None:
-        """For the next forward pass, and its recomputation, on `share` of a tree of `size` tokens."""
+        """Set the experts for the next forward pass and its recomputation, on `share` of a tree of `size` tokens."""
         by_node = np.full((size, *self._shape), -1, np.int16)
         for route, path in zip(routes, paths, strict=False):
             by_node[path] = route
@@ -63,13 +66,13 @@ class Routers:
             torch._dynamo.maybe_mark_dynamic(router.given, 0)
 
     def chosen(self) -> Tensor:
-        """[tokens, layers, top-k] of the last forward pass, with -1 in dense layers."""
+        """Return the experts of the last forward pass, [tokens, layers, top-k], with -1 in dense layers."""
         dense = torch.full_like(next(iter(self._routers.values())).chosen, -1)
         return torch.stack([self._routers[i].chosen if i in self._routers else dense for i in range(self._shape[0])], 1)
 
 
 def routed_keys(sequences: Sequence[np.ndarray], routes: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """A hash of each token with its experts, since equal tokens that go to other experts cannot be computed once."""
+    """Return a hash of each token with its experts, since equal tokens with different experts cannot be shared."""
     factors = np.random.default_rng(0).integers(2**63, size=routes[0][0].size) | 1
     return [ids + route.reshape(len(ids), -1) @ factors for ids, route in zip(sequences, routes, strict=True)]
 

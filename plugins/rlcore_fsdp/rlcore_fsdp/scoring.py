@@ -1,4 +1,4 @@
-"""From a micro-batch to the log-probabilities and entropy, or the values, of its trained tokens."""
+"""Computes the log-probabilities and entropy, or the values, of a micro-batch's trained tokens."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -26,32 +26,39 @@ from rlcore_fsdp.ulysses import SplitRecurrence, Ulysses
 
 @dataclass
 class Scorer:
+    """Runs the model on a micro-batch, packed as a prefix tree if the model allows it, and padded if not."""
+
     transformer: Transformer
-    attention: Any  # a kind from tree_attention
+    attention: Any  # A class that `attention_kind` has chosen.
     recurrence: Any  # PlainRecurrence or TritonRecurrence
     compiled: bool
     recomputed: bool
     ulysses: Ulysses | None
-    most: Callable[[int], int]  # of all the ranks that share the weights
+    all_reduce_max: Callable[[int], int]  # It reduces over all the ranks that share the weights.
     routers: Routers | None = None
 
     @property
     def compiles_layers(self) -> bool:
-        """Those that can be compiled."""
+        """Whether the layers that can be compiled are run compiled."""
         can = self.transformer.packs and getattr(self.attention, "compiles", False)
         return self.compiled and can and not self.ulysses
 
     @property
     def compiles_all_layers(self) -> bool:
+        """Whether every layer is run compiled, which lowers the memory that activations take."""
         has_plain_recurrence = self.transformer.needs.has_state and not self.recurrence.compiles
         return self.compiles_layers and self.transformer.is_static and not has_plain_recurrence
 
     def __call__(self, batch: TensorDict) -> dict[str, Tensor]:
+        """Return "logprobs" and "entropy" for the trained tokens, or "values" if the model has a value head."""
         transformer = self.transformer
         bounds = batch["sequences", "length"].numpy().cumsum()[:-1]
-        ids, trained = batch["tokens", "ids"].numpy(), batch["tokens", "trained"].numpy()
+        ids = batch["tokens", "ids"].numpy()
+        trained = batch["tokens", "trained"].numpy()
         # A token is predicted from the one before it, so nothing after a sequence's last such token is needed.
-        sources, media, self._places = [], [], []
+        sources = []
+        media = []
+        self._places = []
         parts = np.split(np.arange(len(ids)), bounds), np.split(trained, bounds)
         for places, mask, given in zip(*parts, media_of(batch) or [()], strict=True):
             if mask.any():
@@ -61,7 +68,7 @@ class Scorer:
         inputs = [ids[places] for places in self._places]
         experts = batch["tokens", "experts"].numpy() if "experts" in batch["tokens"] else None
         routes = [] if experts is None else [experts[places] for places in self._places]
-        if not inputs:  # sharded ranks must all run the model, if only on nothing
+        if not inputs:  # Every sharded rank must run the model, even on a dummy input.
             inputs.append(np.zeros(2, np.int32))
             sources.append(np.zeros(0, np.int64))
             media.append([])
@@ -85,11 +92,12 @@ class Scorer:
             outputs = {"logprobs": logprobs, "entropy": entropy}
         if not self.ulysses:
             return outputs
-        owned, count = to_device(own, transformer.device), len(batch["trained"])
+        owned = to_device(own, transformer.device)
+        count = len(batch["trained"])
         return {name: self.ulysses.joined(values, owned, count) for name, values in outputs.items()}
 
     def chosen_experts(self, batch: TensorDict) -> Tensor:
-        """In the call just made, for every token of its micro-batch."""
+        """Return the experts that the last call chose, for every token of its micro-batch."""
         assert self.routers
         by_node = self.routers.chosen()
         by_node = (self.ulysses.gathered(by_node) if self.ulysses else by_node).to("cpu", torch.int16)
@@ -101,12 +109,14 @@ class Scorer:
     def _packed(
         self, inputs: list[np.ndarray], sources: list[np.ndarray], routes: list[np.ndarray], media: list[list[Media]]
     ) -> tuple[Tensor, np.ndarray]:
-        """The states of the trained tokens that this rank predicts, and which those are."""
-        device, ulysses = self.transformer.device, self.ulysses
+        """Return the hidden states of the trained tokens that this rank predicts, and those tokens' indices."""
+        device = self.transformer.device
+        ulysses = self.ulysses
         ranks, rank = (ulysses.size, ulysses.rank) if ulysses else (1, 0)
-        kind, keys = self.attention, inputs
+        kind = self.attention
+        keys = inputs
         features, marks = self._encoded(inputs, media)
-        if marks:  # equal tokens of different images differ
+        if marks:  # Equal tokens of different images must not be shared.
             keys = [np.where(m[:, FEATURE] < 0, ids, ~m[:, FEATURE]) for ids, m in zip(inputs, marks, strict=True)]
         tree, self._paths = pack(inputs, routed_keys(keys, routes) if routes else keys)
         tree = tree.padded(kind.padded_size(len(tree), ranks))
@@ -116,7 +126,8 @@ class Scorer:
 
         size = len(tree) // ranks
         share = slice(rank * size, (rank + 1) * size)
-        ids, positions = to_device(tree.ids[share], device), to_device(tree.positions[share], device)
+        ids = to_device(tree.ids[share], device)
+        positions = to_device(tree.positions[share], device)
         if self.routers:
             self.routers.replay(routes, self._paths, len(tree), share)
         seen = None
@@ -133,20 +144,24 @@ class Scorer:
         )
         nodes = np.concatenate([path[source] for path, source in zip(self._paths, sources, strict=True)])
         own = np.flatnonzero(nodes // size == rank)
-        return F.embedding(to_device(nodes[own] % size, device), hidden), own  # indexing adds in no fixed order
+        # Plain indexing has a nondeterministic backward pass.
+        return F.embedding(to_device(nodes[own] % size, device), hidden), own
 
     def _encoded(self, inputs: list[np.ndarray], media: list[list[Media]]) -> tuple[Tensor | None, list[Ints]]:
-        """All ranks run the encoder or none does, so in any layout it has a gradient just if a batch has an image."""
-        if not ((encoder := self.transformer.encoder) and self.most(int(any(media)))):
+        """Run the vision encoder on all ranks or on none, so it has a gradient exactly if some rank has an image."""
+        if not ((encoder := self.transformer.encoder) and self.all_reduce_max(int(any(media)))):
             return None, []
         items, marks = encoder.mark(inputs, media)
-        return encoder.features(items, self.ulysses, self.recomputed, self.most), marks
+        return encoder.features(items, self.ulysses, self.recomputed, self.all_reduce_max), marks
 
     def _padded(self, inputs: list[np.ndarray], sources: list[np.ndarray]) -> Tensor:
-        """The states of the trained tokens, from batches that are padded on the right."""
-        transformer, device = self.transformer, self.transformer.device
+        """Return the hidden states of the trained tokens, from batches that are padded on the right."""
+        transformer = self.transformer
+        device = self.transformer.device
         batches = similar_lengths([len(ids) for ids in inputs], transformer.batchable_length)
-        idle_passes = self.most(len(batches)) - len(batches)  # sharded ranks must run the model equally often
+        idle_passes = self.all_reduce_max(len(batches)) - len(
+            batches
+        )  # Sharded ranks must run the model equally often.
         states = {}
         for batch in batches:
             rows = transformer.padded(*pad([inputs[index] for index in batch], device), self.recomputed)

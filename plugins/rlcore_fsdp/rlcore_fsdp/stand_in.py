@@ -1,4 +1,4 @@
-"""A model's own code on made-up weights, so that `rlcore check` can try it in seconds and in little memory."""
+"""Runs a model's own code on random weights, so that `rlcore check` can try it in seconds and in little memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +13,12 @@ from rlcore_fsdp.loading import Loader
 from rlcore_fsdp.probe import probe
 from rlcore_fsdp.transformer import Transformer
 
-_TERMS = 32  # of each sum in a product with a weight
+_TERMS = 32  # A product with a weight sums only about this many terms.
 
 
 @contextmanager
 def stand_in(setup: EngineSetup) -> Iterator[Transformer]:
-    """After its trial. Raises the UsageError that the model would raise with its weights."""
+    """Yield the probed model, or raise the UsageError that it would raise with its real weights."""
     loader = Loader(setup.model, setup.device.activate(), setup.dtype, value_head=setup.value_head, trial=True)
     loader.model.requires_grad_(False)
     transformer = Transformer(loader, setup.device, setup.dtype)
@@ -28,7 +28,7 @@ def stand_in(setup: EngineSetup) -> Iterator[Transformer]:
 
 
 class _ShortSums(TorchFunctionMode):
-    """A linear layer reads only some of its inputs. Which tokens reach which others stays as it is."""
+    """Makes linear layers read only some input features. That does not change which tokens affect which."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and len(args) > 1:

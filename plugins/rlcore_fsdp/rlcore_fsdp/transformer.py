@@ -1,4 +1,4 @@
-"""A transformers model as the engine and the rollout use it: tokens to hidden states, and a head apart."""
+"""Wraps a transformers model for the engine and the rollout."""
 
 import math
 from collections.abc import Callable
@@ -21,6 +21,8 @@ from rlcore_fsdp.recurrent.mixers import Recurrence
 
 
 class Transformer:
+    """Maps tokens to hidden states, packed or padded. The output layer is separate, so logits can be chunked."""
+
     def __init__(self, loader: Loader, device: Device, dtype: torch.dtype) -> None:
         self.model = model = loader.model
         self.config = model.config.get_text_config()
@@ -31,29 +33,31 @@ class Transformer:
         self._language = language = language_tower(model)
         self.encoder = Encoder(model, loader.settings, self.device) if loader.takes_media else None
 
-        # What rlcore_fsdp.probe finds out.
+        # rlcore_fsdp.probe sets these four.
         self.has_plain_head = False
         self.needs = LayerNeeds()
-        self.why_padded: str | None = "it has not been tried"  # None on the fast path
-        self.batchable_length: float = math.inf  # on the padded path, a longer sequence trains alone
+        self.why_padded: str | None = "it has not been tried"  # This is None if the model can be packed.
+        self.batchable_length: float = math.inf  # On the padded path, a longer sequence trains alone.
 
         grouped = supports(device, DeviceCapability.GROUPED_MM) and dtype == torch.bfloat16
         language.config._experts_implementation = "grouped_mm" if grouped else "eager"
         fuse(model, device, grouped)
         if self.config.model_type == "gemma4_text" and not self.config.num_kv_shared_layers:
             for module in language.modules():
-                if getattr(module, "store_full_length_kv", False):  # for no reader, and its layer would compile apart
+                # No layer reads them, and storing them would need a separate compilation.
+                if getattr(module, "store_full_length_kv", False):
                     module.store_full_length_kv = False
         self.layers = Layers(language)
         if language._can_compile_fullgraph:
             # A loop over the chosen experts reads results on the host, which no graph can hold.
             self.layers.static = {layer for layer in self.layers.modules if grouped or not _has_experts(layer)}
-        softcapped = getattr(self.config, "attn_logit_softcapping", None)  # which torch's fused attention lacks
+        softcapped = getattr(self.config, "attn_logit_softcapping", None)  # torch's fused attention has no soft cap.
         self._own_attention = "eager" if softcapped else language.config._attn_implementation
         self.unpack()
 
     @property
     def packs(self) -> bool:
+        """Whether the model can take several sequences in one row."""
         return self.why_padded is None
 
     @property
@@ -63,6 +67,7 @@ class Transformer:
 
     @property
     def head(self) -> Head:
+        """The output layer's weights, with the scale and the soft cap that the model applies to its logits."""
         linear, config = self.model.get_output_embeddings(), self.config
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         return Head(linear.weight, linear.bias, scale, getattr(config, "final_logit_softcapping", None))
@@ -77,22 +82,23 @@ class Transformer:
         recomputed: bool = False,
         media: MediaInputs | None = None,
     ) -> Tensor:
-        """The hidden states, [tokens, hidden], of a row of many sequences."""
-        self._language.config._attn_implementation = IMPLEMENTATION  # and stays so, for a recomputation
+        """Return the hidden states, [tokens, hidden], of a row of many sequences."""
+        self._language.config._attn_implementation = IMPLEMENTATION  # It stays set for activation checkpointing.
         self.layers.prepare(compiled, recomputed, recurrence)
         # Without a mask, transformers would wait for the device to search the positions for restarts. For recurrent
         # layers it would wait to search a mask of two dimensions for padding.
         mask = torch.ones_like(ids[None], dtype=torch.bool)
         inputs: dict[str, Any] = {"attention_mask": mask[None] if self.layers.has_mixers else mask}
         if getattr(self.config, "num_kv_shared_layers", 0):
-            inputs["logits_to_keep"] = slice(None)  # for a number, Gemma 4 would cut the masks, which are no tensors
+            # Given a number, Gemma 4 would slice the masks, which are not tensors.
+            inputs["logits_to_keep"] = slice(None)
         with laid_out(lambda window: self._attention(layout, window, positions)):
             if self.encoder:
                 return self._with_media(ids, media.positions if media else positions.expand(3, -1), media, inputs)
             return self._hidden(lambda: self.logits(ids[None], position_ids=positions[None], **inputs))[0]
 
     def padded(self, ids: Tensor, mask: Tensor | None = None, recomputed: bool = False) -> Tensor:
-        """Rows of ids through transformers' own code. Gives hidden states if the head is plain, and else logits."""
+        """Run a batch through transformers' own code. Return hidden states if the head is plain, and else logits."""
         self.unpack(recomputed)
         mask = torch.ones_like(ids) if mask is None else mask
         if self.has_plain_head:
@@ -100,11 +106,12 @@ class Transformer:
         return self.logits(ids, attention_mask=mask)
 
     def unpack(self, recomputed: bool = False) -> None:
-        """Lets the model run as transformers has it."""
+        """Switch the model back to transformers' own attention and recurrence."""
         self._language.config._attn_implementation = self._own_attention
         self.layers.prepare(False, recomputed, None)
 
     def logits(self, ids: Tensor, **inputs: Any) -> Tensor:
+        """Run the whole model without a KV cache, and return its logits."""
         return self.model(input_ids=ids, use_cache=False, **inputs).logits
 
     def _attention(self, layout: Layout, window: Window, positions: Tensor) -> Attention:
@@ -115,7 +122,7 @@ class Transformer:
         return layout(window)
 
     def _with_media(self, ids: Tensor, positions: Tensor, media: MediaInputs | None, inputs: dict[str, Any]) -> Tensor:
-        """Not through the whole model, which would take every image token for a part of an image."""
+        """Call the language model directly, since the whole model would treat every image token as part of an image."""
         assert self.encoder
         embedded, more = self.encoder.family.embed(ids[None])
         if media:
@@ -128,7 +135,7 @@ class Transformer:
         return self._language(inputs_embeds=embedded, use_cache=False, **inputs, **more)[0][0]
 
     def _hidden(self, forward: Callable[[], Tensor]) -> Tensor:
-        """What the output layer is given. It computes on no token."""
+        """Run `forward` and return the output layer's input, without computing any logits."""
         taken = []
 
         def take(module: nn.Module, args: tuple[Tensor]) -> Tensor:
@@ -147,7 +154,7 @@ class _RescaledQueries:
 
     @classmethod
     def for_llama4(cls, inner: Attention, positions: Tensor, config: Any) -> "_RescaledQueries":
-        """Its global layers scale a query by the token's index in the row, where the position is meant."""
+        """Correct Llama 4's global layers, which scale a query by its index in the row instead of its position."""
 
         def scale(places: Tensor) -> Tensor:
             return ((places + 1) // config.floor_scale).float().log1p() * config.attn_scale + 1

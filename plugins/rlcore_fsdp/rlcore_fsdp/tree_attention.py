@@ -1,4 +1,4 @@
-"""Attention over a prefix tree: the device's own kernel or flex_attention where it has one, or else plain torch."""
+"""Computes attention over a prefix tree, with the device's kernel, flex_attention or plain torch."""
 
 import functools
 import math
@@ -24,10 +24,11 @@ _BLOCK = 128  # tokens
 
 
 class BlockedAttention:
-    """A block of queries at a time, against the keys that any of them sees."""
+    """Attends in plain torch, one block of queries at a time, to the keys that any of them sees."""
 
     @staticmethod
     def padded_size(tokens: int, ranks: int) -> int:
+        """Round the row's length up to a multiple of the number of ranks."""
         return -(-tokens // ranks) * ranks
 
     def __init__(self, tree: Tree, device: torch.device, window: Window) -> None:
@@ -43,6 +44,7 @@ class BlockedAttention:
             self.blocks.append((to_device(keys[seen], device), to_device(visible[:, seen], device)))
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+        """Attend block by block, under the masks that were built from the tree."""
         parts = [
             masked_attention(block, keys.index_select(2, seen), values.index_select(2, seen), softmax, visible)
             for block, (seen, visible) in zip(queries.split(_BLOCK, 2), self.blocks, strict=True)
@@ -52,13 +54,14 @@ class BlockedAttention:
 
 @dataclass
 class SegmentedAttention:
-    """On a device's packed_attention. A segment runs down to a leaf, and its keys are its ancestors' and its own."""
+    """Attends with a device's packed_attention op. A segment's keys are its own and those of its ancestors."""
 
     op: Callable[..., Tensor]
 
     padded_size = staticmethod(BlockedAttention.padded_size)
 
     def __call__(self, tree: Tree, device: torch.device, window: Window) -> Attention:
+        """Return the attention for one tree, or BlockedAttention if a path is longer than the window."""
         starts, stops = tree.segments()
         paths = [np.flatnonzero(tree.ends[:stop] >= stop) for stop in stops]
         counts = (stops - starts).tolist(), [len(path) for path in paths]
@@ -77,14 +80,15 @@ class SegmentedAttention:
 
 
 class FlexAttention:
-    """Holds only plain tensors, so that a layer compiled around it serves trees of every size."""
+    """Attends with flex_attention. It holds only tensors, so one compiled layer serves trees of every size."""
 
     compiles = True
 
     @staticmethod
     def padded_size(tokens: int, ranks: int) -> int:
+        """Round the row's length up to whole blocks that the ranks can divide."""
         unit = math.lcm(_BLOCK, ranks)
-        return -(-max(tokens, _BLOCK + 1) // unit) * unit  # a single block would compile apart
+        return -(-max(tokens, _BLOCK + 1) // unit) * unit  # A single block would need a separate compilation.
 
     def __init__(self, tree: Tree, device: torch.device, window: Window) -> None:
         ends, positions = tree.ends.reshape(-1, _BLOCK), tree.positions.reshape(-1, _BLOCK)
@@ -101,13 +105,16 @@ class FlexAttention:
                 torch._dynamo.maybe_mark_dynamic(tensor, dim)
             return tensor
 
-        self.window, self.ends, self.positions = window.size, dynamic(tree.ends, 0), dynamic(tree.positions, 0)
+        self.window = window.size
+        self.ends = dynamic(tree.ends, 0)
+        self.positions = dynamic(tree.positions, 0)
         self.tables: list[Tensor] = []  # in the order of BlockMask's arguments
         for blocks in (some & ~full, full, (some & ~full).T, full.T):
             listed = np.argsort(~blocks, axis=1, kind="stable")
             self.tables += [dynamic(blocks.sum(1)[None, None], 2), dynamic(listed[None, None], 2, 3)]
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+        """Attend inside the caller's compiled graph, or else in a separately compiled function."""
         if torch.compiler.is_compiling():
             return self._attend(queries, keys, values, softmax.scale)
         for tensor in (queries, keys, values):
@@ -123,7 +130,7 @@ class FlexAttention:
             return ancestor & (positions[query] - positions[key] < window) if window else ancestor
 
         mask = BlockMask((queries.shape[2], keys.shape[2]), *self.tables, (_BLOCK, _BLOCK), visible)  # type: ignore
-        options: Any = {"IS_DIVISIBLE": True}  # which the compiler cannot tell of a dynamic size
+        options: Any = {"IS_DIVISIBLE": True}  # The compiler cannot infer this for a dynamic size.
         out = flex_attention(queries, keys, values, None, mask, scale, enable_gqa=True, kernel_options=options)
         return out.transpose(1, 2)
 
@@ -134,7 +141,7 @@ def _compiled() -> Any:
 
 
 def attention_kind(device: Device, shapes: Sequence[AttentionShape]) -> Any:
-    """The fastest kind on this device that does all that these layers need."""
+    """Return the fastest attention on this device that supports all these layers."""
     windows = [shape.window for shape in shapes]
     is_plain = all(shape.has_plain_softmax for shape in shapes) and not any(w.whole_images for w in windows)
     if is_plain and (op := fused_ops_of(device).packed_attention):

@@ -17,7 +17,7 @@ _POSITION, _END, _FIRST, _PARENT, _EARLIEST, _LATEST, _COLUMNS = (tl.constexpr(i
 
 @triton.jit
 def _query_tile(tiles, HEADS: tl.constexpr, PACK: tl.constexpr, TILE: tl.constexpr):
-    """A line for each token and each of PACK heads. Late tiles see the most keys, so they start first."""
+    """Return a line for each token and each of PACK heads. Late tiles see the most keys, so they start first."""
     tile = tiles + (tl.num_programs(1) - 1 - tl.program_id(1)) * 2
     start, line = tl.load(tile) + tl.program_id(2) * TILE, tl.arange(0, PACK * TILE)
     stop, token = tl.minimum(tl.load(tile + 1), start + TILE), start + line % TILE
@@ -27,7 +27,7 @@ def _query_tile(tiles, HEADS: tl.constexpr, PACK: tl.constexpr, TILE: tl.constex
 
 @triton.jit
 def _latest(nodes, token, valid, last, LIMITED: tl.constexpr):
-    """The last key that each line sees, and the last that any does."""
+    """Return the last key that each line sees, and the last that any line sees."""
     if LIMITED:
         token = tl.load(nodes + token * _COLUMNS + _LATEST, valid, -1)
         last = tl.max(token)
@@ -36,7 +36,7 @@ def _latest(nodes, token, valid, last, LIMITED: tl.constexpr):
 
 @triton.jit
 def _seen(nodes, last, token, valid, LIMITED: tl.constexpr):
-    """In the segment that is seen up to `last`: the first key to read, each line's first, and the parent."""
+    """Return the first key to read, each line's first key, and the parent, for the segment that ends at `last`."""
     node = nodes + last * _COLUMNS
     begin, earliest = tl.load(node + _FIRST), token * 0
     if LIMITED:
@@ -47,7 +47,7 @@ def _seen(nodes, last, token, valid, LIMITED: tl.constexpr):
 
 @triton.jit
 def _scores(q, k, key, latest, earliest, scale, LIMITED: tl.constexpr, CAP: tl.constexpr):
-    """Before they are scaled, and the cap's derivative."""
+    """Return the masked scores before scaling, and the derivative of the soft cap."""
     visible = key[None, :] <= latest[:, None]
     if LIMITED:
         visible &= key[None, :] >= earliest[:, None]
@@ -61,6 +61,7 @@ def attend(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PACK: tl.constexpr,
 ):  # fmt: skip
+    """Compute the output and the log-sum-exp of one tile of queries, walking from its segment up to the root."""
     token, valid, at, last = _query_tile(tiles, HEADS, PACK, TILE)
     latest, last = _latest(nodes, token, valid, last, LIMITED)
     q, head = load_rows(queries + at * KEY, valid, KEY, KEY_WIDTH), tl.program_id(0) * PACK // GROUP
@@ -95,7 +96,7 @@ def query_gradients(
     CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr,
     VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PACK: tl.constexpr,
 ):  # fmt: skip
-    """Also `means`: the gradients of each line's weights, averaged under those weights."""
+    """Compute the queries' gradients, and `means`: the weighted mean of each line's gradients of its weights."""
     token, valid, at, last = _query_tile(tiles, HEADS, PACK, TILE)
     latest, last = _latest(nodes, token, valid, last, LIMITED)
     q, head = load_rows(queries + at * KEY, valid, KEY, KEY_WIDTH), tl.program_id(0) * PACK // GROUP
@@ -124,7 +125,10 @@ def key_gradients(
     LIMITED: tl.constexpr, CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """Of keys and values. A job is a tile, a range of the queries that see it, and its part's first row or -1."""
+    """Compute the gradients of keys and values.
+
+    A job is a tile, a range of the queries that see it, and its part's first row or -1.
+    """
     head, job = tl.program_id(0), jobs + tl.program_id(1) * 5
     line = tl.program_id(2) * TILE + tl.arange(0, TILE)
     key, begin, end, part = tl.load(job) + line, tl.load(job + 2), tl.load(job + 3), tl.load(job + 4)
@@ -163,7 +167,7 @@ def key_gradients(
 
 @triton.jit
 def add_parts(gradients, parts, sums, SIZE: tl.constexpr, WIDTH: tl.constexpr):
-    """A program for each line of each sum: a tile, its first part's row, and the number of its parts."""
+    """Add up the partial gradients of split jobs. A sum is a tile, its first part's row, and its number of parts."""
     entry, line = sums + tl.program_id(0) * 4, tl.program_id(1)
     token, column = tl.load(entry) + line, tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
     if token < tl.load(entry + 1):

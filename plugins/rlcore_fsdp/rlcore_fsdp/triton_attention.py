@@ -1,4 +1,4 @@
-"""Attention over a prefix tree on the Triton kernels, as an operator that a compiled layer can call."""
+"""Computes attention over a prefix tree on the Triton kernels, as a custom op that a compiled layer can call."""
 
 import math
 from typing import Any
@@ -15,16 +15,19 @@ from rlcore_fsdp.packing import Ints, Tree
 from rlcore_fsdp.triton_rows import width_of
 
 _TILE = 64  # tokens
-_JOBS, _SHORTEST_JOB = 128, 512  # A prompt's keys are seen by a whole group, which is too much for one program.
+# A whole group attends to a prompt's keys, which is too much for one program, so that work is split into jobs.
+_JOBS = 128
+_SHORTEST_JOB = 512
 
 
 class TritonAttention:
-    """Holds only plain tensors, so that a layer compiled around it serves trees of every size."""
+    """Attends with the Triton kernels. It holds only tensors, so one compiled layer serves trees of every size."""
 
     compiles = True
 
     @staticmethod
     def padded_size(tokens: int, ranks: int) -> int:
+        """Round the row's length up to a multiple of ROW_MULTIPLE and of the number of ranks."""
         unit = math.lcm(ROW_MULTIPLE, ranks)
         return -(-tokens // unit) * unit
 
@@ -40,17 +43,18 @@ class TritonAttention:
         self.is_limited = window != Window()
         self.tables: list[Tensor] = []
         for table in (nodes, tiles, *_jobs(tree, tiles, earliest, latest)):
-            # Flat, and so never of size 0 or 1, which the compiler treats as cases of their own.
+            # A flat table never has size 0 or 1, on which the compiler specialises.
             self.tables.append(to_device(table.astype(np.int32).ravel(), device))
             torch._dynamo.maybe_mark_dynamic(self.tables[-1], 0)
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+        """Move the tokens to the first dimension, and call the custom op."""
         q, k, v = (heads[0].transpose(0, 1).contiguous() for heads in (queries, keys, values))
         return _attend(q, k, v, softmax.sinks, self.tables, softmax.scale, softmax.cap, self.is_limited)[0][None]
 
 
 def _cut(starts: Ints, stops: Ints, size: int) -> tuple[Ints, Ints]:
-    """Ranges into pieces of that size at most: which range each is of, and its start and stop."""
+    """Cut ranges into pieces of at most `size`, and return each piece's range, and its start and stop."""
     counts = -(-(stops - starts) // size)
     owners = np.repeat(np.arange(len(starts)), counts)
     begins = starts[owners] + size * (np.arange(len(owners)) - (counts.cumsum() - counts)[owners])
@@ -58,7 +62,7 @@ def _cut(starts: Ints, stops: Ints, size: int) -> tuple[Ints, Ints]:
 
 
 def _jobs(tree: Tree, tiles: Ints, earliest: Ints, latest: Ints) -> tuple[Ints, Ints]:
-    """For key_gradients, and the sums for add_parts."""
+    """Return the jobs of key_gradients, and the sums of add_parts."""
     starts = np.searchsorted(latest, tiles[:, 0])  # of the queries that see each tile
     ends = tree.ends[tiles[:, 0]]
     if earliest.any():
@@ -110,7 +114,7 @@ def _gradients(
     cap: float,
     is_limited: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Of the queries, keys and values, and the `means` of tree_kernels.query_gradients."""
+    """Return the gradients of the queries, keys and values, and the `means` of tree_kernels.query_gradients."""
     out, normalizers, nodes, tiles, jobs, sums = saved
     inputs = queries, keys, values
     d_queries, *gradients, means = _like(*inputs)
@@ -124,9 +128,10 @@ def _gradients(
     parts = [means.new_empty(max(rows, 1), *each.shape[1:]) for each in gradients]
     grid = keys.shape[1], len(jobs) // 5, _TILE // for_keys["TILE"]
     kernels.key_gradients[grid](*inputs, normalizers, d_out, means, *gradients, *parts, nodes, jobs, scale, **for_keys)
-    for gradient, part in zip(gradients, parts, strict=True) if cut else ():
-        size = gradient.stride(0)
-        kernels.add_parts[cut, _TILE, -(-size // 512)](gradient, part, sums, size, 512)
+    if cut:
+        for gradient, part in zip(gradients, parts, strict=True):
+            size = gradient.stride(0)
+            kernels.add_parts[cut, _TILE, -(-size // 512)](gradient, part, sums, size, 512)
     return d_queries, gradients[0], gradients[1], means
 
 
@@ -156,14 +161,14 @@ _attend.register_autograd(_backward, setup_context=_save)
 
 
 def _options(queries: Tensor, values: Tensor, cap: float, is_limited: bool) -> list[dict[str, Any]]:
-    """For attend, query_gradients and key_gradients."""
+    """Return the launch options of attend, query_gradients and key_gradients."""
     (_, heads, key), (_, key_heads, value) = queries.shape, values.shape
     group = heads // key_heads
     shape = {"LIMITED": is_limited, "CAP": cap, "HEADS": heads, "GROUP": group}
     shape |= {"KEY": key, "KEY_WIDTH": width_of(key), "VALUE": value, "VALUE_WIDTH": width_of(value)}
     row_bytes = width_of(max(key, value)) * queries.itemsize
     pack = 1
-    # Each fits into any GPU's shared memory, but for heads of 512 in fp32.
+    # Each fits into any GPU's shared memory, except for heads of 512 in fp32.
     if queries.itemsize == 2 and row_bytes <= 256:  # tuned on an H100
         chosen = [(64, 32, 8, 4), (32, 32, 4, 3), (64, 32, 4, 4)]
         pack = 2 - group % 2

@@ -1,4 +1,4 @@
-"""Heads in Triton, whose blocks have powers of two for sizes. A head of SIZE values is padded to WIDTH."""
+"""Loads and stores heads in Triton, whose block sizes are powers of two. A head of SIZE is padded to WIDTH."""
 # mypy: allow-untyped-defs
 
 import triton
@@ -6,11 +6,13 @@ import triton.language as tl
 
 
 def width_of(size: int) -> int:
-    return max(triton.next_power_of_2(size), 16)  # as tl.dot needs
+    """Return the block width for a head: a power of two, and at least the 16 that tl.dot needs."""
+    return max(triton.next_power_of_2(size), 16)
 
 
 @triton.jit
 def load_rows(rows, valid, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    """Load a head from each pointer, with zeros for invalid rows and for padding."""
     columns = tl.arange(0, WIDTH)[None, :]
     if SIZE == WIDTH:
         return tl.load(rows[:, None] + columns, valid[:, None], 0.0)
@@ -20,13 +22,14 @@ def load_rows(rows, valid, SIZE: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def store_rows(rows, valid, data, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    """Store the valid rows of `data`, without their padding."""
     columns = tl.arange(0, WIDTH)[None, :]
     tl.store(rows[:, None] + columns, data, valid[:, None] & (columns < SIZE))
 
 
 @triton.jit
 def capped(products, scale, CAP: tl.constexpr):
-    """Products of queries and keys, such that times `scale` they are soft-capped scores, and the derivative of that."""
+    """Return products that give soft-capped scores when multiplied by `scale`, and the cap's derivative."""
     if CAP > 0:
         tanh = 2 * tl.sigmoid(products * (2 * scale / CAP)) - 1
         return tanh * (CAP / scale), 1 - tanh * tanh

@@ -1,4 +1,4 @@
-"""The paged KV cache, and the state of recurrent layers beside it."""
+"""The paged KV cache holds keys and values, and also the state of recurrent layers."""
 
 import math
 from collections import defaultdict
@@ -13,47 +13,50 @@ from rlcore.batches import to_device
 from rlcore_fsdp.attention import Window
 from rlcore_fsdp.transformer import Transformer
 
-PAGE = 64  # tokens
+PAGE = 64  # The number of tokens in a page.
 
 
 @dataclass(eq=False)
 class Span:
-    """The cached tokens of a prompt, or of one sample after its prompt."""
+    """A span is the cached tokens of a prompt, or those of one sample after its prompt."""
 
-    start: int  # the first one's position
+    start: int  # The position of its first token.
     length: int = 0
     pages: dict["Pool", list[int]] = field(default_factory=lambda: defaultdict(list))
-    shift: int = 0  # of the rotary positions after a prompt, since an image can take fewer positions than tokens
+    shift: int = 0  # The offset of RoPE positions after a prompt, since an image can take fewer positions than tokens.
 
 
 def pages_for(tokens: int) -> int:
+    """Return the number of pages that this many tokens fill, rounded up."""
     return -(-tokens // PAGE)
 
 
 class Pool:
-    """The pages of layers that keep the same tokens. Page 0 takes the writes of rows that pad a batch."""
+    """A pool holds the pages of layers that keep the same tokens. Page 0 takes the writes of padding rows."""
 
     def __init__(self, window: Window | None) -> None:
-        self.window = window  # None for recurrent state, of which a span has one page
-        # Under a window, a span's pages are a ring, in which new tokens overwrite those that are out of sight.
+        self.window = window  # This is None for recurrent state, of which a span has one page.
+        # With a sliding window, a span's pages are a ring buffer: new tokens overwrite those outside the window.
         self.ring = 1 if window is None else pages_for(window.size or 2**30)
-        self.tensors: list[Tensor] = []  # each has a row for each page
+        self.tensors: list[Tensor] = []  # Each tensor has a row for each page.
         self.size = 0
         self.free: list[int] = []
 
     @property
     def page_bytes(self) -> int:
+        """The bytes that one page takes, over all the pool's layers."""
         return sum(tensor[0].nbytes for tensor in self.tensors)
 
     def pages_for(self, tokens: int) -> int:
+        """Return the number of pages that a span of this length holds in this pool."""
         return 1 if self.window is None else min(pages_for(tokens), self.ring)
 
     def slots(self, span: Span, indices: np.ndarray) -> np.ndarray:
-        """Where some of a span's tokens are, in tensors whose pages are joined."""
+        """Return the rows of some of a span's tokens, in tensors whose pages are flattened."""
         return np.array(span.pages[self], np.int64)[indices // PAGE % self.ring] * PAGE + indices % PAGE
 
     def resize(self, size: int) -> None:
-        """Grows to `size` pages, or drops them all for a size of 0."""
+        """Grow to `size` pages, or drop them all for a size of 0."""
         for index, old in enumerate(self.tensors):
             self.tensors[index] = old.new_empty(size + 1, *old.shape[1:])
             self.tensors[index][: len(old)] = old[: size + 1]
@@ -63,24 +66,26 @@ class Pool:
 
 @dataclass(eq=False)
 class Entry:
-    """One layer's tensors in a pool: keys and values, or a recurrent state."""
+    """An entry is one layer's tensors in a pool: keys and values, or a recurrent state."""
 
     pool: Pool
-    place: slice  # among the pool's tensors
-    distances: Tensor  # of those from the cache's anchor, in bytes
-    readers: int = 1  # layers that attend to it
+    place: slice  # Its range among the pool's tensors.
+    distances: Tensor  # The byte offsets of those tensors from the cache's anchor.
+    readers: int = 1  # The number of layers that attend to it.
 
     @property
     def tensors(self) -> list[Tensor]:
+        """The entry's current tensors, which are replaced whenever the pool grows."""
         return self.pool.tensors[self.place]
 
 
 class Cache:
-    """Holds memory only while it is in use."""
+    """The KV cache of a model. It grows on demand, and holds memory only while it is in use."""
 
     def __init__(self, transformer: Transformer) -> None:
-        needs, dtype = transformer.needs, transformer.dtype
-        # Kernels find each tensor by its distance from `anchor`, so a captured graph outlives the tensors.
+        needs = transformer.needs
+        dtype = transformer.dtype
+        # Kernels find each tensor by its offset from `anchor`, so a CUDA graph stays valid when the pools grow.
         self.anchor = torch.zeros(16, dtype=dtype, device=transformer.device)
         self._distances = self.anchor.new_zeros(len(needs.attentions + needs.convolutions + needs.scans), 2).long()
         self._entries: list[Entry] = []
@@ -102,15 +107,19 @@ class Cache:
 
     @property
     def page_bytes(self) -> int:
-        """Of one page in every pool, which is the unit of the cache's budget."""
+        """The bytes of one page in every pool, which is the unit of the cache's budget."""
         return sum(pool.page_bytes for pool in self.pools)
 
     def clear(self) -> None:
+        """Free the memory of every pool."""
         for pool in self.pools:
             pool.resize(0)
 
     def grow(self, goals: Sequence[dict[Pool, int]], page_budget: int) -> None:
-        """To each goal's pages in turn. Where the budget ends, every pool gets the same share of what it lacks."""
+        """Grow the pools to each goal in turn.
+
+        Where the budget ends, every pool gets the same share of what it lacks.
+        """
         room = page_budget * self.page_bytes - sum(pool.size * pool.page_bytes for pool in self.pools)
         sizes = {pool: pool.size for pool in self.pools}
         for goal in goals:
@@ -128,16 +137,17 @@ class Cache:
             self._distances[: len(addresses)].copy_(torch.tensor(addresses) - self.anchor.data_ptr())
 
     def extend(self, span: Span, tokens: int) -> None:
+        """Lengthen a span by this many tokens, and allocate the pages that they need."""
         had = span.length
         span.length += tokens
-        if (had - 1) // PAGE == (span.length - 1) // PAGE:  # as for most decoded tokens
+        if (had - 1) // PAGE == (span.length - 1) // PAGE:  # Most decoded tokens need no new page.
             return
         for pool in self.token_pools:
             while len(span.pages[pool]) < pool.pages_for(span.length):
                 span.pages[pool].append(pool.free.pop())
 
     def start_states(self, spans: Sequence[Span], parents: Sequence[Span] | None = None) -> None:
-        """Gives each span a recurrent state: a copy of its parent's, or else zeros."""
+        """Give each span a recurrent state: a copy of its parent's, or else zeros."""
         if not (self.states.tensors and spans):
             return
         for span in spans:
@@ -151,9 +161,11 @@ class Cache:
                 tensor.index_copy_(0, targets, tensor.index_select(0, sources))
 
     def state_slots(self, spans: Sequence[Span]) -> np.ndarray:
+        """Return the page that holds each span's recurrent state."""
         return np.array([span.pages[self.states][0] for span in spans], np.int64)
 
     def release(self, span: Span) -> None:
+        """Return a span's pages to their pools, and leave it empty."""
         for pool, pages in span.pages.items():
             pool.free += reversed(pages)
         span.length = 0

@@ -1,4 +1,4 @@
-"""A forward pass over new tokens, and the operators through which its compiled layers reach the cache.
+"""Runs a forward pass over new tokens, with custom ops through which compiled layers reach the KV cache.
 
 Layers are told apart by the order of their calls, since an index would compile each one anew.
 """
@@ -21,23 +21,25 @@ _current = threading.local()
 
 @dataclass
 class Block:
-    """Spans after a common prompt, the last `new` tokens of each of which are computed now."""
+    """A block is spans with a common prompt. The pass computes the last `new` tokens of each span."""
 
     prompt: Span
     spans: list[Span]
     new: int
-    ahead: Ints | None = None  # as Tree.ahead, of the new tokens of a single span
+    ahead: Ints | None = None  # This is Tree.ahead for the new tokens of a single span.
 
 
 class CacheAccess(Protocol):
     """Computes a layer's new tokens from its entry, and stores them there. Heads are [tokens, heads, size]."""
 
-    def attend(self, entry: Entry, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor: ...
+    def attend(self, entry: Entry, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+        """Attend to the cached and the new tokens, and cache the new keys and values."""
 
-    def convolve(self, entry: Entry, inputs: Tensor, weight: Tensor) -> Tensor: ...
+    def convolve(self, entry: Entry, inputs: Tensor, weight: Tensor) -> Tensor:
+        """Convolve the new inputs after the cached ones, and cache the latest."""
 
     def scan(self, entry: Entry, *inputs: Tensor | None) -> Tensor:
-        """The inputs are those of Recurrence.scan."""
+        """Advance the cached recurrent state. The inputs are those of Recurrence.scan."""
 
 
 def forward(
@@ -49,7 +51,7 @@ def forward(
     compiled: bool,
     media: MediaInputs | None = None,
 ) -> Tensor:
-    """The hidden states of the new tokens."""
+    """Return the hidden states of the new tokens, and add those tokens to the cache."""
     _current.access = access
     _current.attentions = iter(cache.attentions)
     _current.convolutions = iter(cache.convolutions)
@@ -61,7 +63,7 @@ def forward(
 
 
 class _Operators:
-    """An Attention and a Recurrence."""
+    """Serves as both an Attention and a Recurrence, by calling the custom ops below."""
 
     compiles = True
 

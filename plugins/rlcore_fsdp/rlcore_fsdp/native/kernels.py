@@ -1,4 +1,4 @@
-"""Triton kernels for decoding: one over a prompt for all its samples together, one over a sample's own tokens.
+"""Two Triton kernels decode: one attends to a prompt for all its samples, and one to a sample's own tokens.
 
 Both keep a running softmax as (top, total, sums): the highest score so far, and the weights and the
 weighted values, each added up relative to that score. With OVERLAP, which needs Hopper, the second kernel starts
@@ -81,7 +81,7 @@ def attend_to_own(
     VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr,
     STEP: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A program for each key head and row. It stores the new token, and joins the prompt's parts in."""
+    """Each program handles one KV head of one row. It caches the new token, and merges in the prompt's parts."""
     head, row = tl.program_id(0), tl.program_id(1)
     earlier, table, parts = tl.load(rows + row * 6 + 1), tl.load(rows + row * 6 + 2), tl.load(rows + row * 6 + 3)
     line, once = tl.arange(0, LINES), tl.arange(0, 1)

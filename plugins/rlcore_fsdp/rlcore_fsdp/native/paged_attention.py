@@ -1,4 +1,4 @@
-"""Attention over the paged KV cache in plain torch."""
+"""Computes attention over the paged KV cache in plain torch."""
 
 from collections import Counter
 from dataclasses import replace
@@ -17,10 +17,10 @@ from rlcore_fsdp.packing import Ints, Tree
 
 
 class PagedAttention:
-    """For one pool's layers, and blocks that lie one after another in the row. Each block reads its prompt once."""
+    """Serves one pool's layers, for blocks that follow one another in the row. Each block reads its prompt once."""
 
     def __init__(self, pool: Pool, blocks: list[Block], device: torch.device, tree_attention: Any = None) -> None:
-        """`tree_attention` is a kind that takes many prompts in one call."""
+        """Plan the reads and writes. `tree_attention` is an attention class that prefills many prompts in one call."""
         sizes = [block.new * len(block.spans) for block in blocks]
         self._sizes = sizes
         self._calls: Counter[Entry] = Counter()
@@ -31,8 +31,10 @@ class PagedAttention:
         else:
             self._readers = [_Reader(pool, block, device) for block in blocks]
 
-        # Of more new tokens than a ring holds, only the last are stored.
-        rows, slots, end = [], [], 0
+        # If there are more new tokens than the ring buffer holds, only the last are stored.
+        rows = []
+        slots = []
+        end = 0
         for block in blocks:
             back = np.arange(-min(block.new, pool.ring * PAGE), 0)
             for span in block.spans:
@@ -43,7 +45,7 @@ class PagedAttention:
         self._rows = to_device(np.concatenate(rows), device) if len(self._slots) < end else None
 
     def __call__(self, entry: Entry, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
-        """The new tokens' heads are [tokens, heads, size]."""
+        """Attend for the new tokens, whose heads are [tokens, heads, size], and cache their keys and values."""
         cached = [pages.flatten(0, 1) for pages in entry.tensors]
         keys, values = keys.to(cached[0].dtype), values.to(cached[1].dtype)
         if self._at_once:
@@ -52,14 +54,15 @@ class PagedAttention:
             parts = zip(self._readers, *(x.split(self._sizes) for x in (queries, keys, values)), strict=True)
             out = torch.cat([reader.attend(cached, *heads, softmax) for reader, *heads in parts])
         self._calls[entry] += 1
-        if self._calls[entry] == entry.readers:  # in a ring, the new tokens may overwrite what a layer has to read
+        # Write last, since a ring buffer may overwrite what another layer reads.
+        if self._calls[entry] == entry.readers:
             for slots, new in zip(cached, (keys, values), strict=True):
                 slots.index_copy_(0, self._slots, new if self._rows is None else new.index_select(0, self._rows))
         return out.contiguous()
 
 
 class _Reader:
-    """What one block's new tokens see of the cache, and of each other."""
+    """Holds the mask of one block's new tokens over the KV cache and over each other."""
 
     def __init__(self, pool: Pool, block: Block, device: torch.device) -> None:
         assert pool.window
@@ -78,7 +81,8 @@ class _Reader:
         visible &= (owners == 0) | (owners == owners[new, None])
         seen = visible.any(0)
         self._slots = to_device(slots[seen], device)
-        self._new = to_device(seen.cumsum()[new] - 1, device)  # among those
+        # These are the new tokens' indices among the visible ones.
+        self._new = to_device(seen.cumsum()[new] - 1, device)
         self._visible = to_device(visible[:, seen], device)
 
     def attend(self, cached: list[Tensor], queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:

@@ -1,4 +1,4 @@
-"""The rollout's asynchronous face. The model runs on a thread of its own, so the event loop stays free."""
+"""The native rollout's async interface. The model runs on its own thread, so the event loop stays free."""
 
 import asyncio
 import threading
@@ -31,11 +31,14 @@ from rlcore_fsdp.transformer import Transformer
 
 @dataclass
 class NativeRollout:
-    max_sequences: Count = 512  # decoded at once
-    memory_fraction: Fraction = 0.7  # of the device's free memory, for the KV cache and recurrent states at most
-    max_cache_tokens: Count | None = None  # takes the place of memory_fraction
-    compile: bool = True  # where the device can
-    cuda_graphs: bool = True  # captures decoding in CUDA graphs; ignored on a CPU
+    """Samples in the worker's own process, with continuous batching and a paged KV cache."""
+
+    max_sequences: Count = 512  # The largest number of sequences that are decoded at once.
+    # The largest fraction of the device's free memory that the KV cache and recurrent states may take.
+    memory_fraction: Fraction = 0.7
+    max_cache_tokens: Count | None = None  # The size of the KV cache in tokens. It overrides `memory_fraction`.
+    compile: bool = True  # Compile the layers with torch.compile, on devices that support it.
+    cuda_graphs: bool = True  # Capture decoding in CUDA graphs. Ignored on a CPU.
 
     supports = frozenset(
         {
@@ -48,17 +51,22 @@ class NativeRollout:
     )
 
     async def start(self, setup: RolloutSetup) -> None:
-        self._setup, self._version, self._loop = setup, 0, asyncio.get_running_loop()
+        """Start the model's thread, and either share the engine's weights or load a copy."""
+        self._setup = setup
+        self._version = 0
+        self._loop = asyncio.get_running_loop()
         self._answers: dict[Sequence, asyncio.Future[Generation]] = {}
         self._arriving: list[Sequence] = []
         self._inbox: deque[list[Sequence]] = deque()
-        self._open, self._interrupted = asyncio.Event(), threading.Event()
+        self._open = asyncio.Event()
+        self._interrupted = threading.Event()
         self._failure: BaseException | None = None
         self._open.set()
         self._thread = ThreadPoolExecutor(1, "rlcore-rollout", initializer=setup.device.activate)
         await self._on_thread(self._load)
 
     async def generate(self, request: Request) -> Generation:
+        """Queue a request for the scheduler and wait for its generation. While paused, it waits for `resume`."""
         while not self._open.is_set():
             await self._open.wait()
         self._check(request)
@@ -66,34 +74,39 @@ class NativeRollout:
         self._answers[sequence] = answer = self._loop.create_future()
         self._arriving.append(sequence)
         if len(self._arriving) == 1:
-            self._loop.call_soon(self._submit)  # requests that are made together must not race with the thread
+            self._loop.call_soon(self._submit)  # Submit later, so that requests made together are batched together.
         try:
             return await answer
         finally:
-            sequence.done = True  # which also ends a cancelled request
+            sequence.done = True  # This also ends a cancelled request.
             del self._answers[sequence]
 
     async def update_weights(self, buckets: Iterable[Bucket], version: int) -> None:
+        """Copy the new weights in place, unless they are the engine's own tensors."""
         if not self._shares_weights:
             await self._on_thread(self._transformer.names.refill, self._transformer.model, buckets)
         self._version = version
 
     async def pause(self) -> None:
+        """Abort the running and queued requests, and hold back new ones."""
         self._open.clear()
         self._interrupted.set()
         self._submit()
         await self._on_thread(self._interrupted.clear)
 
     async def resume(self) -> None:
+        """Let held requests through to the scheduler."""
         self._open.set()
 
     async def sleep(self) -> None:
+        """Free the KV cache."""
         await self._on_thread(self._scheduler.release_memory)
 
     async def wake(self) -> None:
-        pass  # the cache grows with the first requests
+        """Do nothing, since the KV cache grows again with the first requests."""
 
     async def close(self) -> None:
+        """Abort all requests, stop the thread and drop the model."""
         if hasattr(self, "_thread"):
             await self.pause()
             self._thread.shutdown()
@@ -101,33 +114,38 @@ class NativeRollout:
                 vars(self).pop(name, None)
 
     def state(self) -> Any:
-        """Where the cache is too small for a batch, its size decides what is decoded together, and so the rounding."""
+        """Return the KV cache's size. It decides which sequences are decoded together, and so affects rounding."""
         sizing = [self.memory_fraction, self.max_cache_tokens, self._setup.device.memory()[1]]
         return {"sizing": sizing, "pages": self._scheduler.page_budget}
 
     def restore(self, state: Any) -> None:
+        """Take the saved size of the KV cache, if the options and the device's total memory are unchanged."""
         if state["pages"] and state["sizing"] == self.state()["sizing"]:
             self._scheduler.page_budget = state["pages"]
 
     def _load(self) -> None:
         setup = self._setup
-        device, engine = setup.device, setup.engine
+        device = setup.device
+        engine = setup.engine
         if isinstance(engine, FsdpEngine) and not engine.is_sharded and engine.transformer.dtype == setup.dtype:
-            self._transformer, self._shares_weights = engine.transformer, True
+            self._transformer = engine.transformer
+            self._shares_weights = True
         else:
             loader = Loader(setup.model.settings, device.activate(), setup.dtype)
             for parameter in loader.model.requires_grad_(False).parameters():
                 loader.fill(parameter)
-            self._transformer, self._shares_weights = Transformer(loader, device, setup.dtype), False
+            self._transformer = Transformer(loader, device, setup.dtype)
+            self._shares_weights = False
             probe(self._transformer, quiet=isinstance(engine, FsdpEngine))
         self._scheduler = self._new_scheduler(self._transformer)
 
     def _new_scheduler(self, transformer: Transformer) -> Scheduler | PaddedScheduler:
         if not transformer.packs:
             page_bytes = Widths.of(transformer.config).cache_bytes(PAGE, transformer.dtype.itemsize)
-            pages = self._page_budget(2 * page_bytes or 1)  # transformers copies its cache as that grows
+            pages = self._page_budget(2 * page_bytes or 1)  # transformers copies its KV cache as it grows.
             return PaddedScheduler(transformer, self.max_sequences, pages, self._interrupted)
-        device, cache = self._setup.device, Cache(transformer)
+        device = self._setup.device
+        cache = Cache(transformer)
         compiled = self.compile and may_compile(device)
         if compiled:
             place_side_by_side(transformer.layers.modules)
@@ -149,13 +167,14 @@ class NativeRollout:
     def _page_budget(self, page_bytes: float) -> int:
         if self.max_cache_tokens:
             return pages_for(self.max_cache_tokens)
-        free = self._setup.device.memory()[0] // (2 if self._setup.overlaps else 1)  # training needs the other half
+        free = self._setup.device.memory()[0] // (2 if self._setup.overlaps else 1)  # Training needs the other half.
         return int(self.memory_fraction * free / page_bytes)
 
     def _check(self, request: Request) -> None:
         if self._failure:
             raise self._failure
-        ids, vocabulary = request.token_ids, self._transformer.config.vocab_size
+        ids = request.token_ids
+        vocabulary = self._transformer.config.vocab_size
         if not len(ids) or request.sampling.max_new_tokens < 1:
             raise RunError("A request needs a token to start from, and max_new_tokens of 1 or more.")
         if ids.min() < 0 or ids.max() >= vocabulary:
@@ -171,7 +190,8 @@ class NativeRollout:
 
     @torch.no_grad()
     def _work(self) -> None:
-        scheduler, turn = self._scheduler, taking_turns if may_compile(self._setup.device) else nullcontext
+        scheduler = self._scheduler
+        turn = taking_turns if may_compile(self._setup.device) else nullcontext
         try:
             while not self._failure and (self._inbox or scheduler.busy):
                 while self._inbox:

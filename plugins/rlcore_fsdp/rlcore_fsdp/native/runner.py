@@ -1,4 +1,4 @@
-"""Runs the model on what the scheduler has chosen."""
+"""Runs the model on the tokens that the scheduler has chosen."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -19,24 +19,28 @@ from rlcore_fsdp.transformer import Transformer
 
 
 class Decoder(Protocol):
+    """A decoder runs one decoding step, on blocks of at most `rows_per_block` samples."""
+
     rows_per_block: int
 
-    def __call__(self, ids: Tensor, blocks: list[Block]) -> Tensor: ...
+    def __call__(self, ids: Tensor, blocks: list[Block]) -> Tensor:
+        """Return the hidden state of one new token for each span."""
 
 
 @dataclass
 class TorchRunner:
-    """Prefills on every device, and decodes where there is no kernel for that."""
+    """Runs prefill on every device, and decoding on devices without Triton."""
 
     transformer: Transformer
     cache: Cache
     compiled: bool
-    tree_attention: Any = None  # a kind that takes many prompts in one call
-    recurrence: Any = PlainCachedRecurrence  # or its twin on the Triton kernels
+    tree_attention: Any = None  # An attention class that prefills many prompts in one call.
+    recurrence: Any = PlainCachedRecurrence  # This may also be TritonCachedRecurrence.
 
     rows_per_block = 16
 
     def __call__(self, ids: Tensor, blocks: list[Block], media: MediaInputs | None = None) -> Tensor:
+        """Add the blocks' new tokens to the KV cache, and return their hidden states."""
         device = self.transformer.device
         runs = [(block, span) for block in blocks for span in block.spans]
         positions = [
@@ -67,8 +71,8 @@ class _TorchAccess:
         return self.recurrence.scan(*entry.tensors, *inputs)
 
 
-class Flight:
-    """A step's samples on their way to the host. The next step can start from them before they arrive."""
+class PendingSamples:
+    """Copies a step's samples to the CPU asynchronously. The next step can start from them before they arrive."""
 
     def __init__(self, samples: Samples) -> None:
         self._samples = samples
@@ -78,13 +82,14 @@ class Flight:
             self._arrived.record()
 
     def continued(self, ids: list[int]) -> Tensor:
-        """`ids` on the device, where ~row stands for that row's sample."""
-        if ids == list(range(~0, ~len(self._samples.ids), -1)):  # as in most steps
+        """Return `ids` on the device, with each negative value ~row replaced by that row's sample."""
+        if ids == list(range(~0, ~len(self._samples.ids), -1)):  # In most steps, the rows are unchanged.
             return self._samples.ids
         given = to_device(np.array(ids), self._samples.ids.device)
         return torch.where(given < 0, self._samples.ids[(~given).clamp(min=0)], given)
 
-    def land(self) -> tuple[list[int], list[float], dict[int, np.ndarray]]:
+    def wait(self) -> tuple[list[int], list[float], dict[int, np.ndarray]]:
+        """Wait for the copy, and return the token ids, their log-probabilities and the kept ids."""
         if self._arrived:
             self._arrived.synchronize()
         return self._host[0].tolist(), self._host[1].tolist(), self._samples.kept

@@ -12,20 +12,23 @@ from rlcore.batches import to_device
 from rlcore.episodes import Ids
 from rlcore.runtime import compile_over_rows
 
-_BLOCK = 128  # tokens. A block is drawn first and a token in it second, so no long running sum is rounded.
+_BLOCK = 128  # A block of this many tokens is drawn first, and then a token in it, which avoids rounding a long sum.
 
 
 @dataclass
 class Samples:
+    """Holds one sampled token and its log-probability for each row."""
+
     ids: Tensor
     logprobs: Tensor
-    kept: dict[int, Ids]  # by row, where they were asked for
+    kept: dict[int, Ids]  # The ids that top-k and top-p kept, by row, if a request asked for them.
 
 
 def sample(logits: Tensor, samplings: list[Sampling], seeds: list[int], indices: list[int], compiled: bool) -> Samples:
-    """`indices` counts the tokens that each row has drawn before. `logits`, in fp32, is overwritten."""
+    """Draw a token for each row, overwriting the fp32 `logits`. `indices` counts each row's earlier tokens."""
     inverses = np.array([1 / (each.temperature or 1) for each in samplings], np.float32)[:, None]
-    inverse, uniforms = to_device(inverses, logits.device), to_device(_uniforms(seeds, indices), logits.device)
+    inverse = to_device(inverses, logits.device)
+    uniforms = to_device(_uniforms(seeds, indices), logits.device)
     kept = _truncate(logits, inverse, samplings)
     ids, logprobs = (compile_over_rows(_choose) if compiled else _choose)(logits, inverse, uniforms)
     return Samples(ids, logprobs, kept)
@@ -41,7 +44,7 @@ def _choose(logits: Tensor, inverse: Tensor, uniforms: Tensor) -> tuple[Tensor, 
 
 
 def _uniforms(seeds: list[int], indices: list[int]) -> np.ndarray:
-    """Two numbers in [0, 1) a row: outputs 2i + 1 and 2i + 2 of SplitMix64 (Steele et al., 2014)."""
+    """Return two numbers in [0, 1) for each row: outputs 2i + 1 and 2i + 2 of SplitMix64 (Steele et al., 2014)."""
     counters = 2 * np.array(indices, np.uint64)[:, None] + np.array([1, 2], np.uint64)
     state = np.array(seeds, np.uint64)[:, None] + counters * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
@@ -55,17 +58,18 @@ def _block_masses(logits: Tensor, inverse: Tensor) -> Tensor:
 
 
 def _draw(scores: Tensor, uniform: Tensor) -> Tensor:
-    """By the inverse of the distribution function, which never lands on a score of minus infinity."""
+    """Draw by inverting the CDF, which never picks a score of minus infinity."""
     cumulative = scores.double().softmax(1).cumsum(1)
     return (cumulative[:, :-1] <= uniform * cumulative[:, -1:]).sum(1, keepdim=True)
 
 
 def _truncate(logits: Tensor, inverse: Tensor, samplings: list[Sampling]) -> dict[int, Ids]:
-    """Sets what top-k and top-p leave out to minus infinity. Greedy is top-k of 1."""
+    """Set the logits that top-k and top-p exclude to minus infinity. Greedy decoding is a top-k of 1."""
     rows = [row for row, each in enumerate(samplings) if each.truncates or not each.temperature]
     if not rows:
         return {}
-    device, vocabulary = logits.device, logits.shape[1]
+    device = logits.device
+    vocabulary = logits.shape[1]
     top_k = [min(samplings[row].top_k or vocabulary, vocabulary) if samplings[row].temperature else 1 for row in rows]
     top_p = [samplings[row].top_p for row in rows]
     index, k, p = (to_device(np.array(values), device) for values in (rows, top_k, top_p))

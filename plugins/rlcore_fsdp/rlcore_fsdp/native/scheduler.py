@@ -11,18 +11,18 @@ from rlcore.batches import to_device
 from rlcore_fsdp.encoder import AHEAD, POSITIONS, MediaInputs, text_marks
 from rlcore_fsdp.native.cache import PAGE, Cache, Pool, Span
 from rlcore_fsdp.native.cached_pass import Block
-from rlcore_fsdp.native.runner import Decoder, Flight, TorchRunner
+from rlcore_fsdp.native.runner import Decoder, PendingSamples, TorchRunner
 from rlcore_fsdp.native.sampling import sample
 from rlcore_fsdp.native.sequence import Sequence
 from rlcore_fsdp.transformer import Transformer
 
-_PREFILL_TOKENS = 8192  # a forward pass
-_Job = tuple[Span, Span, np.ndarray]  # a span after another, and its tokens
+_PREFILL_TOKENS = 8192  # The number of tokens in one prefill pass.
+_Job = tuple[Span, Span, np.ndarray]  # A job is the preceding span, the span to prefill, and its tokens.
 
 
 @dataclass(eq=False)
 class _Group:
-    """The running samples of a prompt. Its last token is each sample's first own one, so all start alike."""
+    """Holds the running samples of a prompt. The prompt's last token is decoded as each sample's first own token."""
 
     prompt: Span
     own: dict[Sequence, Span] = field(default_factory=dict)
@@ -30,6 +30,8 @@ class _Group:
 
 @dataclass
 class Scheduler:
+    """Admits, prefills, decodes and preempts sequences, within a budget of KV cache pages."""
+
     transformer: Transformer
     cache: Cache
     prefill: TorchRunner
@@ -41,9 +43,9 @@ class Scheduler:
     def __post_init__(self) -> None:
         self._waiting: deque[Sequence] = deque()
         self._groups: dict[bytes, _Group] = {}
-        self._running: dict[Sequence, bytes] = {}  # oldest first, each with its group's key
-        self._flying: dict[Sequence, int] = {}  # with their rows in the flight
-        self._flight: Flight | None = None
+        self._running: dict[Sequence, bytes] = {}  # They are ordered oldest first, each with its group's key.
+        self._pending_rows: dict[Sequence, int] = {}  # Each sequence has its row in the pending samples.
+        self._pending: PendingSamples | None = None
         self._head = self.transformer.head
         self._sees_whole_images = any(shape.window.whole_images for shape in self.transformer.needs.attentions)
         # An accelerator would finish a narrow model's pass in half the time that the host takes to launch it.
@@ -52,35 +54,39 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
+        """Whether any sequence is waiting or running."""
         return bool(self._waiting or self._running)
 
     def add(self, sequences: list[Sequence]) -> None:
-        """Grows the cache to what all could need at their longest, within the budget."""
+        """Queue the sequences, and grow the KV cache to what all could need at their longest, within the budget."""
         self._waiting += sequences
         self._grow()
 
     def step(self) -> list[Sequence]:
-        """Returns the sequences that are done."""
-        finished = self._land() if self._lacks_pages() else []
-        while self._lacks_pages():  # the youngest yields its pages, and is computed again later
+        """Run one decoding step, and return the sequences that are done."""
+        finished = self._collect() if self._lacks_pages() else []
+        while self._lacks_pages():  # Preempt the youngest sequence, which is prefilled again later.
             youngest = next(reversed(self._running))
             self._leave(youngest)
             self._waiting.appendleft(youngest)
         finished += self._admit()
-        rows, flight = self._launch()
-        finished += self._land()
-        self._flying, self._flight = rows, flight
-        # An accelerator works on this step while the host deals with the one before.
-        return finished + self._land() if self.transformer.device.type == "cpu" else finished
+        rows, pending = self._launch()
+        finished += self._collect()
+        self._pending_rows = rows
+        self._pending = pending
+        # An accelerator runs this step while the CPU handles the previous step's samples.
+        return finished + self._collect() if self.transformer.device.type == "cpu" else finished
 
     def abort(self) -> list[Sequence]:
-        ended = [*self._land(), *self._running, *self._waiting]
+        """Remove and return every running and waiting sequence."""
+        ended = [*self._collect(), *self._running, *self._waiting]
         for sequence in list(self._running):
             self._leave(sequence)
         self._waiting.clear()
         return ended
 
     def release_memory(self) -> None:
+        """Free the KV cache."""
         self.cache.clear()
 
     def _grow(self) -> None:
@@ -95,12 +101,13 @@ class Scheduler:
         one = pages(longest_prompts[-1:] + longest_samples[-1:])
         # Most samples end early. So that many can run, the states and windows that each needs anyway come first.
         likely = pages(longest_prompts + [-(-length // 4) for length in longest_samples])
-        most = pages(longest_prompts + longest_samples)
-        ahead = {pool: pool.size * 3 // 2 * (count > pool.size) for pool, count in most.items()}  # to grow seldom
-        self.cache.grow([one, likely, most, ahead], self.page_budget)
+        worst_case = pages(longest_prompts + longest_samples)
+        # Growing by half at a time keeps reallocations rare.
+        ahead = {pool: pool.size * 3 // 2 * (count > pool.size) for pool, count in worst_case.items()}
+        self.cache.grow([one, likely, worst_case, ahead], self.page_budget)
 
     def _lacks_pages(self) -> bool:
-        """For the next token of every running sequence."""
+        """Return whether a pool lacks pages for the next token of every running sequence."""
         for pool in self.cache.token_pools:
             if len(pool.free) < len(self._running):
                 pairs = (pair for group in self._groups.values() for pair in group.own.items())
@@ -110,13 +117,13 @@ class Scheduler:
         return False
 
     def _admit(self) -> list[Sequence]:
-        """Returns the sequences that were cancelled while they waited."""
+        """Prefill the waiting sequences that fit, and return those that were cancelled while they waited."""
         if not self._waiting or len(self._running) >= self.max_sequences:
             return []
         cancelled: list[Sequence] = []
         prompts: list[_Job] = []
-        samples: list[_Job] = []  # with the tokens that each had drawn before it was preempted
-        # A page to spare for each sequence that still grows keeps a newcomer from pushing another out at once.
+        samples: list[_Job] = []  # A preempted sample's job has the tokens that it had already drawn.
+        # Reserve a page for each growing sequence, so that a new one does not cause a preemption at once.
         spans = [span for group in self._groups.values() for span in group.own.values()]
         taken = Counter({pool: sum(len(span.pages[pool]) < pool.ring for span in spans) for pool in self.cache.pools})
         with_media: dict[Span, Request] = {}
@@ -143,7 +150,7 @@ class Scheduler:
             if sequence.request.media:
                 with_media[group.prompt] = sequence.request
         self.cache.start_states([span for _, span, _ in prompts])
-        while with_media and prompts:  # a pass at a time, which bounds the pixels and features in memory
+        while with_media and prompts:  # Encoding one pass at a time bounds the pixels and features in memory.
             count = max(int((np.cumsum([len(job[2]) for job in prompts]) <= _PREFILL_TOKENS).sum()), 1)
             self._fill(*self._encoded(prompts[:count], with_media))
             del prompts[:count]
@@ -153,11 +160,11 @@ class Scheduler:
         return cancelled
 
     def _has_room(self, lengths: list[int], taken: Counter[Pool]) -> bool:
-        """For new spans of these lengths, beside the pages that are promised already."""
+        """Return whether new spans of these lengths fit beside the pages that are already reserved."""
         return all(sum(map(pool.pages_for, lengths)) + taken[pool] <= len(pool.free) for pool in self.cache.pools)
 
     def _make_room(self, lengths: list[int]) -> None:
-        """While nothing runs. Earlier requests may have divided the budget between the pools in another way."""
+        """Rebuild the idle KV cache, since earlier requests may have divided its budget in another way."""
         self.cache.clear()
         needed = {pool: sum(map(pool.pages_for, lengths)) for pool in self.cache.pools}
         self.cache.grow([needed], self.page_budget)
@@ -169,12 +176,13 @@ class Scheduler:
             )
 
     def _encoded(self, work: list[_Job], with_media: dict[Span, Request]) -> tuple[list[_Job], Tensor | None]:
-        """The jobs with marks beside their tokens, and the features of their images."""
+        """Return the jobs with marks beside their tokens, and the features of their images."""
         requests = {span: with_media[span] for _, span, _ in work if span in with_media}
         if not (requests and (encoder := self.transformer.encoder)):
             return work, None
         items, marks = encoder.mark([r.token_ids for r in requests.values()], [r.media for r in requests.values()])
-        prompts, marked = dict(zip(requests, marks, strict=True)), []
+        prompts = dict(zip(requests, marks, strict=True))
+        marked = []
         for before, span, tokens in work:
             own = text_marks(np.arange(len(tokens)))
             if span in prompts:
@@ -184,16 +192,18 @@ class Scheduler:
         return marked, encoder.features(items)
 
     def _fill(self, work: list[_Job], features: Tensor | None = None) -> None:
-        """Caches the tokens of each span. With `features`, each token has its marks before it."""
+        """Prefill the tokens of each span. With `features`, each token has its marks before it."""
         pending = deque(job for job in work if len(job[2]))
         while pending:
-            blocks, parts, room = list[Block](), [], self._prefill_tokens
+            blocks = list[Block]()
+            parts = []
+            room = self._prefill_tokens
             while pending and (not blocks or len(pending[0][2]) <= room):
                 before, span, tokens = pending.popleft()
                 count = min(len(tokens), room)
                 ahead = None
                 if features is not None and self._sees_whole_images:
-                    count += int(tokens[count - 1, AHEAD])  # a pass cannot end inside an image
+                    count += int(tokens[count - 1, AHEAD])  # A pass cannot end inside an image.
                     ahead = tokens[:count, AHEAD]
                 if count < len(tokens):
                     pending.appendleft((before, span, tokens[count:]))
@@ -201,15 +211,18 @@ class Scheduler:
                 self.cache.extend(span, count)
                 blocks.append(Block(before, [span], count, ahead))
                 room -= count
-            row, device = np.concatenate(parts).astype(np.int64), self.transformer.device
+            row = np.concatenate(parts).astype(np.int64)
+            device = self.transformer.device
             if features is None:
                 self.prefill(to_device(row, device), blocks)
             else:
                 self.prefill(to_device(row[:, -1].copy(), device), blocks, MediaInputs.of(row, features))
 
-    def _launch(self) -> tuple[dict[Sequence, int], Flight | None]:
+    def _launch(self) -> tuple[dict[Sequence, int], PendingSamples | None]:
         rows: list[Sequence] = []
-        blocks, indices, size = [], [], self.decode.rows_per_block
+        blocks = []
+        indices = []
+        size = self.decode.rows_per_block
         for group in self._groups.values():
             spans = []
             for sequence, span in group.own.items():
@@ -221,25 +234,29 @@ class Scheduler:
             blocks += [Block(group.prompt, spans[start : start + size], 1) for start in range(0, len(spans), size)]
         if not rows:
             return {}, None
-        flying, device = self._flying, self.transformer.device
-        last = [~flying[s] if s in flying else (s.output.token_ids or s.request.token_ids)[-1] for s in rows]
-        ids = self._flight.continued(last) if self._flight else to_device(np.array(last, np.int64), device)
+        pending_rows = self._pending_rows
+        device = self.transformer.device
+        last = [
+            ~pending_rows[s] if s in pending_rows else (s.output.token_ids or s.request.token_ids)[-1] for s in rows
+        ]
+        ids = self._pending.continued(last) if self._pending else to_device(np.array(last, np.int64), device)
         logits = self._head.logits(self.decode(ids, blocks))
         samples = sample(logits, [s.sampling for s in rows], [s.request.seed for s in rows], indices, self.compiled)
-        return {sequence: row for row, sequence in enumerate(rows)}, Flight(samples)
+        return {sequence: row for row, sequence in enumerate(rows)}, PendingSamples(samples)
 
-    def _land(self) -> list[Sequence]:
+    def _collect(self) -> list[Sequence]:
         finished = []
-        if self._flight:
-            ids, logprobs, kept = self._flight.land()
-            for sequence, row in self._flying.items():
-                if sequence in self._running:  # else it stopped while this step was under way
+        if self._pending:
+            ids, logprobs, kept = self._pending.wait()
+            for sequence, row in self._pending_rows.items():
+                if sequence in self._running:  # Otherwise it stopped while this step was running.
                     if not sequence.done:
                         sequence.append(ids[row], logprobs[row], kept.get(row))
                     if sequence.done:
                         self._leave(sequence)
                         finished.append(sequence)
-        self._flying, self._flight = {}, None
+        self._pending_rows = {}
+        self._pending = None
         return finished
 
     def _leave(self, sequence: Sequence) -> None:

@@ -1,4 +1,4 @@
-"""Decodes with the Triton kernels, as one captured graph for each size of batch where that is possible."""
+"""Decodes with the Triton kernels, in one CUDA graph for each batch size where that is possible."""
 
 from typing import Any
 
@@ -16,19 +16,22 @@ from rlcore_fsdp.recurrent.triton_ops import convolve_step, scan_step
 from rlcore_fsdp.transformer import Transformer
 from rlcore_fsdp.triton_rows import width_of
 
-_FIELDS = 6  # of a row or a tile in the tables below, as the kernels read them
-_PARTS = 8  # into which a prompt is cut at most, so that a few long ones still fill the device
-_BUSY_TILES = 16  # enough for that
+_FIELDS = 6  # The number of fields in a row or a tile of the tables that the kernels read.
+_PARTS = 8  # A prompt is split into at most this many parts, so that a few long prompts still fill the GPU.
+_BUSY_TILES = 16  # This many tiles are enough to fill it.
 
 
 class TritonDecoder:
-    """Its inputs lie in tables that stay where they are, so that a captured graph finds them."""
+    """Runs decoding steps. Its inputs are copied into tables at fixed addresses, where a CUDA graph finds them."""
 
     def __init__(self, transformer: Transformer, cache: Cache, max_rows: int, compiled: bool, graphs: bool) -> None:
-        self._transformer, self._cache, self._compiled = transformer, cache, compiled
+        self._transformer = transformer
+        self._cache = cache
+        self._compiled = compiled
         shapes = transformer.needs.attentions
         group = max((shape.heads // shape.key_heads for shape in shapes), default=1)
-        lines = 64 if all(shape.value_size <= 256 for shape in shapes) else 32  # whose sums fit into registers
+        # The sums of this many lines fit into registers.
+        lines = 64 if all(shape.value_size <= 256 for shape in shapes) else 32
         self.rows_per_block = min(16, max(lines // group, 1))
         self._capacity = max(_padded(max_rows), _BUSY_TILES)
         self._ids = torch.zeros(self._capacity, dtype=torch.long, device=transformer.device)
@@ -40,7 +43,7 @@ class TritonDecoder:
         self._overlaps = is_nvidia and torch.cuda.get_device_capability() >= (9, 0)
 
     def __call__(self, ids: Tensor, blocks: list[Block]) -> Tensor:
-        """The hidden states of one new token for each span of the blocks."""
+        """Return the hidden state of one new token for each span of the blocks."""
         self._ids[: len(ids)] = ids
         self._upload(blocks)
         size = _padded(len(ids))
@@ -54,6 +57,7 @@ class TritonDecoder:
         return hidden[: len(ids)]
 
     def attend(self, entry: Entry, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+        """Launch the kernel over the shared prompts, and then the one over each sample's own tokens."""
         (size, heads, key), (_, key_heads, value) = queries.shape, values.shape
         table = self._capacity * _FIELDS
         rows, *tiles, pages = self._tables[entry.pool].tensor_split([table, 2 * table, 2 * table + 1])
@@ -65,7 +69,8 @@ class TritonDecoder:
         reading = (pages, entry.pool.ring, softmax.scale, softmax.cap, *shape)
         for_prompts, for_own = _launch_options(key_heads * size, group, key, value, queries.itemsize)
         for_prompts["OVERLAP"] = for_own["OVERLAP"] = self._overlaps
-        for_own |= {"launch_pdl": True} if self._overlaps else {}
+        if self._overlaps:
+            for_own["launch_pdl"] = True
         kernels.attend_to_prompts[key_heads, 2 * _BUSY_TILES](
             queries, *common, *tiles, *reading, width_of(self.rows_per_block * group), **for_prompts
         )
@@ -75,16 +80,18 @@ class TritonDecoder:
         return out
 
     def convolve(self, entry: Entry, inputs: Tensor, weight: Tensor) -> Tensor:
+        """Convolve one token for each row, and update the cached inputs in place."""
         return convolve_step(*self._state_of(entry, len(inputs)), inputs, weight)
 
     def scan(self, entry: Entry, *inputs: Any) -> Tensor:
+        """Advance each row's recurrent state by one token, in place."""
         return scan_step(*self._state_of(entry, len(inputs[0])), *inputs)
 
     def _state_of(self, entry: Entry, rows: int) -> tuple[Tensor, Tensor, Tensor]:
         return self._cache.anchor.view(torch.uint8), entry.distances[:1], self._state_slots[:rows]
 
     def _upload(self, blocks: list[Block]) -> None:
-        """Rows of zeros pad the batch, and write to page 0."""
+        """Copy this step's tables to the device. Rows of zeros pad the batch, and write to page 0."""
         spans = [span for block in blocks for span in block.spans]
         prompts = np.array([(block.prompt.length, block.prompt.shift) for block in blocks])
         starts, shifts = np.repeat(prompts, [len(block.spans) for block in blocks], 0).T
@@ -99,19 +106,22 @@ class TritonDecoder:
             if len(table) > len(held):
                 self._tables[pool] = held = held.new_zeros(2 * len(table) + 2**18)
                 if self._graphs:
-                    self._stale, self._graphs = self._graphs, {}  # kept, so that their memory pool lives on
+                    # The old graphs are kept, so that their memory pool stays alive.
+                    self._stale = self._graphs
+                    self._graphs = {}
             held[: len(table)] = to_device(table, held.device)
 
     def _describe(self, pool: Pool, blocks: list[Block], starts: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """Rows, tiles, their number and pages, in one array."""
+        """Return the rows, the tiles, the number of tiles and the page tables, in one array."""
         assert pool.window
         tiles: list[int] = []  # first row, rows, start in pages, begin, end, part
         tables: list[int] = []  # for each row, its start in pages
         counts: list[int] = []  # and the parts of its prompt
-        pages, most_parts = [0], min(max(_BUSY_TILES // len(blocks), 1), _PARTS)
+        pages = [0]
+        max_parts = min(max(_BUSY_TILES // len(blocks), 1), _PARTS)
         for block in blocks:
             length = block.prompt.length
-            stride = max(-(-pages_for(length) // most_parts), 2) * PAGE
+            stride = max(-(-pages_for(length) // max_parts), 2) * PAGE
             parts = -(-length // stride)
             for part in range(parts):
                 tiles += (
@@ -142,7 +152,7 @@ class TritonDecoder:
         return forward(self._transformer, self._cache, self._ids[:size], positions, self, self._compiled)
 
     def _run_and_capture(self, size: int, stream: torch.cuda.Stream, pool: tuple) -> Tensor:
-        """The first pass compiles, and is the step itself: a replay would advance the recurrent states again."""
+        """Run the step, and then capture its CUDA graph. A replay now would advance the recurrent states again."""
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
@@ -155,7 +165,7 @@ class TritonDecoder:
 
 
 def _launch_options(programs: int, group: int, key: int, value: int, itemsize: int) -> list[dict[str, int]]:
-    """For the kernel over prompts, and for the one that has that many programs over their own tokens."""
+    """Return the launch options of the kernel over prompts, and of the kernel over the samples' own tokens."""
     token_bytes = (width_of(key) + width_of(value)) * itemsize
     if (key, value, itemsize) == (128, 128, 2) and group <= 16:  # the usual heads, tuned on an H100
         chosen = (64, 4, 5), (32, 1, 3) if programs >= 512 else (64, 4, 5)  # few programs must each read faster

@@ -1,1 +1,1 @@
-"""Recipes for vision-language models, and their data."""
+"""This package holds the recipes for vision-language models, and their data."""

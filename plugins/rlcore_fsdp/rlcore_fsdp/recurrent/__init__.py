@@ -1,1 +1,1 @@
-"""Recurrent layers (Gated DeltaNet, Mamba 2, short convolutions), over prefix trees and over pools of states."""
+"""Runs recurrent layers (Gated DeltaNet, Mamba 2, short convolutions) over prefix trees and cached states."""

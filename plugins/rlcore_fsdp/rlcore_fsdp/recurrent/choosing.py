@@ -15,7 +15,7 @@ log = logging.getLogger("rlcore.fsdp")
 
 
 def recurrence_kind(needs: LayerNeeds, device: Device, dtype: torch.dtype, ranks: int) -> Any:
-    """The class that trains them."""
+    """Return the Recurrence class for training: Triton's if its kernels pass their trial, or else plain torch's."""
     if not kernels_are_right(needs, device, dtype, ranks):
         return PlainRecurrence
     from rlcore_fsdp.recurrent.triton_ops import TritonRecurrence
@@ -24,7 +24,7 @@ def recurrence_kind(needs: LayerNeeds, device: Device, dtype: torch.dtype, ranks
 
 
 def kernels_are_right(needs: LayerNeeds, device: Device, dtype: torch.dtype, ranks: int = 1) -> bool:
-    """Compares their outputs and gradients with plain torch, at the shapes that one of `ranks` Ulysses ranks has.
+    """Return whether the kernels match plain torch's outputs and gradients, at one Ulysses rank's shapes.
 
     Some releases of Triton miscompile such kernels, for some shapes on some GPUs.
     """

@@ -11,15 +11,15 @@ CHUNK = 64  # tokens
 
 @dataclass(frozen=True)
 class Chunks:
-    """Ranges of tokens, in depth-first order. Only a range's last token has children outside it."""
+    """Chunks are ranges of tokens in depth-first order. Only a range's last token has children outside it."""
 
     starts: Ints
     stops: Ints
-    parents: Ints  # the range that each goes on from, or -1
+    parents: Ints  # The range that each one continues, or -1.
 
     @classmethod
     def of_tokens(cls, parents: Ints, longest: int = CHUNK) -> "Chunks":
-        """From each token's parent."""
+        """Cut a tree, given as each token's parent, into chunks of at most `longest` tokens."""
         tokens = np.arange(len(parents))
         is_cut = (parents != tokens - 1) | (parents < 0)
         is_cut[parents[is_cut] + 1] = True  # a branch needs the state after its parent

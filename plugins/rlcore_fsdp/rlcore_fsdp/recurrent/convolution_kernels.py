@@ -11,7 +11,7 @@ import triton.language as tl
 
 @triton.jit
 def _tile(CHANNELS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    """This program's tile, and its tokens and channels."""
+    """Return this program's tile, and its tokens and channels."""
     blocks: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
     tile = tl.program_id(0) // blocks
     return tile, tile * ROWS + tl.arange(0, ROWS), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -19,7 +19,7 @@ def _tile(CHANNELS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _rows(tensor, token, valid, channel, CHANNELS: tl.constexpr):
-    """The pointers and the mask."""
+    """Return the pointers and the mask of some tokens' channels."""
     pointers = tensor + token[:, None].to(tl.int64) * CHANNELS + channel[None, :]
     return pointers, valid[:, None] & (channel[None, :] < CHANNELS)
 
@@ -35,6 +35,7 @@ def convolve(
     inputs, taps, out, nodes, tokens, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """Write the weighted sum of each token and its nearest ancestors to `out`, for one tile."""
     _, token, channel = _tile(CHANNELS, ROWS, BLOCK)
     ancestor = tl.where(token < tokens, token, -1)
     sums = tl.zeros([ROWS, BLOCK], tl.float32)

@@ -1,4 +1,4 @@
-"""The forward passes of recurrent layers over a packed row.
+"""Implements the forward passes of recurrent layers over a packed row.
 
 transformers' own would run one recurrence over the whole row, from each sequence into the next. These use the same
 parameters and submodules, and leave the two operations that cross tokens to a Recurrence, which knows the layout.
@@ -14,18 +14,20 @@ from torch import Tensor, nn
 
 
 class Recurrence(Protocol):
+    """A recurrence computes the operations that cross tokens, without mixing the sequences of a packed row."""
+
     def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        """A causal convolution of each channel. The inputs are [tokens, channels], the weight [channels, width]."""
+        """Convolve each channel causally. The inputs are [tokens, channels], and the weight is [channels, width]."""
 
     def scan(self, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None) -> Tensor:
-        """Linear attention with a decaying state, under the delta rule if there are betas.
+        """Compute linear attention with a decaying state, under the delta rule if there are betas.
 
         Queries, keys and values are [tokens, heads, size]. The other two are [tokens, heads].
         """
 
 
 def install(layer: nn.Module) -> list[Any]:
-    """Returns the layer's recurrent mixers. Each now runs on its attribute `recurrence`, unless that is None."""
+    """Patch and return the layer's recurrent mixers. Each then runs on its `recurrence`, unless that is None."""
     mixers: list[Any] = [module for module in layer.modules() if _can_pack(module)]
     for mixer in mixers:
         mixer.recurrence = None
@@ -65,7 +67,7 @@ def _qwen3_next(mixer: Any, states: Tensor) -> Tensor:
 
 
 def _gated_delta_net(mixer: Any, joined: Tensor, gate: Tensor, strengths: Tensor, rates: Tensor) -> Tensor:
-    """Yang et al., 2024, "Gated Delta Networks"."""
+    """Apply the layer of Yang et al., 2024, "Gated Delta Networks"."""
     joined = F.silu(_convolve(mixer, mixer.conv1d, joined))
     queries, keys, values = joined.split([mixer.key_dim, mixer.key_dim, mixer.value_dim], 1)
     queries = _unit_heads(queries, mixer.head_k_dim) * mixer.head_k_dim**-0.5
@@ -84,7 +86,7 @@ def _unit_heads(joined: Tensor, size: int) -> Tensor:
 
 
 def _mamba2(mixer: Any, states: Tensor) -> Tensor:
-    """Dao and Gu, 2024, "Transformers are SSMs". Their B and C are linear attention's keys and queries."""
+    """Apply Mamba 2 (Dao and Gu, 2024), whose B and C are linear attention's keys and queries."""
     gate, joined, steps = mixer.in_proj(states)[0].split([mixer.intermediate_size, mixer.conv_dim, mixer.num_heads], 1)
     joined = F.silu(_convolve(mixer, mixer.conv1d, joined))
     key_width = mixer.n_groups * mixer.ssm_state_size
@@ -99,7 +101,7 @@ def _mamba2(mixer: Any, states: Tensor) -> Tensor:
     return mixer.out_proj(mixer.norm(out.flatten(1), gate).to(states.dtype))
 
 
-# By class, since related models differ in small ways that a trial in bf16 would not show.
+# These are matched by class name, since related models differ in ways that a trial in bf16 would not show.
 _FORWARDS: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "Qwen3_5GatedDeltaNet": _qwen3_5,
     "Qwen3_5MoeGatedDeltaNet": _qwen3_5,

@@ -1,4 +1,4 @@
-"""The convolution and the scan of recurrent layers in plain torch, for any device.
+"""Implements the convolution and the scan of recurrent layers in plain torch, for any device.
 
 The scan keeps a state S [K, V] for each value head, which it updates at every token:
 
@@ -22,7 +22,7 @@ from rlcore_fsdp.recurrent.chunks import Chunks
 
 
 class PlainRecurrence:
-    """For training. Every token follows its parent in the tree, and a root starts from zeros."""
+    """Runs recurrent layers for training. Every token follows its parent in the tree, and a root starts from zeros."""
 
     compiles = False
 
@@ -32,7 +32,7 @@ class PlainRecurrence:
         self._levels = _Levels(Chunks.of_tokens(parents), device)
 
     def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        """Depthwise and causal. `inputs` is [T, C] and `weight` [C, W], whose last column is for the token itself."""
+        """Convolve along the tree. `inputs` is [T, C], and `weight` is [C, W] with the token's own tap last."""
         taps = weight.float().unbind(1)
         ancestors = inputs.float()
         out = ancestors * taps[-1]
@@ -42,13 +42,16 @@ class PlainRecurrence:
         return out.to(inputs.dtype)
 
     def scan(self, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None) -> Tensor:
-        """Queries and keys are [T, Hk, K], values and the result [T, H, V], and the others [T, H]."""
+        """Scan along the tree.
+
+        Queries and keys are [T, Hk, K], values and the result [T, H, V], and the rest [T, H].
+        """
         zeros = log_decays.new_zeros(1, values.shape[1], keys.shape[2], values.shape[2])
         return self._levels.scan(zeros, queries, keys, values, log_decays, betas)[0]
 
 
 class PlainCachedRecurrence:
-    """For sampling. Run i has lengths[i] tokens. It goes on from pool[slots[i]] and leaves its final state there."""
+    """Runs recurrent layers for sampling. Run i has lengths[i] tokens, and reads and updates pool[slots[i]]."""
 
     def __init__(self, slots: np.ndarray, lengths: np.ndarray, device: torch.device) -> None:
         self._slots = to_device(slots.astype(np.int64), device)
@@ -58,7 +61,7 @@ class PlainCachedRecurrence:
             self._levels = _Levels(Chunks.of_tokens(Tree.of_lengths(lengths.tolist()).parents()), device)
 
     def convolve(self, pool: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
-        """`pool` is [slots, W - 1, C]: the latest inputs, the oldest first."""
+        """Convolve each run after its cached inputs. `pool` is [slots, W - 1, C], with the oldest input first."""
         earlier = pool.index_select(0, self._slots)
         if self._levels is None:
             windows = torch.cat([earlier, inputs[:, None]], 1)
@@ -79,7 +82,7 @@ class PlainCachedRecurrence:
     def scan(
         self, pool: Tensor, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None
     ) -> Tensor:
-        """`pool` is [slots, H, K, V] in fp32."""
+        """Scan each run from its cached state. `pool` is [slots, H, K, V] in fp32."""
         states = pool.index_select(0, self._slots)
         if self._levels is None:
             out = _step(states, queries, keys, values, log_decays, betas)
@@ -94,7 +97,7 @@ class PlainCachedRecurrence:
 
 
 class _Levels:
-    """Chunks in order of their depth in the tree. Those of one depth are a level, which is computed as one batch."""
+    """Orders chunks by their depth in the tree. Those of one depth are a level, which is computed as one batch."""
 
     def __init__(self, chunks: Chunks, device: torch.device) -> None:
         depths = _depths(chunks.parents)
@@ -114,7 +117,7 @@ class _Levels:
     def scan(
         self, initial: Tensor, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
-        """The outputs, and the states after each level. `initial` has a state for each root, or one for all."""
+        """Return the outputs and the states after each level. `initial` has a state for each root, or one for all."""
         group = values.shape[1] // keys.shape[1]
         # These are [chunks, key heads, group or 1, tokens, size]. A padding token is zeros and leaves the state alone.
         q = self._chunked(queries, 1)
@@ -160,7 +163,7 @@ def _scan_chunks(
     scores: Tensor,
     solver: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The chunks' outputs, and the states after them."""
+    """Return the chunks' outputs, and the states after them."""
     updates = v if solver is None else solver @ (v - from_start * (k @ states))
     out = from_start * (q @ states) + scores @ updates
     return out, from_start[..., -1:, :] * states + k.mT @ (to_end * updates)
@@ -169,7 +172,7 @@ def _scan_chunks(
 def _step(
     states: Tensor, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None
 ) -> Tensor:
-    """One token for each of `states`, which are updated in place."""
+    """Advance each of `states` by one token, in place, and return the outputs."""
     group = values.shape[1] // keys.shape[1]
     q, k = (each.float().repeat_interleave(group, 1)[:, :, None] for each in (queries, keys))
     states *= log_decays.exp()[..., None, None]
@@ -181,7 +184,7 @@ def _step(
 
 
 def _rows_or_zeros(rows: Tensor, numbers: Tensor) -> Tensor:
-    """Rows are numbered from 1, and 0 gives zeros. Unlike that of indexing, the gradient repeats bit for bit."""
+    """Select rows numbered from 1, where 0 gives zeros. Unlike indexing, this has a deterministic gradient."""
     return F.embedding(numbers, F.pad(rows, (0, 0, 1, 0)), padding_idx=0)
 
 

@@ -94,7 +94,7 @@ def prepare(
     queries, keys, log_decays, betas, scores, inverses, gates, chunks, HEADS: tl.constexpr, GROUP: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, DELTA: tl.constexpr, KEY_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program for each chunk and head."""
+    """Compute the scores, gates and inverse of one chunk and head, which do not depend on the state."""
     chunk_head = tl.program_id(0).to(tl.int64)
     chunk = chunks + chunk_head // HEADS * 2
     line = tl.arange(0, _CHUNK)
@@ -148,7 +148,10 @@ def walk(
     GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, DELTA: tl.constexpr, KEY_WIDTH: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, FOR_GRADIENTS: tl.constexpr,
 ):  # fmt: skip
-    """FOR_GRADIENTS, it writes the state before each chunk to `states`, and with DELTA it writes U to `out`."""
+    """Carry the state through a tree's chunks, and write the outputs.
+
+    With FOR_GRADIENTS, it instead writes the state before each chunk to `states`, and with DELTA it writes U to `out`.
+    """
     root, head, columns = _walker(VALUE, HEADS, VALUE_BLOCK)
     dims = tl.arange(0, KEY_WIDTH)
     for index in range(tl.load(roots + root), tl.load(roots + root + 1)):
@@ -188,7 +191,11 @@ def walk_back(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, DELTA: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """`d_states` is for the state after each chunk, and `d_errors` for what `inverse` multiplies. `d_pool` is zeros."""
+    """Carry the state's gradient backward through a tree's chunks.
+
+    `d_states` is for the state after each chunk, and `d_errors` is for what `inverse` multiplies. `d_pool` starts as
+    zeros.
+    """
     root, head, columns = _walker(VALUE, HEADS, VALUE_BLOCK)
     dims = tl.arange(0, KEY_WIDTH)
     last = tl.load(roots + root + 1) - 1
@@ -252,7 +259,10 @@ def gradients(
     d_log_decays, d_betas, chunks, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     DELTA: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program for each chunk, key head and block of K. `d_log_decays` and `d_betas` get a term from each block."""
+    """Finish the gradients of one chunk, key head and block of K.
+
+    `d_log_decays` and `d_betas` get a term from each block.
+    """
     blocks: tl.constexpr = (KEY + KEY_BLOCK - 1) // KEY_BLOCK
     block = tl.program_id(0) % blocks
     key_head = tl.program_id(0) // blocks % (HEADS // GROUP)

@@ -19,7 +19,7 @@ def convolve(
     anchor, distance, slots, inputs, weight, out, row_stride, CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
     LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program for each row and block of channels. LINES is WIDTH, padded to a power of two."""
+    """Convolve one row's block of channels, and shift its cached inputs. LINES is WIDTH padded to a power of two."""
     row = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     valid = channel < CHANNELS
@@ -40,7 +40,7 @@ def scan(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_WIDTH: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program for each block of V, head and row. The strides are from one row to the next."""
+    """Advance the state of one row, head and block of V. The strides are from one row to the next."""
     head = tl.program_id(1)
     row = tl.program_id(2).to(tl.int64)
     dims = tl.arange(0, KEY_WIDTH)

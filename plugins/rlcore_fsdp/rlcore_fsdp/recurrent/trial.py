@@ -22,7 +22,7 @@ log = logging.getLogger("rlcore.fsdp")
 
 Inputs = Sequence[Tensor | None]
 
-# Of the trial's tree: the tokens that each shares with the stem, the tokens that it adds, and their id.
+# Each branch of the trial's tree has a shared prefix length, a number of added tokens, and their id.
 _BRANCHES = [(70, 3, 1), (70, 66, 2), (71, 5, 1), (0, 1, 1), (0, 100, 2)]
 
 
@@ -36,6 +36,7 @@ def scan_is_right(
     value_size: int,
     has_betas: bool,
 ) -> bool:
+    """Return whether the Triton scan matches plain torch at this shape, in its output and its gradients."""
     tree = _tree()
     random = functools.partial(_random, torch.Generator().manual_seed(0), device, len(tree))
     # Keys that point the same way make the delta rule's corrections large.
@@ -55,6 +56,7 @@ def scan_is_right(
 
 @functools.cache
 def convolution_is_right(device: torch.device, dtype: torch.dtype, channels: int, width: int) -> bool:
+    """Return whether the Triton convolution matches plain torch at this shape, in its output and its gradients."""
     tree = _tree()
     random = functools.partial(_random, torch.Generator().manual_seed(0), device)
     inputs, d_out = (random(len(tree), channels).to(dtype) for _ in range(2))
@@ -62,7 +64,7 @@ def convolution_is_right(device: torch.device, dtype: torch.dtype, channels: int
 
 
 def _tree() -> Tree:
-    """Three roots. It has full and partial chunks, a fork with three children, and another fork one token later."""
+    """Return a tree with three roots, full and partial chunks, a fork of three, and another fork one token later."""
     stem = np.zeros(140, np.int64)
     branches = [np.append(stem[:shared], np.full(size, token)) for shared, size, token in _BRANCHES]
     return pack([stem, *branches])[0]
@@ -73,7 +75,7 @@ def _random(generator: torch.Generator, device: torch.device, *shape: int) -> Te
 
 
 def _results(kind: type, operation: str, tree: Tree, inputs: Inputs, d_out: Tensor, copies: int) -> list[Tensor]:
-    """The output and the gradients, for some copies of the tree in one row. The first dimension is the copy."""
+    """Return the output and the gradients for copies of the tree in one row. The first dimension is the copy."""
     ends = tree.ends + len(tree) * np.arange(copies)[:, None]
     recurrence = kind(Tree(np.tile(tree.ids, copies), np.tile(tree.positions, copies), ends.ravel()), d_out.device)
     leaves = [None if each is None else torch.cat([each] * copies).requires_grad_() for each in inputs]
@@ -94,7 +96,7 @@ def _agrees(operation: str, tree: Tree, inputs: Inputs, d_out: Tensor, copies: i
                 (own == own[:1]).all() and _error(own[:1], plain) <= tolerance
                 for own, plain in zip(found, expected, strict=True)
             )
-        except torch.OutOfMemoryError:  # which says nothing about the kernel
+        except torch.OutOfMemoryError:  # This says nothing about the kernel.
             raise
         except Exception as error:  # Triton's compiler, its assembler and the driver each raise their own kinds
             _require_working(d_out.device)
@@ -103,7 +105,7 @@ def _agrees(operation: str, tree: Tree, inputs: Inputs, d_out: Tensor, copies: i
 
 
 def _require_working(device: torch.device) -> None:
-    """After a kernel's illegal memory access, not even plain torch can use the GPU in this process."""
+    """Raise RunError if the GPU is unusable, as it is after a kernel's illegal memory access."""
     try:
         torch.zeros(1, device=device).item()
     except RuntimeError as error:
@@ -114,7 +116,7 @@ def _require_working(device: torch.device) -> None:
 
 
 def _error(found: Tensor, expected: Tensor) -> float:
-    """The largest relative error of any 16 neighbouring values, so that a small wrong block is not averaged away."""
+    """Return the largest relative error of any 16 neighbouring values, so that a small wrong block stands out."""
     errors, sizes = (_block_norms(each) for each in (found.float() - expected, expected))
     return (errors / (sizes + sizes.mean())).max().item()
 

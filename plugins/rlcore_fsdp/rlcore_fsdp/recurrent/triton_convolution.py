@@ -15,7 +15,10 @@ _FORK_BLOCK = 512  # channels
 
 @torch.library.custom_op("rlcore_fsdp::tree_convolution", mutates_args=())
 def convolve(inputs: Tensor, taps: Tensor, nodes: Tensor, forks: Tensor) -> Tensor:
-    """The tensors are as the kernels' file says. `forks` lists every token with several children, and maybe others."""
+    """Convolve along a prefix tree, with tensors as convolution_kernels.py describes them.
+
+    `forks` lists every token with several children, and may list others.
+    """
     out = torch.empty_like(inputs)
     width, channels = taps.shape
     programs = cdiv(len(inputs), _FORWARD["ROWS"]) * cdiv(channels, _FORWARD["BLOCK"])

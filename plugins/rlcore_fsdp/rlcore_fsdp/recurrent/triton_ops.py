@@ -1,4 +1,4 @@
-"""The convolution and the scan of recurrent layers on the Triton kernels. plain.py defines both."""
+"""Runs the convolution and the scan of recurrent layers on the Triton kernels. plain.py defines both."""
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ _SCAN_STEP = {"VALUE_BLOCK": 64, "num_warps": 4}
 
 
 class TritonRecurrence:
-    """For training. It holds only plain tensors, so that a layer compiled around it serves trees of every size."""
+    """Runs recurrent layers for training. It holds only tensors, so one compiled layer serves trees of every size."""
 
     compiles = True
 
@@ -34,17 +34,19 @@ class TritonRecurrence:
         tables = [nodes, *triton_scan.walking_tables(parents, stretches, sources, targets), forks]
         self._nodes, *self._tables = (_flat(table, device) for table in tables)
         for table in (self._nodes, *self._tables):
-            torch._dynamo.maybe_mark_dynamic(table, 0)  # none has size 0 or 1, which would compile apart
+            torch._dynamo.maybe_mark_dynamic(table, 0)  # No table has size 0 or 1, on which the compiler specialises.
 
     def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        """Convolve along the tree, with a custom op that has gradients."""
         return triton_convolution.convolve(inputs.contiguous(), _taps(weight), self._nodes, self._tables[-1])
 
     def scan(self, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None) -> Tensor:
+        """Scan along the tree, with a custom op that has gradients."""
         return triton_scan.scan(*_scan_inputs(queries, keys, values, log_decays, betas), self._tables)
 
 
 class TritonCachedRecurrence:
-    """For prefill, on the kernels of training. The arguments are those of PlainCachedRecurrence."""
+    """Runs recurrent layers for prefill, on the training kernels. It takes PlainCachedRecurrence's arguments."""
 
     def __init__(self, slots: np.ndarray, lengths: np.ndarray, device: torch.device) -> None:
         self._slots = to_device(slots.astype(np.int64), device)
@@ -55,6 +57,7 @@ class TritonCachedRecurrence:
         self._histories: dict[int, tuple[Tensor, Tensor]] = {}
 
     def convolve(self, pool: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+        """Convolve each run after its cached inputs, and cache its latest inputs in `pool`."""
         kept = pool.shape[1]
         if kept not in self._histories:
             self._histories[kept] = self._history(kept, pool.device)
@@ -66,10 +69,11 @@ class TritonCachedRecurrence:
     def scan(
         self, pool: Tensor, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None
     ) -> Tensor:
+        """Scan each run from its state in `pool`, and leave its final state there."""
         return triton_scan.Scan(*_scan_inputs(queries, keys, values, log_decays, betas), self._tables).outputs(pool)
 
     def _history(self, kept: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The nodes of a row that begins with every run's `kept` earlier inputs, and each run's latest tokens in it."""
+        """Return the nodes of a row that begins with every run's `kept` cached inputs, and each run's latest tokens."""
         earlier = len(self._lengths) * kept
         parents = np.arange(earlier + len(self._parents)) - 1
         parents[earlier + np.flatnonzero(self._parents < 0)] = np.arange(kept - 1, earlier, kept)
@@ -81,7 +85,7 @@ class TritonCachedRecurrence:
 
 
 def convolve_step(anchor: Tensor, distance: Tensor, slots: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
-    """For one token a row, inside a CUDA graph. The pool begins `distance[0]` bytes after `anchor`."""
+    """Convolve one token for each row, also in a CUDA graph. The pool begins `distance[0]` bytes after `anchor`."""
     inputs = _dense_rows(inputs)
     channels, width = weight.shape
     out = inputs.new_empty(inputs.shape)
@@ -102,7 +106,7 @@ def scan_step(
     log_decays: Tensor,
     betas: Tensor | None,
 ) -> Tensor:
-    """For one token a row, inside a CUDA graph. The pool begins `distance[0]` bytes after `anchor`."""
+    """Scan one token for each row, also in a CUDA graph. The pool begins `distance[0]` bytes after `anchor`."""
     rows, heads, value_size = values.shape
     _, key_heads, key_size = keys.shape
     dense = [_dense_rows(each) for each in (queries, keys, values)]
@@ -126,7 +130,7 @@ def _taps(weight: Tensor) -> Tensor:
 def _scan_inputs(
     queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-    """In the one layout and set of dtypes that the kernels were compiled and tried for."""
+    """Convert the inputs to the one layout and set of dtypes that the kernels were tested with."""
     return (
         queries.to(values.dtype).contiguous(),
         keys.to(values.dtype).contiguous(),
@@ -137,5 +141,5 @@ def _scan_inputs(
 
 
 def _dense_rows(tensor: Tensor) -> Tensor:
-    """A slice of a wider projection is read where it is, since a copy would be one more kernel in every step."""
+    """Copy only if a row is not contiguous, since a copy would add a kernel to every decoding step."""
     return tensor if tensor[0].is_contiguous() else tensor.contiguous()

@@ -21,7 +21,7 @@ from rlcore_fsdp.recurrent import scan_kernels as kernels
 from rlcore_fsdp.recurrent.chunks import CHUNK, Chunks
 from rlcore_fsdp.triton_rows import width_of
 
-# By the bytes of a value. They are tuned on an H100, and heads of 128 fit an Ampere's shared memory.
+# The key is the dtype's size in bytes. These are tuned on an H100, and heads of 128 fit Ampere's shared memory.
 # Small heads are padded to these blocks: on Hopper, Triton can miscompile 16-bit products with 32 columns.
 # With two stages there, `gradients` gave results that did not repeat.
 _LAUNCHES = {
@@ -41,7 +41,7 @@ _LAUNCHES = {
 
 
 def walking_tables(parents: Ints, stretches: Chunks, sources: Ints, targets: Ints) -> list[Ints]:
-    """`chunks`, `stretches` and `roots`, from the tokens' parents and the stretches' slots."""
+    """Return the tables `chunks`, `stretches` and `roots`, from the tokens' parents and the stretches' slots."""
     chunks = Chunks.of_tokens(parents)
     first_chunks = np.searchsorted(chunks.starts, stretches.starts)
     return [
@@ -52,7 +52,7 @@ def walking_tables(parents: Ints, stretches: Chunks, sources: Ints, targets: Int
 
 
 class Scan:
-    """The launches for one set of inputs, which are contiguous. The log decays and the betas are in fp32."""
+    """Launches the kernels for one set of contiguous inputs. The log decays and the betas are in fp32."""
 
     def __init__(
         self,
@@ -80,12 +80,13 @@ class Scan:
         )
 
     def outputs(self, pool: Tensor) -> Tensor:
+        """Return the scan's outputs, reading and writing the stretches' states in `pool`."""
         out = torch.empty_like(self._heads[2])
         self._walk("walk", *self._heads, *self._prepared, pool, out, None, FOR_GRADIENTS=False)
         return out
 
     def gradients(self, pool: Tensor, d_out: Tensor) -> list[Tensor]:
-        """Of the inputs, in their order. The chunks' states are computed again, since they are large."""
+        """Return the gradients of the inputs, in order. The chunks' states are recomputed, since they are large."""
         queries, keys, values = self._heads
         states = values.new_empty(self._chunk_count, *pool.shape[1:])
         updates = torch.empty_like(values) if self._has_betas else values
@@ -118,6 +119,7 @@ class Scan:
 def scan(
     queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None, tables: list[Tensor]
 ) -> Tensor:
+    """Scan along a prefix tree, with every root starting from a state of zeros."""
     return Scan(queries, keys, values, log_decays, betas, tables).outputs(_pool(keys, values, tables))
 
 
