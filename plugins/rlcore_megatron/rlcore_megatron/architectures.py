@@ -1,4 +1,4 @@
-"""Each architecture as a table of its tensors, and its sizes in Megatron's terms."""
+"""Describes each architecture as a table of its tensors, and its sizes in Megatron's terms."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,21 +11,25 @@ Split = Literal["rows", "columns"] | None
 
 
 class Source(NamedTuple):
-    """The tensors of the files whose rows a tensor in memory holds, one after the other."""
+    """A source names the tensors of the files that are concatenated, by rows, into one tensor in memory."""
 
-    names: tuple[str, ...]  # may hold {layer} and {expert}
-    split: Split  # how tensor parallelism divides each of them
+    names: tuple[str, ...]  # A name may contain {layer} and {expert}.
+    split: Split  # The dimension in which tensor parallelism divides each of them.
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """Offered under its `model_type` in the entry-point group "rlcore_megatron.architectures"."""
+    """Maps a model to Megatron.
 
-    tensors: Mapping[str, Source]  # by their names in memory
-    settings: Callable[[Any], dict[str, Any]]  # fields of Megatron's TransformerConfig, from transformers' config
+    It is registered by `model_type` in the entry points "rlcore_megatron.architectures".
+    """
+
+    tensors: Mapping[str, Source]  # The keys are the names in memory.
+    settings: Callable[[Any], dict[str, Any]]  # Maps transformers' config to fields of Megatron's TransformerConfig.
 
     @staticmethod
     def of(model_type: str) -> "Architecture":
+        """Load the architecture that is registered for a model type, or raise UsageError."""
         offered = entry_points(group="rlcore_megatron.architectures")
         if model_type not in offered.names:
             raise UsageError(
@@ -36,19 +40,22 @@ class Architecture:
 
 
 def whole(name: str) -> Source:
+    """Describe a tensor that every tensor-parallel rank holds in full."""
     return Source((name,), None)
 
 
 def rows(*names: str) -> Source:
+    """Describe tensors that are split by rows, as in a column-parallel layer, and then concatenated."""
     return Source(names, "rows")
 
 
 def columns(name: str) -> Source:
+    """Describe a tensor that is split by columns, as in a row-parallel layer."""
     return Source((name,), "columns")
 
 
 def in_layers(ours: str, theirs: str, table: Mapping[str, Source]) -> dict[str, Source]:
-    """A table for the part of each layer that has these two prefixes."""
+    """Prefix a table's names for every layer: with `ours` in memory, and with `theirs` in the files."""
     return {
         f"layers.{{layer}}.{ours}{name}": Source(tuple(f"model.layers.{{layer}}.{theirs}{n}" for n in names), split)
         for name, (names, split) in table.items()
@@ -98,7 +105,7 @@ _PREDICTOR = {
     "eh_proj.weight": whole("eh_proj.weight"),
     "final_layernorm.weight": whole("shared_head.norm.weight"),
 }
-# The files of a multi-token layer repeat these two tensors of the model.
+# The files of a multi-token prediction layer repeat these two tensors of the model.
 PREDICTOR_COPIES = {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}
 
 
@@ -133,7 +140,8 @@ def _experts(config: Any, count: int, is_sparse: Callable[[int], bool]) -> dict[
 
 
 def _qwen3_moe(config: Any) -> dict[str, Any]:
-    step, dense = config.decoder_sparse_step, config.mlp_only_layers
+    step = config.decoder_sparse_step
+    dense = config.mlp_only_layers
     return _qwen3(config) | _experts(config, config.num_experts, lambda i: i not in dense and (i + 1) % step == 0)
 
 

@@ -1,6 +1,6 @@
-"""Grouped-query and latent attention, from [own tokens, 1, hidden] to the same.
+"""Implements grouped-query and multi-head latent attention (MLA), on states of shape [own tokens, 1, hidden].
 
-Megatron's own read the sequences' lengths back from the device in every layer, and without Transformer Engine
+Megatron's modules read the sequences' lengths back from the device in every layer, and without Transformer Engine
 its latent attention has wrong gradients under sequence parallelism.
 """
 
@@ -14,13 +14,16 @@ from rlcore_megatron.backend import WholeLinear, column_linear, norm, row_linear
 from rlcore_megatron.blueprint import Blueprint
 from rlcore_megatron.packed_attention import Layout, TeAttention, TorchAttention
 
-_LATENT_EPS = 1e-6  # transformers' for these two norms, whatever the config says
+_LATENT_EPS = 1e-6  # transformers uses this for the two latent norms, whatever the config says.
 
 
 class Attention(nn.Module):
+    """Computes grouped-query attention, with the heads divided between the tensor-parallel ranks."""
+
     def __init__(self, blueprint: Blueprint, layer: int) -> None:
         super().__init__()
-        config, size = blueprint.config, blueprint.config.kv_channels
+        config = blueprint.config
+        size = blueprint.config.kv_channels
         heads = (config.num_attention_heads, config.num_query_groups, config.num_query_groups)
         self._heads = [count // blueprint.groups.tp.size() for count in heads]
         self.linear_qkv = column_linear(blueprint, config.hidden_size, sum(heads) * size, config.add_qkv_bias)
@@ -30,6 +33,7 @@ class Attention(nn.Module):
         self.linear_proj = row_linear(blueprint, heads[0] * size, config.hidden_size)
 
     def forward(self, hidden: Tensor, layout: Layout) -> Tensor:
+        """Project to queries, keys and values in one product, apply RoPE, attend, and project back."""
         heads = self.linear_qkv(hidden)[0].squeeze(1).unflatten(1, (sum(self._heads), -1))
         queries, keys, values = heads.split(self._heads, 1)
         queries, keys = layout.rotate(self.q_layernorm(queries)), layout.rotate(self.k_layernorm(keys))
@@ -37,11 +41,18 @@ class Attention(nn.Module):
 
 
 class LatentAttention(nn.Module):
+    """Computes DeepSeek's multi-head latent attention (MLA), whose keys and values come from a low-rank state."""
+
     def __init__(self, blueprint: Blueprint, layer: int) -> None:
         super().__init__()
-        self._config, self._group, config = blueprint.config, blueprint.groups.tp, blueprint.config
-        hidden, heads, size = config.hidden_size, config.num_attention_heads, config.qk_head_dim
-        key_size, value_size = size + config.qk_pos_emb_head_dim, config.v_head_dim
+        self._config = blueprint.config
+        self._group = blueprint.groups.tp
+        config = blueprint.config
+        hidden = config.hidden_size
+        heads = config.num_attention_heads
+        size = config.qk_head_dim
+        key_size = size + config.qk_pos_emb_head_dim
+        value_size = config.v_head_dim
         if config.q_lora_rank:
             self.linear_q_down_proj = WholeLinear(blueprint, hidden, config.q_lora_rank)
             self.q_layernorm = norm(blueprint, config.q_lora_rank, _LATENT_EPS)
@@ -51,11 +62,13 @@ class LatentAttention(nn.Module):
         self.linear_kv_down_proj = WholeLinear(blueprint, hidden, config.kv_lora_rank + config.qk_pos_emb_head_dim)
         self.kv_layernorm = norm(blueprint, config.kv_lora_rank, _LATENT_EPS)
         self.linear_kv_up_proj = column_linear(blueprint, config.kv_lora_rank, heads * (size + value_size))
-        sharpening = 1 + 0.1 * config.mscale_all_dim * math.log(max(config.rotary_scaling_factor, 1))  # YaRN's
+        # This is YaRN's mscale.
+        sharpening = 1 + 0.1 * config.mscale_all_dim * math.log(max(config.rotary_scaling_factor, 1))
         self.core_attention = _core(blueprint)(blueprint, layer, sharpening**2 / key_size**0.5, (key_size, value_size))
         self.linear_proj = row_linear(blueprint, heads * value_size, hidden)
 
     def forward(self, hidden: Tensor, layout: Layout) -> Tensor:
+        """Expand the latent state to keys and values, append the RoPE part to each key, and attend."""
         config = self._config
         heads = (config.num_attention_heads // self._group.size(), -1)
         if config.q_lora_rank:
@@ -69,7 +82,7 @@ class LatentAttention(nn.Module):
         latent, turned = self.linear_kv_down_proj(hidden)[0].split([config.kv_lora_rank, config.qk_pos_emb_head_dim], 2)
         both = self.linear_kv_up_proj(self.kv_layernorm(latent))[0].squeeze(1).unflatten(1, heads)
         keys, values = both.split([config.qk_head_dim, config.v_head_dim], 2)
-        turned = layout.rotate(gather_from_sequence_parallel_region(turned, group=self._group))  # one for all heads
+        turned = layout.rotate(gather_from_sequence_parallel_region(turned, group=self._group))  # All heads share it.
         keys = torch.cat([keys, turned.expand(-1, heads[0], -1)], 2)
         return self.linear_proj(self.core_attention(queries, keys, values, layout).flatten(1)[:, None])[0]
 

@@ -1,4 +1,4 @@
-"""The parts that layers are made of: Transformer Engine's, or megatron-core's own."""
+"""Builds the parts of a layer from Transformer Engine's modules, or from megatron-core's own."""
 
 import copy
 from typing import Any
@@ -13,42 +13,45 @@ from rlcore_megatron.blueprint import Blueprint
 
 
 class WholeLinear(nn.Linear):
-    """On every tensor-parallel rank, for that rank's tokens. Like Megatron's layers, it also returns a bias to add."""
+    """This linear layer is replicated on every tensor-parallel rank, and applied to that rank's tokens."""
 
     def __init__(self, blueprint: Blueprint, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias, dtype=blueprint.setup.dtype)
 
     def reset_parameters(self) -> None:
-        """They come from the files."""
+        """Skip initialisation, since the weights come from the files."""
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        """Return the output and None, since Megatron's layers return an output and a bias to add."""
         return super().forward(hidden), None
 
 
 def column_linear(blueprint: Blueprint, inputs: int, outputs: int, bias: bool = False) -> nn.Module:
-    """From this rank's tokens to its share of the outputs, for all tokens."""
+    """Return a column-parallel layer, from this rank's tokens to its share of the features for all tokens."""
     return _kinds(blueprint)[0](inputs, outputs, bias=bias, gather_output=False, **_common(blueprint))
 
 
 def row_linear(blueprint: Blueprint, inputs: int, outputs: int) -> nn.Module:
-    """From this rank's share of the inputs, for all tokens, to its own tokens."""
+    """Return a row-parallel layer, from this rank's share of the features for all tokens to its own tokens."""
     return _kinds(blueprint)[1](inputs, outputs, bias=False, input_is_parallel=True, **_common(blueprint))
 
 
 def mlp(blueprint: Blueprint, size: int) -> nn.Module:
+    """Return Megatron's tensor-parallel gated MLP, with `size` hidden units."""
     config = copy.copy(blueprint.config)
-    config.ffn_hidden_size = size  # from which the second layer takes its size
+    config.ffn_hidden_size = size  # The second layer takes its size from the config.
     first, second = _kinds(blueprint)
     parts = MLPSubmodules(linear_fc1=first, linear_fc2=second)
     return MLP(config, parts, ffn_hidden_size=size, tp_group=blueprint.groups.tp)
 
 
 def norm(blueprint: Blueprint, size: int, eps: float | None = None) -> nn.Module:
+    """Return an RMSNorm in the compute dtype, with the model's epsilon unless `eps` is given."""
     return nn.RMSNorm(size, eps or blueprint.config.layernorm_epsilon, dtype=blueprint.setup.dtype)
 
 
 def vocabulary_table(blueprint: Blueprint) -> Any:
-    """Padded, so that each tensor-parallel rank has as many rows."""
+    """Return a vocabulary-parallel embedding, padded so that every tensor-parallel rank has equally many rows."""
     config, group = blueprint.config, blueprint.groups.tp
     size = -(-blueprint.files.config.vocab_size // group.size()) * group.size()
     settings = {"init_method": config.init_method, "config": config, "tp_group": group}

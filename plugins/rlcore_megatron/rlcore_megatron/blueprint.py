@@ -1,4 +1,4 @@
-"""All that the layers are built from, checked against the model before any of them is."""
+"""Collects the settings that the layers are built from, and checks them against the model first."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +23,8 @@ _SUPERVISED_ONLY = ("moe_aux_loss_coeff", "moe_router_bias_update_rate", "mtp_lo
 
 @dataclass
 class Blueprint:
+    """Holds the options, files and process groups of one engine, and derives Megatron's TransformerConfig."""
+
     options: Options
     setup: EngineSetup
     files: Files
@@ -30,13 +32,14 @@ class Blueprint:
     device: torch.device
 
     def __post_init__(self) -> None:
-        setup, model = self.setup, self.files.config
+        setup = self.setup
+        model = self.files.config
         self.architecture = Architecture.of(model.model_type)
         sizes = self.architecture.settings(model)
         self.options = options = fitted(self.options, model, sizes, bool(setup.optim) and not setup.value_head)
         self._check_training(sizes)
         self.fused = checked_ops_of(setup.device, setup.dtype)
-        # A device's patches may put in an imitation of Transformer Engine, which nothing here has checked.
+        # A device's patches may install an imitation of Transformer Engine, which is untested here.
         prefers_te = HAVE_TE and not supports(setup.device, DeviceCapability.FUSED_OPS)
         self.uses_te = prefers_te if options.transformer_engine == "auto" else options.transformer_engine
         if (self.uses_te and not HAVE_TE) or (options.fp8 and not self.uses_te):
@@ -49,13 +52,15 @@ class Blueprint:
             self.config = kind(**self._settings() | sizes)
         except (ValueError, AssertionError) as error:
             raise UsageError(f"megatron-core refuses this model with these engine options: {error}") from error
-        # Only now, or Megatron would refuse stages that are uneven in other ways than its own.
+        # These are set afterwards, because Megatron's own check refuses most uneven stages.
         self.config.pipeline_model_parallel_size = options.pipeline_model_parallel_size
         if options.virtual_pipeline_model_parallel_size > 1:
             self.config.virtual_pipeline_model_parallel_size = options.virtual_pipeline_model_parallel_size
 
     def _settings(self) -> dict[str, Any]:
-        options, dtype, virtual = self.options, self.setup.dtype, self.options.virtual_pipeline_model_parallel_size > 1
+        options = self.options
+        dtype = self.setup.dtype
+        virtual = self.options.virtual_pipeline_model_parallel_size > 1
         return {
             **{key: getattr(options, key) for key in (*DIVIDES, "context_parallel_size", "fp8")},
             **({"fp8_recipe": options.fp8_recipe} if options.fp8 else {}),
@@ -64,7 +69,7 @@ class Blueprint:
             "pipeline_dtype": dtype,
             "bf16": dtype == torch.bfloat16,
             "perform_initialization": False,
-            "use_cpu_initialization": self.device.type != "cuda",  # the layers then name no device
+            "use_cpu_initialization": self.device.type != "cuda",  # The layers then name no device.
             "normalization": "RMSNorm",
             "gated_linear_unit": True,
             "activation_func": F.silu,
@@ -75,9 +80,9 @@ class Blueprint:
             "moe_token_dispatcher_type": "alltoall",
             "moe_grouped_gemm": self.uses_te,
             "moe_permute_fusion": self.uses_te,
-            "disable_parameter_transpose_cache": True,  # or FP8 weights would outlive the step that changes them
-            "calculate_per_token_loss": True,  # nothing then scales the loss or the gradient: shares are only added
-            # Between two ranks that are each other's next and previous, batched messages cross, as do shapes.
+            "disable_parameter_transpose_cache": True,  # Cached FP8 weights would outlive the step that changes them.
+            "calculate_per_token_loss": True,  # Megatron then scales neither the loss nor the gradient.
+            # If two ranks are each other's next and previous stage, batched messages and shapes get mixed up.
             "variable_seq_lengths": not virtual,
             "batch_p2p_comm": not virtual,
             "overlap_p2p_comm": virtual,

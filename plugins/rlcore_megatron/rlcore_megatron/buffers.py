@@ -1,4 +1,4 @@
-"""Megatron's flat buffers of weights and fp32 gradients, of which each data-parallel rank updates a shard."""
+"""Wraps Megatron's flat buffers of weights and fp32 gradients, of which each data-parallel rank updates a shard."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,22 +14,27 @@ from rlcore_megatron.stage import Stage
 
 
 class Shard(NamedTuple):
-    """The elements of a tensor, from `start` on, that this rank updates. There may be none."""
+    """A shard is the elements of a tensor, from `start` on, that this rank updates. It may be empty."""
 
     placed: Placed
     start: int
-    weight: Tensor  # a view into the model's
-    gradient: Tensor  # likewise, and whole only once it is reduced
+    weight: Tensor  # A view into the model's weight.
+    gradient: Tensor  # A view into the gradient buffer, which is complete only after `reduce`.
 
 
 class Buffers:
+    """Owns the gradient buffers of this rank's stages, and runs the collectives of the distributed optimiser."""
+
     def __init__(self, stages: Sequence[Stage], trained: Sequence[Placed], blueprint: Blueprint) -> None:
-        self._groups, self._is_clear, self._is_reduced = blueprint.groups, True, False
+        self._groups = blueprint.groups
+        self._is_clear = True
+        self._is_reduced = False
         self._shared = [s.embedding.weight for s in stages if s.shares_embedding and s.embedding.weight.requires_grad]
         for weight in self._shared:
-            weight.shared_embedding = True  # a bucket of its own, and so the same shards on both stages
+            weight.shared_embedding = True  # It gets its own bucket, and so the same shards on both stages.
         for each in trained:
-            each.tensor.allreduce = not each.is_expert  # Megatron's mark for what has no expert-parallel groups
+            # Megatron uses this flag to mark parameters outside the experts.
+            each.tensor.allreduce = not each.is_expert
         self._wrappers = [_wrapped(stage) for stage in stages]
         self._flat = [flat for each in self._wrappers for flat in (*each.buffers, *each.expert_parallel_buffers)]
         self._whole = [each.tensor.main_grad.view(-1) for each in trained if not each.split]
@@ -37,10 +42,11 @@ class Buffers:
         self.clear()
 
     def prepare(self) -> None:
-        """Before gradients are added."""
-        for flat in self._flat if self._is_clear else ():
-            flat.grad_data.untyped_storage().resize_(flat.grad_data.nbytes)
-        if self._is_clear or self._is_reduced:  # what was reduced stays on one rank, for the next reduction to add
+        """Make the gradient buffers ready for a backward pass, allocating them if they were freed."""
+        if self._is_clear:
+            for flat in self._flat:
+                flat.grad_data.untyped_storage().resize_(flat.grad_data.nbytes)
+        if self._is_clear or self._is_reduced:  # A reduced gradient stays on one rank, for the next reduction to add.
             kept = [(s.gradient, s.gradient.clone()) for s in self.shards if self._is_reduced and not s.placed.is_copy]
             for wrapper in self._wrappers:
                 wrapper.zero_grad_buffer()
@@ -49,11 +55,11 @@ class Buffers:
         self._is_clear = self._is_reduced = False
 
     def reduce(self) -> None:
-        """Gives each shard its whole gradient."""
+        """Reduce the gradients over all ranks, so that each shard has its complete gradient."""
         if self._is_reduced:
             return
         self.prepare()
-        if self._whole and self._groups.tp.size() > 1:  # each rank has seen other tokens, or other heads
+        if self._whole and self._groups.tp.size() > 1:  # Each tensor-parallel rank has seen other tokens or heads.
             dist.all_reduce(joined := torch.cat(self._whole), group=self._groups.tp)
             torch._foreach_copy_(self._whole, joined.split(list(map(len, self._whole))))
         for weight in self._shared:
@@ -63,28 +69,32 @@ class Buffers:
         self._is_reduced = True
 
     def gather_weights(self) -> None:
+        """All-gather the updated shards of the weights over the data-parallel ranks."""
         for wrapper in self._wrappers:
             wrapper.start_param_sync(force_sync=True)
 
     def clear(self) -> None:
-        """Frees the gradients' memory, which a rollout may use until the next update."""
+        """Free the gradients' memory, which a rollout may use until the next update."""
         for flat in self._flat:
             flat.grad_data.untyped_storage().resize_(0)
-        self._is_clear, self._is_reduced = True, False
+        self._is_clear = True
+        self._is_reduced = False
 
     def close(self) -> None:
+        """Break a reference cycle through autograd, which Python's garbage collector cannot see."""
         for wrapper in self._wrappers:
-            wrapper.grad_accs.clear()  # a cycle through autograd, which Python's collector cannot see
+            wrapper.grad_accs.clear()
 
     def _shards(self, trained: Sequence[Placed]) -> Iterator[Shard]:
-        own: dict[Tensor, tuple[int, int]] = {}  # this rank's range of the buffer, in the bucket of each tensor
+        own: dict[Tensor, tuple[int, int]] = {}  # This rank's range of the buffer, in each tensor's bucket.
         for flat in self._flat:
             for bucket in flat.buckets:
                 size = len(bucket.grad_data) // flat.data_parallel_group.size()
                 first = bucket.grad_data.storage_offset() + flat.data_parallel_group.rank() * size
                 own |= dict.fromkeys(bucket.params_list, (first, first + size))
         for each in trained:
-            weight, gradient = each.tensor.detach().view(-1), each.tensor.main_grad.view(-1)
+            weight = each.tensor.detach().view(-1)
+            gradient = each.tensor.main_grad.view(-1)
             start, stop = (max(bound - gradient.storage_offset(), 0) for bound in own[each.tensor])
             yield Shard(each, start, weight[start:stop], gradient[start:stop])
 

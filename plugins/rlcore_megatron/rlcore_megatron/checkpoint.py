@@ -1,4 +1,4 @@
-"""The checkpoint format in which each rank writes its own shards, as blocks of the tensors of the model's files.
+"""In this checkpoint format, each rank writes its own shards, as blocks of the tensors of the model's files.
 
 No name or offset tells the layout, so any layout loads it, and an export only joins blocks.
 """
@@ -16,16 +16,22 @@ from rlcore.contracts import CheckpointCapability, Engine
 from rlcore.weights import DTYPE_NAMES, Folder, StoredTensor, file_layout, require_tensors, write_file
 from rlcore_megatron.engine import MegatronEngine
 
-_MOMENTS, _STEP = ("exp_avg", "exp_avg_sq"), "optimizer/step"
-_Block = tuple[str, Sequence[int], Sequence[int], StoredTensor]  # its tensor's name and shape, its offsets, itself
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_STEP = "optimizer/step"
+# A block is its whole tensor's name and shape, its offsets in that tensor, and its values.
+_Block = tuple[str, Sequence[int], Sequence[int], StoredTensor]
 
 
 @dataclass
 class MegatronFormat:
+    """Each Megatron rank saves its own shards, and the checkpoint loads under any parallel sizes."""
+
     supports = frozenset({CheckpointCapability.OPTIMIZER})
 
     def save(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> Callable[[], None]:
-        held, rank = _megatron(engine).held, dist.get_rank()
+        """Copy this rank's shards to the CPU, and return a function that writes them, and on rank 0 the index."""
+        held = _megatron(engine).held
+        rank = dist.get_rank()
         files: dict[str, dict[str, StoredTensor]] = {}
         entries = []
         for content in contents:
@@ -36,11 +42,12 @@ class MegatronFormat:
                 name, shape, offsets, tensor = blocks[key]
                 chunk = {"offsets": offsets, "sizes": tensor.shape, "file": file, "position": position}
                 entries.append((name, tuple(shape), DTYPE_NAMES[tensor.dtype], chunk))
-        # Now, so that the thread that writes needs no collective, and one rank's full disk stalls no other.
+        # Gather now, so that the writing thread needs no collective, and one rank's full disk stalls no other.
         gathered = None if rank else [entries] * dist.get_world_size()
         dist.gather_object(entries, gathered)
 
-        views = {name: {name: not blank.requires_grad} for name, blank in held.blanks.items()}  # buffers stay wide
+        # Buffers keep their dtype.
+        views = {name: {name: not blank.requires_grad} for name, blank in held.blanks.items()}
         views |= {name: {name: tensor.keeps_dtype} for name, tensor in held.carried.items()}
         for copy, name in (held.copies | held.tied_copies).items():
             views[name][copy] = False
@@ -58,11 +65,14 @@ class MegatronFormat:
         return write
 
     def load(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> None:
-        engine, index = _megatron(engine), Index.read(folder)
+        """Read the parts of the weights and the moments that this rank holds under the current layout."""
+        engine = _megatron(engine)
+        index = Index.read(folder)
         if "model" in contents:
             engine.load_weights(self.weights(folder), folder)
         if "optimizer" in contents:
-            held, blanks = engine.held, engine.held.trained_blanks()
+            held = engine.held
+            blanks = engine.held.trained_blanks()
             stored = {name: entry["shape"] for name, entry in index.tensors.items() if name.startswith("optimizer/")}
             needed = {f"optimizer/{name}/{kind}": blank.shape for name, blank in blanks.items() for kind in _MOMENTS}
             require_tensors(folder, stored, needed | {_STEP: ()})
@@ -71,6 +81,7 @@ class MegatronFormat:
             index.whole(_STEP).copy_to(engine.state().optimizer["step"])
 
     def weights(self, folder: Folder) -> dict[str, StoredTensor]:
+        """Return the saved weights by their Hugging Face names. Blocks are joined only when a tensor is read."""
         index = Index.read(folder)
         return {
             file_name: replace(index.whole(f"model/{name}"), keeps_dtype=keeps_dtype)
@@ -80,12 +91,13 @@ class MegatronFormat:
 
 
 def _blocks(held: Any, content: str) -> Iterator[_Block]:
-    """Copies, since training goes on while they are written."""
+    """Yield copies of this rank's blocks, since training goes on while they are written."""
 
     def copied(tensor: torch.Tensor) -> StoredTensor:
         return StoredTensor.of(tensor.to("cpu", copy=True))
 
-    for kind in ("master",) if content == "model" else _MOMENTS:
+    kinds = ("master",) if content == "model" else _MOMENTS
+    for kind in kinds:
         for name, offsets, tensor in held.boxes(kind):
             key = f"model/{name}" if content == "model" else f"optimizer/{name}/{kind}"
             yield key, held.blanks[name].shape, offsets, copied(tensor)

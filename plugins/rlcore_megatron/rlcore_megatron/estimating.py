@@ -1,4 +1,4 @@
-"""What the engine will hold on a device, and the options that make it hold less."""
+"""Estimates the engine's memory on a device, and lists the options that reduce it."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,9 +12,11 @@ from rlcore_megatron.layout import check_workers, fitted, stages_of
 from rlcore_megatron.options import Options
 
 
-def values_a_token(sizes: dict[str, Any], options: Options, trains: bool, uses_te: bool) -> float:
-    """Those that a rank keeps for the backward pass. `sizes` are fields of Megatron's TransformerConfig."""
-    hidden, inner, layers = sizes["hidden_size"], sizes["ffn_hidden_size"], sizes["num_layers"]
+def activations_per_token(sizes: dict[str, Any], options: Options, trains: bool, uses_te: bool) -> float:
+    """Return the activation values that a rank keeps for one token. `sizes` are fields of TransformerConfig."""
+    hidden = sizes["hidden_size"]
+    inner = sizes["ffn_hidden_size"]
+    layers = sizes["num_layers"]
     if sizes.get("num_moe_experts"):
         routed = sizes["moe_ffn_hidden_size"] + hidden * options.expert_tensor_parallel_size // 2
         inner = sizes["moe_router_topk"] * routed + (sizes.get("moe_shared_expert_intermediate_size") or 0)
@@ -27,15 +29,20 @@ def values_a_token(sizes: dict[str, Any], options: Options, trains: bool, uses_t
 
 
 def estimate(options: Options, job: Job) -> Estimate:
-    """Of a pipeline's first rank, which has the embedding, and all layers' worth of activations in flight."""
-    config, widths, size = job.model.config, Widths.of(job.model.config), job.dtype.itemsize
+    """Estimate the memory of the first pipeline rank, which has the embedding and the most activations in flight."""
+    config = job.model.config
+    widths = Widths.of(job.model.config)
+    size = job.dtype.itemsize
     sizes = Architecture.of(config.model_type).settings(config)
     check_workers(options, job.workers)
     options = fitted(options, config, sizes, job.trains and not job.model.value_head)
-    stages, pipeline = stages_of(options, sizes["num_layers"]), options.pipeline_model_parallel_size
-    tensor, context = options.tensor_model_parallel_size, options.context_parallel_size
+    stages = stages_of(options, sizes["num_layers"])
+    pipeline = options.pipeline_model_parallel_size
+    tensor = options.tensor_model_parallel_size
+    context = options.context_parallel_size
 
-    total, head = job.model.parameters[0], widths.vocabulary * widths.hidden
+    total = job.model.parameters[0]
+    head = widths.vocabulary * widths.hidden
     experts = sum(shape.numel() for name, shape in job.model.shapes.items() if ".experts." in name)
     heads = 1 if config.tie_word_embeddings else 2
     in_layers = experts / (options.expert_model_parallel_size * options.expert_tensor_parallel_size)
@@ -45,10 +52,11 @@ def estimate(options: Options, job: Job) -> Estimate:
     is_offloaded = options.optimizer_offload and not job.is_cpu
     weights = {"weights": own * size}
     resident = {"optimiser": (8 + 4 * (size != 4)) * trained / job.workers * (not is_offloaded)}
-    resident |= {} if options.param_offload and not job.is_cpu else weights
+    if job.is_cpu or not options.param_offload:
+        resident |= weights
 
     uses_te = find_spec("transformer_engine") if options.transformer_engine == "auto" else options.transformer_engine
-    token = size * values_a_token(sizes, options, job.trains, bool(uses_te))
+    token = size * activations_per_token(sizes, options, job.trains, bool(uses_te))
     gradients = 4 * own * trained / total
     free = job.free - sum((resident | weights).values()) - gradients
     budget = job.budget or context * token_budget(free, token, job.is_cpu)
@@ -63,7 +71,7 @@ def estimate(options: Options, job: Job) -> Estimate:
 
 
 def layouts(workers: int) -> Iterator[dict[str, Any]]:
-    """Experts are spread first, then layers are recomputed, and only then are layers split."""
+    """Yield layouts that try expert parallelism first, then recomputation, then tensor and pipeline parallelism."""
     powers = [2**power for power in range(workers.bit_length())]
     names = [f"{kind}_parallel_size" for kind in ("tensor_model", "pipeline_model", "expert_model")]
     splits = sorted(itertools.product(powers[:4], powers[:5]), key=lambda pair: (pair[0] * pair[1], pair[1]))

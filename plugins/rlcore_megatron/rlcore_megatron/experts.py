@@ -1,4 +1,4 @@
-"""A mixture of experts, whose tokens Megatron's dispatcher carries between the ranks."""
+"""Implements a mixture-of-experts layer, whose tokens Megatron's dispatcher sends between the ranks."""
 
 from typing import Any
 
@@ -20,9 +20,13 @@ from rlcore_megatron.routing import Router
 
 
 class Mixture(nn.Module):
+    """Holds a router, this rank's experts under expert parallelism, and any shared experts."""
+
     def __init__(self, blueprint: Blueprint, layer: int) -> None:
         super().__init__()
-        config, groups, own = blueprint.config, blueprint.groups, own_experts(blueprint)
+        config = blueprint.config
+        groups = blueprint.groups
+        own = own_experts(blueprint)
         self.router = Router(blueprint, layer)
         if blueprint.uses_te:
             parts = MLPSubmodules(linear_fc1=te.TEColumnParallelGroupedLinear, linear_fc2=te.TERowParallelGroupedLinear)
@@ -35,22 +39,26 @@ class Mixture(nn.Module):
         self._dispatcher = kind(len(own), list(own), config, groups)
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
-        dispatcher, (weights, mask) = self._dispatcher, self.router(hidden, pack)
-        shared = self.shared_experts(hidden)[0] if self.shared_experts else None  # before the dispatcher's waits
+        """Send each token to its experts' ranks by all-to-all, and sum the weighted outputs that come back."""
+        dispatcher = self._dispatcher
+        weights, mask = self.router(hidden, pack)
+        # The shared experts are launched first, since the dispatcher waits for the device.
+        shared = self.shared_experts(hidden)[0] if self.shared_experts else None
         arrived = dispatcher.token_dispatch(*dispatcher.dispatch_preprocess(hidden, mask, weights))
         outputs = self.experts(*dispatcher.dispatch_postprocess(*arrived))[0]
         mixed = dispatcher.combine_postprocess(dispatcher.token_combine(dispatcher.combine_preprocess(outputs)))
-        dispatcher.probs = None  # which would keep the layers before this one alive
+        dispatcher.probs = None  # This would keep the earlier layers' activations alive.
         return mixed if shared is None else mixed + shared
 
 
 def own_experts(blueprint: Blueprint) -> range:
+    """Return the indices of the experts that this expert-parallel rank holds."""
     count = blueprint.config.num_moe_experts // blueprint.groups.ep.size()
     return range(blueprint.groups.ep.rank() * count, (blueprint.groups.ep.rank() + 1) * count)
 
 
 class _Experts(nn.Module):
-    """All of a rank's experts in two grouped products. Without Transformer Engine, Megatron runs them one by one."""
+    """Runs a rank's experts in two grouped products. Without Transformer Engine, Megatron runs them one by one."""
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
@@ -91,7 +99,7 @@ class _GroupedLinear(nn.Module):
 
 class _Dispatcher(MoEAlltoAllTokenDispatcher):
     def combine_postprocess(self, rows: Tensor) -> Tensor:
-        """Megatron's own adds a token's rows in bf16, and on a GPU in no fixed order."""
+        """Sum each token's rows deterministically. Megatron adds them in bf16, and on a GPU in no fixed order."""
         tokens = self.reversed_local_input_permutation_mapping
         return _SumByToken.apply(rows, tokens, self.config.moe_router_topk).view(self.hidden_shape)
 

@@ -1,4 +1,4 @@
-"""A Hugging Face folder as Megatron needs it. No tensor is read until its rows are asked for."""
+"""Opens a Hugging Face folder for Megatron. No tensor is read until its rows are asked for."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -21,21 +21,26 @@ from rlcore.weights import (
     read_value_head,
 )
 
-_FP8, _SCALE = torch.float8_e4m3fn, "_scale_inv"
+_FP8 = torch.float8_e4m3fn
+_SCALE = "_scale_inv"
 
 
 @dataclass
 class Files:
+    """Holds a model's config and its stored tensors, sorted by what the engine does with them."""
+
     settings: ModelConfig
-    config: Any  # transformers'
+    config: Any  # This is transformers' config.
     tensors: dict[str, StoredTensor]
-    predictors: dict[str, StoredTensor] = field(default_factory=dict)  # of the multi-token layers
-    unused: dict[str, StoredTensor] = field(default_factory=dict)  # rotary frequencies, which older files hold
-    tied_copies: dict[str, str] = field(default_factory=dict)  # as EngineState.copies
+    predictors: dict[str, StoredTensor] = field(default_factory=dict)  # The multi-token prediction layers.
+    unused: dict[str, StoredTensor] = field(default_factory=dict)  # RoPE frequencies, which older files hold.
+    tied_copies: dict[str, str] = field(default_factory=dict)  # This becomes EngineState.copies.
 
     @classmethod
     def open(cls, settings: ModelConfig, value_head: bool) -> "Files":
-        path, revision = settings.path, settings.revision
+        """Read the config and the tensors' headers. Block-wise FP8 weights are dequantised as they are read."""
+        path = settings.path
+        revision = settings.revision
         # Only a type that transformers lacks needs its own code, and only to describe the model.
         if PreTrainedConfig.get_config_dict(path, revision=revision)[0].get("model_type") in CONFIG_MAPPING:
             settings = replace(settings, trust_remote_code=False)
@@ -45,7 +50,7 @@ class Files:
         unused = {name: tensors.pop(name) for name in list(tensors) if name.endswith("rotary_emb.inv_freq")}
         twins = [tensors.get(name) for name in ("lm_head.weight", "model.embed_tokens.weight")]
         if config.tie_word_embeddings and not value_head and twins[0] and twins[1]:
-            config.tie_word_embeddings = are_equal(twins[0], twins[1])  # transformers unties those that differ
+            config.tie_word_embeddings = are_equal(twins[0], twins[1])  # transformers unties them if they differ.
         if value_head or config.tie_word_embeddings:
             tensors.pop("lm_head.weight", None)
         files = cls(settings, config, read_value_head(path, config, revision) | tensors if value_head else tensors)
@@ -60,6 +65,7 @@ class Files:
 
     @property
     def predictor_layers(self) -> range:
+        """The layer numbers of the multi-token prediction layers, which follow the model's own."""
         first = self.config.num_hidden_layers
         return range(first, first + (getattr(self.config, "num_nextn_predict_layers", None) or 0))
 

@@ -1,4 +1,4 @@
-"""Whether the parallel sizes fit the workers and the model, which can be told without megatron-core."""
+"""Checks that the parallel sizes fit the workers and the model, without importing megatron-core."""
 
 import itertools
 from dataclasses import replace
@@ -20,6 +20,7 @@ DIVIDES = {
 
 
 def check_workers(options: Options, world: int) -> None:
+    """Raise UsageError unless the products of the parallel sizes divide the number of workers."""
     sizes = vars(options)
     for first, second in (("tensor_model", "context"), ("expert_tensor", "expert_model")):
         keys = [f"{kind}_parallel_size" for kind in (first, second, "pipeline_model")]
@@ -29,7 +30,10 @@ def check_workers(options: Options, world: int) -> None:
 
 
 def fitted(options: Options, model: Any, sizes: dict[str, Any], is_policy: bool) -> Options:
-    """Checked against the model. Another role only inherits the sizes for experts, and drops them if it has none."""
+    """Return the options after checking them against the model.
+
+    A dense model in a role other than the policy drops the expert-parallel sizes that it inherited.
+    """
     if not (is_policy or sizes.get("num_moe_experts")):
         options = replace(options, expert_model_parallel_size=1, expert_tensor_parallel_size=1)
     rope = model.rope_parameters
@@ -40,8 +44,8 @@ def fitted(options: Options, model: Any, sizes: dict[str, Any], is_policy: bool)
         f"{rope['rope_type']} rotary embeddings": rope["rope_type"] in ("dynamic", "longrope"),
         "partial rotary embeddings": rope.get("partial_rotary_factor", 1) != 1,
     }
-    for feature in filter(lacking.get, lacking):
-        raise UsageError(f"engine=megatron cannot train a model with {feature}. Set engine=fsdp.")
+    if features := [feature for feature, is_used in lacking.items() if is_used]:
+        raise UsageError(f"engine=megatron cannot train a model with {features[0]}. Set engine=fsdp.")
     for key, divided in DIVIDES.items():
         size = getattr(options, key)
         if size > 1 and not divided.keys() & sizes.keys():
@@ -53,8 +57,9 @@ def fitted(options: Options, model: Any, sizes: dict[str, Any], is_policy: bool)
 
 
 def stages_of(options: Options, layers: int) -> list[range]:
+    """Return the layer numbers of each pipeline stage, virtual ones included."""
     count = options.stages
-    # The last stages get the fewer layers, since the output layer is there.
+    # The last stages get fewer layers, since the output layer is there.
     sizes = options.layers_per_stage or [(layers + count - 1 - stage) // count for stage in range(count)]
     if sum(sizes) != layers or 0 in sizes:
         raise UsageError(

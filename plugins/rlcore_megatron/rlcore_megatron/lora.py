@@ -1,4 +1,4 @@
-"""LoRA on Megatron's linear layers, with an adapter for each tensor of the files, named as peft names it."""
+"""Adds LoRA to Megatron's linear layers, with an adapter for each tensor of the files, under peft's names."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -19,13 +19,16 @@ from rlcore_megatron.architectures import Source
 from rlcore_megatron.blueprint import Blueprint
 from rlcore_megatron.placement import Part, Placed, place
 
-# What is done between the two factors, so that tokens and units end up where the layer's own output has them.
+# This collective runs between A and B, so that the adapter's output is partitioned as the layer's own is.
 _EXCHANGES = {"rows": gather_from_sequence_parallel_region, "columns": reduce_scatter_to_sequence_parallel_region}
 
 
 class Adapters:
+    """Attaches LoRA matrices to the targeted layers with forward hooks. Routed experts get none."""
+
     def __init__(self, base: Sequence[Placed], blueprint: Blueprint) -> None:
-        settings, self._blueprint = blueprint.setup.model, blueprint
+        settings = blueprint.setup.model
+        self._blueprint = blueprint
         model = Model(blueprint.files.settings, blueprint.files.config, tokenizer=None)
         targets = tuple(f".{target}.weight" for target in model.adapter_config.target_modules)
         self._scale = settings.lora_alpha / settings.lora_rank
@@ -39,15 +42,19 @@ class Adapters:
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
-        scale, self._scale = self._scale, 0.0
+        """Skip the adapters inside this context, so that the base model runs."""
+        scale = self._scale
+        self._scale = 0.0
         try:
             yield
         finally:
             self._scale = scale
 
     def _add(self, layer: Placed, part: Part) -> nn.ParameterDict:
-        factors, setup = nn.ParameterDict(), self._blueprint.setup
-        module, rank = part.name.removesuffix(".weight"), setup.model.lora_rank
+        factors = nn.ParameterDict()
+        setup = self._blueprint.setup
+        module = part.name.removesuffix(".weight")
+        rank = setup.model.lora_rank
         for factor, shape, whole, split in (
             ("lora_A", (rank, layer.tensor.shape[1]), (rank, part.shape[1]), "columns"),
             ("lora_B", (part.rows, rank), (part.shape[0], rank), "rows"),

@@ -1,4 +1,4 @@
-"""Keeps tensors on the host while no call needs them."""
+"""Offloads tensors to CPU memory while no call needs them."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Offload:
-    """Empties their storages, so that every view into those stays valid for when they are back."""
+    """Frees the tensors' device storages by resizing them, so that every view is valid again when they return."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}.values()
@@ -21,6 +21,7 @@ class Offload:
 
     @contextmanager
     def on_device(self, changing: bool = False) -> Iterator[None]:
+        """Bring the tensors back inside this context. With `changing`, copy them to the CPU again afterwards."""
         for storage, host in self._pairs:
             storage.resize_(len(host))
             storage.copy_(host, non_blocking=True)

@@ -1,4 +1,4 @@
-"""The distributed optimiser: AdamW on fp32 master copies of this rank's shards."""
+"""The distributed optimiser runs AdamW on fp32 master copies of this rank's shards."""
 
 import math
 from collections.abc import Iterator
@@ -15,11 +15,16 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
+    """Holds master weights and moments for each shard. With `offload`, they stay on the CPU and step there."""
+
     def __init__(self, buffers: Buffers, config: OptimConfig, device: torch.device, offload: bool) -> None:
-        self.buffers, self._config, self._device = buffers, config, device
-        shards, home = buffers.shards, "cpu" if offload else device
+        self.buffers = buffers
+        self._config = config
+        self._device = device
+        shards = buffers.shards
+        home = "cpu" if offload else device
         self.steps = torch.zeros(())
-        # For each shard. Made now, so that free memory is known from the start and a checkpoint has somewhere to go.
+        # Allocate these now, so that free memory is known from the start and a checkpoint can load into them.
         self.tensors = {
             kind: [torch.zeros(len(s.weight), device=home) for s in shards] for kind in ("master", *MOMENTS)
         }
@@ -32,22 +37,24 @@ class Optimizer:
             {"params": [m for s, m in self._own if s.placed.tensor.ndim < 2], "weight_decay": 0.0},
         ]
         self._adam = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
-        self._counters = torch.zeros(len(shards), device=home)  # torch wants one for each tensor
+        self._counters = torch.zeros(len(shards), device=home)  # torch needs a step count for each tensor.
         for index, master in enumerate(self.tensors["master"]):
             moments = {kind: self.tensors[kind][index] for kind in MOMENTS}
             self._adam.state[master] = {"step": self._counters[index], **moments}
 
     def boxes(self, kind: str, copies: bool) -> Iterator[Box]:
+        """Yield this rank's blocks of one kind of tensor. Those that a lower rank repeats come only with `copies`."""
         for shard, flat in zip(self.buffers.shards, self.tensors[kind], strict=True):
             if copies or not shard.placed.is_copy:
                 yield from shard.placed.boxes(flat, shard.start)
 
     def named(self, kind: str) -> dict[str, Tensor]:
+        """Return this rank's flat shards of one kind of tensor, by their parameters' names."""
         return {s.placed.name: flat for s, flat in zip(self.buffers.shards, self.tensors[kind], strict=True)}
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
-        """Returns the gradient's norm, and applies the gradient only if that is finite."""
+        """Return the gradient's norm, and apply the gradient only if that is finite."""
         self.buffers.reduce()
         counted = [torch.zeros(1, device=self._device), *(s.gradient for s, _ in self._own if not s.placed.is_copy)]
         norms = torch.stack(torch._foreach_norm(counted, 2, torch.float64 if counted[0].is_cpu else None))
@@ -69,6 +76,7 @@ class Optimizer:
 
     @torch.no_grad()
     def masters_changed(self) -> None:
+        """Cast the master shards into the model's weights, and all-gather those."""
         if self._own:
             torch._foreach_copy_([shard.weight for shard, _ in self._own], [master for _, master in self._own])
         self.buffers.gather_weights()

@@ -1,4 +1,4 @@
-"""Causal attention within each sequence of a pack, over [tokens, heads, size], and the positions that it needs."""
+"""Computes causal attention within each sequence of a pack, on heads of shape [tokens, heads, size]."""
 
 import functools
 from collections.abc import Callable
@@ -20,20 +20,24 @@ from rlcore_megatron.packing import Pack
 
 
 class Layout:
-    """What every layer's attention needs of a pack, worked out once."""
+    """Holds the RoPE angles and the sequence bounds of a pack, computed once for all layers."""
 
     def __init__(self, pack: Pack, frequencies: tuple[Tensor, float]) -> None:
-        blueprint, device, self.pack = pack.blueprint, pack.device, pack
+        blueprint = pack.blueprint
+        device = pack.device
+        self.pack = pack
         angles = to_device(pack.positions, device)[:, None, None] * frequencies[0]
         self._cos, self._sin = (torch.stack([angles.cos(), angles.sin()]) * frequencies[1]).to(blueprint.setup.dtype)
         self._rotate = _compiled_rotate() if blueprint.compiled else _rotate
         self._interleaved = getattr(blueprint.files.config, "rope_interleave", False)
-        # Runs of queries, each of which sees its keys up to its own end.
+        # These are the lengths of runs of queries, and of the keys that each run sees up to its own end.
         self.queries = self.keys = pack.sizes
-        self.seen: Tensor | None = None  # those keys, among the gathered ones of all ranks
+        self.seen: Tensor | None = None  # The indices of those keys among the all-gathered ones.
         if (ranks := blueprint.groups.cp.size()) > 1 and not blueprint.uses_te:
-            rank, chunk = blueprint.groups.cp.rank(), pack.sizes // (2 * ranks)
-            self.queries, self.keys = chunk.repeat(2), np.outer(chunk, [rank + 1, 2 * ranks - rank]).ravel()
+            rank = blueprint.groups.cp.rank()
+            chunk = pack.sizes // (2 * ranks)
+            self.queries = chunk.repeat(2)
+            self.keys = np.outer(chunk, [rank + 1, 2 * ranks - rank]).ravel()
             starts = (pack.sizes.cumsum() - pack.sizes).repeat(2) - (self.keys.cumsum() - self.keys)
             gathered = pack.ranks.argsort(kind="stable").argsort()
             self.seen = to_device(gathered[starts.repeat(self.keys) + np.arange(self.keys.sum())], device)
@@ -42,12 +46,14 @@ class Layout:
         self.longest = [int(sizes.max()) for sizes in runs]
 
     def rotate(self, heads: Tensor) -> Tensor:
+        """Apply RoPE at the positions of this rank's tokens."""
         return self._rotate(heads, self._cos, self._sin, self._interleaved)
 
 
 def rotary_frequencies(blueprint: Blueprint) -> tuple[Tensor, float]:
-    """With the factor on cosines and sines. Scaled kinds, such as YaRN, are transformers' own."""
-    model, size = blueprint.files.config, blueprint.config.kv_channels
+    """Return RoPE's frequencies and the factor on its cosines and sines. transformers computes scaled kinds."""
+    model = blueprint.files.config
+    size = blueprint.config.kv_channels
     if (kind := model.rope_parameters["rope_type"]) != "default":
         frequencies, factor = ROPE_INIT_FUNCTIONS[kind](model)
         return frequencies.to(blueprint.device), factor
@@ -56,15 +62,18 @@ def rotary_frequencies(blueprint: Blueprint) -> tuple[Tensor, float]:
 
 
 class TorchAttention(nn.Module):
-    """Under context parallelism, it gathers the keys and values of all ranks."""
+    """Attends without Transformer Engine. Under context parallelism, it all-gathers the keys and values."""
 
     def __init__(self, blueprint: Blueprint, layer: int, scale: float, sizes: tuple[int, int]) -> None:
         super().__init__()
-        self._scale, self._sizes, self._group = scale, sizes, blueprint.groups.cp
+        self._scale = scale
+        self._sizes = sizes
+        self._group = blueprint.groups.cp
         self._flash = blueprint.device.type == "cuda" and blueprint.setup.dtype == torch.bfloat16
         self._fused = blueprint.fused.packed_attention
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, layout: Layout) -> Tensor:
+        """Use the device's fused op, or FlashAttention for bf16 on CUDA, or else SDPA on each sequence."""
         if layout.seen is not None:
             both = gather_from_sequence_parallel_region(torch.cat([keys, values], 2), group=self._group)
             keys, values = both.index_select(0, layout.seen).split(self._sizes, 2)
@@ -73,7 +82,7 @@ class TorchAttention(nn.Module):
         if not self._flash:
             runs = (queries.split(layout.queries.tolist()), *(t.split(layout.keys.tolist()) for t in (keys, values)))
             return torch.cat([self._attend(*run) for run in zip(*runs, strict=True)])
-        size = -(-max(self._sizes) // 8) * 8  # this kernel takes one head size, and zeros change no product
+        size = -(-max(self._sizes) // 8) * 8  # This kernel takes one head size, and zeros change no product.
         heads = [t if t.shape[2] == size else F.pad(t, (0, size - t.shape[2])) for t in (queries, keys, values)]
         flash = torch.ops.aten._flash_attention_forward
         return flash(*heads, *layout.bounds, *layout.longest, 0.0, True, False, scale=self._scale)[0][
@@ -83,7 +92,8 @@ class TorchAttention(nn.Module):
     def _attend(self, *heads: Tensor) -> Tensor:
         queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in heads)
         keys, values = (tensor.repeat_interleave(queries.shape[1] // keys.shape[1], 1) for tensor in (keys, values))
-        rows, columns = queries.shape[2], keys.shape[2]
+        rows = queries.shape[2]
+        columns = keys.shape[2]
         mask = None if rows == columns else queries.new_ones(rows, columns, dtype=torch.bool).tril(columns - rows)
         mixed = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None, scale=self._scale)
         return mixed[0].transpose(0, 1)
@@ -98,7 +108,9 @@ class TeAttention(nn.Module):
         self.kernel = te.TEDotProductAttention(blueprint.config, layer + 1, AttnMaskType.causal, "self", **settings)
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, layout: Layout) -> Tensor:
-        bounds, longest = layout.bounds[0], layout.longest[0]
+        """Attend in Transformer Engine's packed `thd` format, with ring attention under context parallelism."""
+        bounds = layout.bounds[0]
+        longest = layout.longest[0]
         packed = PackedSeqParams("thd", bounds, bounds, max_seqlen_q=longest, max_seqlen_kv=longest)
         heads = (tensor.contiguous() for tensor in (queries, keys, values))
         return self.kernel(*heads, None, AttnMaskType.causal, packed_seq_params=packed)

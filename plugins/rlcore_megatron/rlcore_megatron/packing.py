@@ -1,4 +1,4 @@
-"""A micro-batch as one row of tokens, and this rank's part of it.
+"""Packs a micro-batch into one row of tokens, and selects this rank's part of it.
 
 Under context parallelism each sequence is cut into twice as many chunks as there are ranks. A rank takes one chunk
 from each end, so that all have the same work in attention.
@@ -14,21 +14,22 @@ from torch import Tensor
 from rlcore.batches import to_device
 from rlcore_megatron.blueprint import Blueprint
 
-_ALIGNMENT = 16  # tokens of a rank, as FP8 needs
-_FILLER = 64  # chunks in a sequence of padding, so that attention over it costs little
+_ALIGNMENT = 16  # FP8 needs each rank's token count to be a multiple of this.
+_FILLER = 64  # Padding is cut into sequences of this many tokens a chunk, so that attention over it is cheap.
 
 
 def needed_lengths(batch: TensorDict) -> np.ndarray:
-    """A token is predicted from the one before it, so nothing from a sequence's last trained token on is needed."""
+    """Return each sequence's length before its last trained token, which is all that predictions need."""
     lengths = batch["sequences", "length"].numpy()
-    trained, needed = np.flatnonzero(batch["tokens", "trained"].numpy()), np.zeros(len(lengths), np.int64)
+    trained = np.flatnonzero(batch["tokens", "trained"].numpy())
+    needed = np.zeros(len(lengths), np.int64)
     owners = np.searchsorted(lengths.cumsum(), trained, "right")
     np.maximum.at(needed, owners, trained - (lengths.cumsum() - lengths)[owners])
     return needed
 
 
 def packed_size(batch: TensorDict, blueprint: Blueprint) -> int:
-    """With padding. Never 0, since other ranks wait for this one's part of their collectives."""
+    """Return the row's length with padding. It is never 0, since other ranks wait for this one's collectives."""
     chunks = _chunks(blueprint)
     unit = chunks * blueprint.groups.tp.size() * _ALIGNMENT
     return int(_round_up(_round_up(needed_lengths(batch), chunks).sum(), unit)) or unit
@@ -36,57 +37,69 @@ def packed_size(batch: TensorDict, blueprint: Blueprint) -> int:
 
 @dataclass
 class Pack:
-    """Its tokens are those of this context-parallel rank."""
+    """A pack is one micro-batch as a row. Its per-token arrays cover this context-parallel rank's tokens."""
 
     batch: TensorDict
     blueprint: Blueprint
-    size: int  # of the whole row
-    # What the layers note, by their number, so that a layer that is recomputed counts once.
+    size: int  # The length of the whole row.
+    # The layers record these by their number, so that a recomputed layer counts once.
     chosen: dict[int, Tensor] = field(default_factory=dict)  # [own tokens, top-k]
     loads: dict[int, Tensor] = field(default_factory=dict)  # [experts]
     balance_losses: dict[int, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        groups, chunks, self.device = self.blueprint.groups, _chunks(self.blueprint), self.blueprint.device
-        self.needed, lengths = needed_lengths(self.batch), self.batch["sequences", "length"].numpy()
+        groups = self.blueprint.groups
+        chunks = _chunks(self.blueprint)
+        self.device = self.blueprint.device
+        self.needed = needed_lengths(self.batch)
+        lengths = self.batch["sequences", "length"].numpy()
         sizes = _round_up(self.needed, chunks)
         whole, rest = divmod(self.size - sizes.sum(), chunks * _FILLER)
         sizes = np.concatenate([sizes, np.full(whole, chunks * _FILLER), [rest]])
         sequence = np.repeat(np.arange(len(sizes)), sizes)
         position = np.arange(self.size) - (sizes.cumsum() - sizes)[sequence]
         chunk = position * chunks // sizes[sequence]
-        self.sizes = sizes[sizes > 0]  # of the row's sequences
-        self.ranks = np.minimum(chunk, chunks - 1 - chunk)  # that hold the row's tokens
+        self.sizes = sizes[sizes > 0]  # These are the lengths of the row's sequences.
+        self.ranks = np.minimum(chunk, chunks - 1 - chunk)  # This is the rank that holds each token of the row.
         mine = self.ranks == groups.cp.rank()
-        self.positions, sequence = position[mine], np.minimum(sequence[mine], len(lengths))
-        self.left = np.append(self.needed, 0)[sequence] - self.positions  # tokens to come; none after padding
-        self.sequences = np.where(self.left > 0, sequence, len(lengths))  # padding is one more
-        self.places = np.append(lengths.cumsum() - lengths, 0)[sequence] + self.positions  # in the batch's tokens
+        self.positions = position[mine]
+        sequence = np.minimum(sequence[mine], len(lengths))
+        # This counts the tokens still to come, and is not positive for padding.
+        self.left = np.append(self.needed, 0)[sequence] - self.positions
+        self.sequences = np.where(self.left > 0, sequence, len(lengths))  # Padding counts as one more sequence.
+        # These index the batch's tokens.
+        self.places = np.append(lengths.cumsum() - lengths, 0)[sequence] + self.positions
         share = len(self.positions) // groups.tp.size()
-        self.own = slice(groups.tp.rank() * share, (groups.tp.rank() + 1) * share)  # between the linear layers
+        # This is the rank's slice under sequence parallelism.
+        self.own = slice(groups.tp.rank() * share, (groups.tp.rank() + 1) * share)
 
     def ids(self, ahead: int = 0) -> Tensor:
-        # Padding has many ids, or it would all go to the same experts.
-        ids, known = self.positions % self.blueprint.files.config.vocab_size, (self.left > 0) & (self.left >= ahead)
+        """Return this rank's token ids, or the ids that come `ahead` positions later."""
+        # Padding gets varied ids, or it would all go to the same experts.
+        ids = self.positions % self.blueprint.files.config.vocab_size
+        known = (self.left > 0) & (self.left >= ahead)
         ids[known] = self.batch["tokens", "ids"].numpy()[self.places[known] + ahead]
         return to_device(ids, self.device)
 
     def predicting(self, ahead: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens that are so far before a trained one, and which of the batch's trained tokens that is."""
-        trained, rows = self.batch["tokens", "trained"].numpy(), np.flatnonzero(self.left >= ahead)
+        """Return the tokens that are `ahead` positions before a trained one, and that one's index among the trained."""
+        trained = self.batch["tokens", "trained"].numpy()
+        rows = np.flatnonzero(self.left >= ahead)
         rows = rows[trained[self.places[rows] + ahead]]
         return rows, trained.cumsum()[self.places[rows] + ahead] - 1
 
     @cached_property
     def own_sequences(self) -> Tensor:
+        """The sequence of each token in this rank's sequence-parallel slice."""
         return to_device(self.sequences[self.own], self.device)
 
     @cached_property
     def given_experts(self) -> Tensor | None:
-        """[own tokens, layers, top-k], with -1 where the router is free."""
+        """The experts to replay, [own tokens, layers, top-k], with -1 where the router chooses."""
         if "experts" not in self.batch["tokens"]:
             return None
-        experts, real = self.batch["tokens", "experts"].numpy(), self.left[self.own] > 0
+        experts = self.batch["tokens", "experts"].numpy()
+        real = self.left[self.own] > 0
         given = np.full((len(real), *experts.shape[1:]), -1, np.int16)
         given[real] = experts[self.places[self.own][real]]
         return to_device(given, self.device)

@@ -1,4 +1,4 @@
-"""Megatron's process groups, which are global. The engines of a process share them, and the last one ends them."""
+"""Manages Megatron's global process groups. The engines of a process share them, and the last one destroys them."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,12 +17,13 @@ from rlcore_megatron.layout import check_workers
 from rlcore_megatron.options import Options
 
 _NEEDED = ["tp", "pp", "cp", "dp", "dp_cp", "tp_cp", "tp_dp_cp", "embd", "ep", "expt_tp", "tp_ep", "expt_dp"]
-_users: list[dict[str, Any]] = []  # the sizes of each engine that is open
+_users: list[dict[str, Any]] = []  # This has the parallel sizes of each open engine.
 _on_last = ExitStack()
 
 
 @contextmanager
 def process_groups(options: Options, device: Device) -> Iterator[ProcessGroupCollection]:
+    """Yield the groups, creating them for the first engine. Later engines must have the same parallel sizes."""
     sizes = {name: size for name, size in vars(options).items() if name.endswith("_parallel_size")}
     if _users and _users[0] != sizes:
         raise UsageError("Roles that share workers must have the same engine.*_parallel_size. Set colocate=false.")
@@ -46,7 +47,8 @@ def _initialize(options: Options, sizes: dict[str, Any], device: Device) -> None
         _on_last.enter_context(adapters[kind].load()())
     _on_last.enter_context(some_process_group(device.collective_backend))
 
-    known, virtual = set(dist.distributed_c10d._world.pg_map), options.virtual_pipeline_model_parallel_size
+    known = set(dist.distributed_c10d._world.pg_map)
+    virtual = options.virtual_pipeline_model_parallel_size
     parallel_state.initialize_model_parallel(
         **sizes | {"virtual_pipeline_model_parallel_size": virtual if virtual > 1 else None},
         distributed_timeout_minutes=int(COLLECTIVE_TIMEOUT.total_seconds() // 60),
@@ -55,7 +57,8 @@ def _initialize(options: Options, sizes: dict[str, Any], device: Device) -> None
     _on_last.callback(_destroy, [group for group in dist.distributed_c10d._world.pg_map if group not in known])
 
     # Partial sums in bf16 are enough to change which experts a token gets.
-    matmul, flag = torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"
+    matmul = torch.backends.cuda.matmul
+    flag = "allow_bf16_reduced_precision_reduction"
     _on_last.callback(setattr, matmul, flag, getattr(matmul, flag))
     setattr(matmul, flag, False)
 
@@ -63,5 +66,5 @@ def _initialize(options: Options, sizes: dict[str, Any], device: Device) -> None
 def _destroy(groups: list[dist.ProcessGroup]) -> None:
     parallel_state.destroy_model_parallel()
     for group in groups:
-        if group in dist.distributed_c10d._world.pg_map:  # older releases only forget it, and leave its buffers
+        if group in dist.distributed_c10d._world.pg_map:  # Older releases only forget a group, and leak its buffers.
             dist.destroy_process_group(group)

@@ -21,8 +21,12 @@ from rlcore_megatron.stage import Stage
 
 
 class Pipeline:
+    """Builds this rank's stages, and shares the last stage's results with every pipeline rank."""
+
     def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint, self._groups, pipeline = blueprint, blueprint.groups, blueprint.groups.pp
+        self._blueprint = blueprint
+        self._groups = blueprint.groups
+        pipeline = blueprint.groups.pp
         self._frequencies = rotary_frequencies(blueprint)
         with blueprint.device:
             indices = range(pipeline.rank(), len(blueprint.stages), pipeline.size())
@@ -31,6 +35,8 @@ class Pipeline:
 
     @torch.no_grad()
     def forward(self, micro_batches: Sequence[TensorDict]) -> tuple[list[TensorDict], list[Pack]]:
+        """Return the outputs on the CPU, and the packs, in which the routers have recorded their choices."""
+
         def finish(stage: Stage, hidden: Tensor, layout: Layout) -> tuple[Tensor, TensorDict]:
             return hidden.new_zeros(()), score(stage, hidden, layout.pack)
 
@@ -38,6 +44,7 @@ class Pipeline:
         return self._from_last_stage([output.apply(Tensor.cpu) for output in outputs]), packs
 
     def forward_backward(self, micro_batches: Sequence[TensorDict], objective: Objective) -> list[Metrics]:
+        """Accumulate the gradient of the objective and of any auxiliary losses, and return the metrics."""
         options = self._blueprint.options
 
         def finish(stage: Stage, hidden: Tensor, layout: Layout) -> tuple[Tensor, dict[str, Tensor]]:
@@ -45,37 +52,41 @@ class Pipeline:
             if self._blueprint.predictors:
                 further, total = multi_token_loss(stage, hidden, layout)
                 dist.all_reduce(total := total.clone(), group=self._groups.cp)
-                loss, totals = loss + options.mtp_loss_scaling_factor * further, totals | {"mtp_loss": total}
+                loss = loss + options.mtp_loss_scaling_factor * further
+                totals = totals | {"mtp_loss": total}
             return loss, totals
 
         reports, packs = self._run(micro_batches, finish)
         metrics = self._from_last_stage([{name: total.item() for name, total in each.items()} for each in reports])
         for pack, totals in zip(packs, metrics, strict=True):
-            for router in self.routers if pack.loads else ():
-                router.load += pack.loads[router.layer]
+            if pack.loads:
+                for router in self.routers:
+                    router.load += pack.loads[router.layer]
             if options.moe_aux_loss_coeff:
                 total = sum(pack.balance_losses.values(), torch.zeros((), device=pack.device)).float()
-                totals["aux_loss"] = self._add_over_model(total).item()
+                totals["aux_loss"] = self._all_reduce_over_model(total).item()
         return metrics
 
     def chosen_experts(self, pack: Pack) -> Tensor:
-        """[the micro-batch's tokens, layers, top-k], with -1 in dense layers and for tokens that were not run."""
-        config, real = self._blueprint.config, pack.left[pack.own] > 0
+        """Return the experts, [tokens, layers, top-k], with -1 in dense layers and for tokens that were not run."""
+        config = self._blueprint.config
+        real = pack.left[pack.own] > 0
         shape = (len(pack.batch["tokens"]), config.num_layers, config.moe_router_topk)
         chosen = torch.zeros(shape, dtype=torch.int32, device=pack.device)
         for layer, experts in pack.chosen.items():
             chosen[pack.places[pack.own][real], layer] = experts[real].int() + 1
-        return (self._add_over_model(chosen) - 1).to("cpu", torch.int16)
+        return (self._all_reduce_over_model(chosen) - 1).to("cpu", torch.int16)
 
     def _run(
         self, micro_batches: Sequence[TensorDict], finish: Callable[[Stage, Tensor, Layout], tuple[Tensor, Any]]
     ) -> tuple[list[Any], list[Pack]]:
-        """`finish` gives a loss and a result. Only the last stage's ranks get those results."""
-        blueprint, batches = self._blueprint, list(micro_batches)
+        """Run the schedule. `finish` returns a loss and a result, and only the last stage's ranks get those results."""
+        blueprint = self._blueprint
+        batches = list(micro_batches)
         if not batches:
             return [], []
         sizes = [packed_size(batch, blueprint) for batch in batches]
-        if len(self.stages) > 1:  # this schedule needs whole rounds of one size
+        if len(self.stages) > 1:  # The interleaved schedule needs whole rounds of equally long micro-batches.
             batches += [collate([])] * (-len(batches) % self._groups.pp.size())
             sizes = [max(sizes)] * len(batches)
         packs = [Pack(batch, blueprint, size) for batch, size in zip(batches, sizes, strict=True)]
@@ -85,7 +96,8 @@ class Pipeline:
 
             def conclude(hidden: Tensor) -> tuple[Tensor, Tensor, Any]:
                 loss, result = finish(stage, hidden, layout)
-                return loss, torch.zeros((), dtype=torch.int), result  # with a count, Megatron leaves the loss unscaled
+                # Given a token count, Megatron leaves the loss unscaled.
+                return loss, torch.zeros((), dtype=torch.int), result
 
             return stage(layout), conclude
 
@@ -101,12 +113,13 @@ class Pipeline:
         return results[: len(micro_batches)], packs[: len(micro_batches)]
 
     def _from_last_stage(self, results: list[Any]) -> list[Any]:
-        group, carried = self._groups.pp, [results]
+        group = self._groups.pp
+        carried = [results]
         if group.size() > 1:
             dist.broadcast_object_list(carried, group=group, group_src=group.size() - 1)
         return carried[0]
 
-    def _add_over_model(self, tensor: Tensor) -> Tensor:
+    def _all_reduce_over_model(self, tensor: Tensor) -> Tensor:
         for group in (self._groups.tp_cp, self._groups.pp):
             dist.all_reduce(tensor, group=group)
         return tensor

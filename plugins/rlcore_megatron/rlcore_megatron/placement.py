@@ -1,4 +1,4 @@
-"""Where each tensor of this rank lies in the tensors of the files. Loading, syncing and saving all go by this."""
+"""Maps each tensor of this rank to its place in the tensors of the files, for loading, syncing and saving."""
 
 import math
 import re
@@ -18,7 +18,7 @@ from rlcore_megatron.stage import Stage
 
 
 class Box(NamedTuple):
-    """A block of a tensor of the files, as a view into memory."""
+    """A box is a block of a tensor of the files, as a view into memory."""
 
     name: str
     offsets: tuple[int, ...]
@@ -26,19 +26,22 @@ class Box(NamedTuple):
 
     @property
     def place(self) -> tuple[slice, ...]:
+        """The slices that select this block from the whole tensor."""
         return tuple(slice(offset, offset + size) for offset, size in zip(self.offsets, self.tensor.shape, strict=True))
 
     def fill(self, whole: StoredTensor) -> None:
-        target, top = torch.atleast_1d(self.tensor), self.offsets[0] if self.offsets else 0
+        """Read this block from the stored tensor, a slab of rows at a time."""
+        target = torch.atleast_1d(self.tensor)
+        top = self.offsets[0] if self.offsets else 0
         for start, stop in slab_spans((len(target), *whole.shape[1:])):
             target[start:stop] = whole.rows(top + start, top + stop)[:, *self.place[1:]]
 
 
 class Part(NamedTuple):
-    """Some rows of a tensor in memory, and their corner in a tensor of the files."""
+    """A part is some rows of a tensor in memory, with their top left corner in a tensor of the files."""
 
     name: str
-    shape: tuple[int, ...]  # of that whole tensor
+    shape: tuple[int, ...]  # The shape of the whole tensor in the files.
     rows: int
     top: int
     left: int
@@ -46,20 +49,24 @@ class Part(NamedTuple):
 
 @dataclass
 class Placed:
+    """Describes one tensor of this rank, and the parts of the files that it holds."""
+
     name: str
     owner: nn.Module
-    tensor: Any  # with the attributes that Megatron gives a parameter
-    parts: list[Part]  # in the order of its rows, which padding may follow
+    tensor: Any  # It has the attributes that Megatron gives a parameter.
+    parts: list[Part]  # They are in the order of its rows, and padding may follow them.
     split: Split
     is_expert: bool = False
-    is_copy: bool = False  # a lower tensor-parallel rank or stage holds the same
+    is_copy: bool = False  # A lower tensor-parallel rank or an earlier stage holds the same values.
 
     def boxes(self, flat: Tensor, start: int = 0) -> Iterator[Box]:
-        """Of `flat`, which stands for the tensor's elements from `start` on."""
-        width, first = self.tensor.shape[-1] if self.tensor.ndim > 1 else 1, -start
+        """Yield the blocks of `flat`, which stands for the tensor's elements from `start` on."""
+        width = self.tensor.shape[-1] if self.tensor.ndim > 1 else 1
+        first = -start
         for part in self.parts:
-            low, high = max(-first, 0), min(len(flat) - first, part.rows * width)
-            while low < high:  # at most the end of a row, whole rows, and the start of a row
+            low = max(-first, 0)
+            high = min(len(flat) - first, part.rows * width)
+            while low < high:  # This yields at most the end of a row, some whole rows, and the start of a row.
                 row, column = divmod(low, width)
                 rows = 0 if column else (high - low) // width
                 shape = ((rows, width) if rows else (1, min(width - column, high - low)))[: len(part.shape)]
@@ -70,11 +77,13 @@ class Placed:
 
 
 def place_stage(stage: Stage, blueprint: Blueprint) -> list[Placed]:
-    files, placed = blueprint.files.tensors | blueprint.files.predictors, []
+    """Place every parameter and buffer of a stage, by the architecture's table."""
+    files = blueprint.files.tensors | blueprint.files.predictors
+    placed = []
     for name, tensor in (*stage.named_parameters(), *stage.named_buffers()):
         # Transformer Engine numbers a tensor for each expert.
         layer, rest, expert = re.fullmatch(r"(?:layers\.(\d+)\.)?(.*?)((?<=weight)\d+)?", name).groups()  # type: ignore
-        if not tensor.numel():  # and has empty ones in place of biases
+        if not tensor.numel():  # Transformer Engine has empty tensors in place of biases.
             continue
         if not (source := blueprint.architecture.tensors.get(f"layers.{{layer}}.{rest}" if layer else rest)):
             raise UsageError(f"The table for {blueprint.files.config.model_type} models lacks {name}. Add it there.")
@@ -97,8 +106,12 @@ def place(
     blueprint: Blueprint,
     is_expert: bool = False,
 ) -> Placed:
-    group, path = blueprint.groups.expt_tp if is_expert else blueprint.groups.tp, blueprint.files.settings.path
-    rank, ranks, parts = group.rank(), group.size(), []
+    """Locate one tensor's shard in the files, and raise UsageError if their shapes do not fit it."""
+    group = blueprint.groups.expt_tp if is_expert else blueprint.groups.tp
+    path = blueprint.files.settings.path
+    rank = group.rank()
+    ranks = group.size()
+    parts = []
     rows, width = (math.prod(tensor.shape[:-1]), tensor.shape[-1:]) if tensor.ndim > 1 else (len(tensor), ())
     left = rank * tensor.shape[-1] if source.split == "columns" else 0
     whole_width = (ranks * tensor.shape[-1],) if source.split == "columns" else width

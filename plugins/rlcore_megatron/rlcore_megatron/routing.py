@@ -1,4 +1,4 @@
-"""Which experts a token goes to, with which weights, and the two ways to keep their loads even."""
+"""Routes tokens to experts, and balances the experts' load with an auxiliary loss or a bias."""
 
 import torch
 import torch.distributed as dist
@@ -12,21 +12,25 @@ from rlcore_megatron.packing import Pack
 
 
 class Router(nn.Module):
-    """Chooses as transformers and the rollouts do. Megatron's own scores a group by other experts than its best two."""
+    """Chooses experts as transformers and the rollouts do. Megatron's router scores groups of experts differently."""
 
     expert_bias: Tensor | None
 
     def __init__(self, blueprint: Blueprint, layer: int) -> None:
         super().__init__()
-        self.layer, self._config, self._options = layer, blueprint.config, blueprint.options
-        self._groups, count = blueprint.groups, blueprint.config.num_moe_experts
+        self.layer = layer
+        self._config = blueprint.config
+        self._options = blueprint.options
+        self._groups = blueprint.groups
+        count = blueprint.config.num_moe_experts
         self.weight = nn.Parameter(torch.empty(count, self._config.hidden_size, dtype=blueprint.setup.dtype))
         self.register_buffer("expert_bias", torch.zeros(count) if self._config.moe_router_enable_expert_bias else None)
-        self.load = torch.zeros(count, dtype=torch.long)  # this rank's tokens since the last update
+        self.load = torch.zeros(count, dtype=torch.long)  # It counts this rank's tokens since the last update.
 
     def forward(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tensor]:
-        """Weights and a mask, both [tokens, experts]."""
-        config, options = self._config, self._options
+        """Return the routing weights and the mask of chosen experts, both [tokens, experts]."""
+        config = self._config
+        options = self._options
         dtype = torch.float64 if options.moe_router_dtype == "fp64" else torch.float32
         logits = F.linear(hidden.squeeze(1).to(dtype), self.weight.to(dtype))
         scores = logits.sigmoid() if config.moe_router_score_function == "sigmoid" else logits.softmax(1)
@@ -44,7 +48,7 @@ class Router(nn.Module):
         return weights * (config.moe_router_topk_scaling_factor or 1.0), mask
 
     def update_bias(self) -> None:
-        """Up for the experts that got fewer tokens than the mean, and down for those that got more."""
+        """Raise the bias of experts that got fewer tokens than the mean, and lower it for those that got more."""
         assert self.expert_bias is not None
         dist.all_reduce(self.load, group=self._groups.tp_dp_cp)
         shortfall = self.load.sum() - self.load * len(self.load)
@@ -62,9 +66,10 @@ class Router(nn.Module):
         return scores.topk(config.moe_router_topk, sorted=False).indices
 
     def _balance(self, weights: Tensor, scores: Tensor, mask: Tensor, pack: Pack) -> Tensor:
-        """DeepSeek-V3's loss, which is per sequence, and so the same however sequences are packed or split."""
-        sequences, count = pack.batch["sequences"], self._config.num_moe_experts
-        loads = mask.new_zeros(len(sequences) + 1, count, dtype=torch.long)  # the last row is the padding's
+        """Attach DeepSeek-V3's balance loss. It is per sequence, so packing and splitting do not change it."""
+        sequences = pack.batch["sequences"]
+        count = self._config.num_moe_experts
+        loads = mask.new_zeros(len(sequences) + 1, count, dtype=torch.long)  # The last row is for padding.
         loads.index_add_(0, pack.own_sequences, mask.long())
         pack.loads[self.layer] = loads[:-1].sum(0)
         if not self._options.moe_aux_loss_coeff:

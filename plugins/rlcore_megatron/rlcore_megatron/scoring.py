@@ -1,4 +1,4 @@
-"""From the last stage's states to the log-probabilities and entropy, or the values, of the trained tokens."""
+"""Turns the last stage's states into the log-probabilities and entropy, or the values, of the trained tokens."""
 
 import numpy as np
 import torch
@@ -15,8 +15,10 @@ from rlcore_megatron.stage import Stage
 
 
 def score(stage: Stage, hidden: Tensor, pack: Pack) -> TensorDict:
-    """The same on every tensor- and context-parallel rank, each of which gets the gradient of its own part."""
-    (rows, indices), groups, count = pack.predicting(), pack.blueprint.groups, len(pack.batch["trained"])
+    """Return the same outputs on every tensor- and context-parallel rank, with the gradient of its own part."""
+    rows, indices = pack.predicting()
+    groups = pack.blueprint.groups
+    count = len(pack.batch["trained"])
     if pack.blueprint.setup.value_head:
         values = F.linear(hidden.flatten(1).float(), stage.score.weight.float(), stage.score.bias.float())
         values = gather_from_sequence_parallel_region(values, tensor_parallel_output_grad=False, group=groups.tp)
@@ -31,8 +33,9 @@ def score(stage: Stage, hidden: Tensor, pack: Pack) -> TensorDict:
 
 
 def multi_token_loss(stage: Stage, hidden: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    """This context-parallel rank's share of the mean over the depths: with the tokens' weights, and without."""
-    pack, terms = layout.pack, []
+    """Return this context-parallel rank's share of the multi-token prediction loss, weighted and unweighted."""
+    pack = layout.pack
+    terms = []
     weights = per_token(pack.batch, pack.batch["sequences", "weight"]).numpy()
     for depth, predictor in enumerate(stage.predictors, 1):
         hidden = predictor.predict(hidden, stage.embed(pack, depth), layout)
@@ -44,7 +47,8 @@ def multi_token_loss(stage: Stage, hidden: Tensor, layout: Layout) -> tuple[Tens
 
 
 def _logprobs(stage: Stage, hidden: Tensor, pack: Pack, rows: np.ndarray, indices: np.ndarray) -> tuple[Tensor, Tensor]:
-    blueprint, group = pack.blueprint, pack.blueprint.groups.tp
+    blueprint = pack.blueprint
+    group = pack.blueprint.groups.tp
     table = getattr(stage, "output_layer", None) or stage.embedding
     real = blueprint.files.config.vocab_size - table.vocab_start_index
     weight = table.weight if real >= len(table.weight) else table.weight[:real]

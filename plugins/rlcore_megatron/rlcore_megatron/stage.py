@@ -1,4 +1,4 @@
-"""A stage of the pipeline: some of the model's layers, and what comes before the first or after the last."""
+"""Defines a pipeline stage and its decoder layers."""
 
 import functools
 
@@ -19,12 +19,16 @@ from rlcore_megatron.packing import Pack
 
 
 class Stage(nn.Module):
+    """A stage holds some of the layers. The first also has the embedding, and the last has the output layer."""
+
     model_type = ModelType.encoder_or_decoder
 
     def __init__(self, blueprint: Blueprint, index: int) -> None:
         super().__init__()
-        self.config, hidden = blueprint.config, blueprint.config.hidden_size
-        self.is_first, self.is_last = index == 0, index == len(blueprint.stages) - 1
+        self.config = blueprint.config
+        hidden = blueprint.config.hidden_size
+        self.is_first = index == 0
+        self.is_last = index == len(blueprint.stages) - 1
         value_head = blueprint.setup.value_head
         is_tied = blueprint.files.config.tie_word_embeddings and not value_head
         self.shares_embedding = bool(is_tied or blueprint.predictors) and self.is_first != self.is_last
@@ -42,17 +46,19 @@ class Stage(nn.Module):
                 self.output_layer = vocabulary_table(blueprint)
 
     def set_input_tensor(self, tensors: list[Tensor]) -> None:
-        """Megatron's schedule hands over what the stage before has sent."""
+        """Take the previous stage's output from Megatron's schedule."""
         self._received = list(tensors)
 
     def embed(self, pack: Pack, ahead: int = 0) -> Tensor:
-        ids, pad = pack.ids(ahead), pack.blueprint.files.config.pad_token_id
+        """Embed the pack's tokens, or those that come `ahead` positions later."""
+        ids = pack.ids(ahead)
+        pad = pack.blueprint.files.config.pad_token_id
         hidden = self.embedding(ids[None])
         # In transformers, a lookup never trains the pad token's row.
         return hidden if pad is None else torch.where(ids[pack.own, None, None] == pad, hidden.detach(), hidden)
 
     def forward(self, layout: Layout) -> Tensor:
-        """[own tokens, 1, hidden]."""
+        """Run the stage's layers, and return hidden states of shape [own tokens, 1, hidden]."""
         hidden = self.embed(layout.pack) if self.is_first else self._received.pop()
         for number in self._numbers:
             hidden = self.layers[str(number)](hidden, layout)
@@ -60,9 +66,13 @@ class Stage(nn.Module):
 
 
 class Layer(nn.Module):
+    """A pre-norm decoder layer has attention, followed by an MLP or a mixture of experts."""
+
     def __init__(self, blueprint: Blueprint, number: int) -> None:
         super().__init__()
-        self._blueprint, self._number, config = blueprint, number, blueprint.config
+        self._blueprint = blueprint
+        self._number = number
+        config = blueprint.config
         is_sparse = config.num_moe_experts and config.moe_layer_freq[min(number, config.num_layers - 1)]
         self.input_layernorm = norm(blueprint, config.hidden_size)
         self.self_attention = (LatentAttention if config.multi_latent_attention else Attention)(blueprint, number)
@@ -70,10 +80,12 @@ class Layer(nn.Module):
         self.mlp = Mixture(blueprint, number) if is_sparse else mlp(blueprint, config.ffn_hidden_size)
 
     def forward(self, hidden: Tensor, layout: Layout) -> Tensor:
-        blueprint, run = self._blueprint, functools.partial(self._run, layout=layout)
+        """Run the layer, under activation checkpointing if that is enabled."""
+        blueprint = self._blueprint
+        run = functools.partial(self._run, layout=layout)
         if not (blueprint.options.activation_checkpointing and torch.is_grad_enabled()):
             return run(hidden)
-        if blueprint.options.fp8:  # which must use the same scales again
+        if blueprint.options.fp8:  # FP8 recomputation must reuse the same scales.
             return te.te_checkpoint(run, False, get_cuda_rng_tracker, blueprint.groups.tp, hidden.requires_grad_())
         return checkpoint(run, hidden, use_reentrant=False, preserve_rng_state=False)
 
@@ -85,7 +97,7 @@ class Layer(nn.Module):
 
 
 class Predictor(Layer):
-    """DeepSeek-V3's multi-token layer: from a state and the next token, the state that predicts one further."""
+    """DeepSeek-V3's multi-token prediction layer looks one token further ahead than the layer before it."""
 
     def __init__(self, blueprint: Blueprint, number: int) -> None:
         super().__init__(blueprint, number)
@@ -94,5 +106,6 @@ class Predictor(Layer):
         self.eh_proj = WholeLinear(blueprint, 2 * hidden, hidden)
 
     def predict(self, hidden: Tensor, embedded: Tensor, layout: Layout) -> Tensor:
+        """Combine the hidden states with the next tokens' embeddings, into states that predict one token further."""
         joined = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], 2))[0]
         return self.final_layernorm(self(joined, layout))

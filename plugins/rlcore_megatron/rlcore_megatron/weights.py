@@ -1,4 +1,4 @@
-"""A model's tensors over all ranks, under their names in files: what is read into them, and what is gathered."""
+"""Loads and gathers a model's tensors over all ranks, under their names in the files."""
 
 import math
 from collections import defaultdict
@@ -23,22 +23,26 @@ from rlcore_megatron.stage import Stage
 
 
 class Weights:
-    """What is synced and saved is every tensor, or under LoRA the adapters."""
+    """Holds this rank's weights and their optimiser. It syncs and saves every tensor, or under LoRA the adapters."""
 
     def __init__(self, stages: Sequence[Stage], blueprint: Blueprint) -> None:
-        setup, files, self._device = blueprint.setup, blueprint.files, blueprint.device
-        self._blueprint, self._groups = blueprint, blueprint.groups
+        setup = blueprint.setup
+        files = blueprint.files
+        self._device = blueprint.device
+        self._blueprint = blueprint
+        self._groups = blueprint.groups
         self.base = [each for stage in stages for each in place_stage(stage, blueprint)]
         self.adapters = Adapters(self.base, blueprint) if setup.model.lora_rank else None
         self._stored, self._frozen = (self.adapters.placed, self.base) if self.adapters else (self.base, [])
-        for each in self._frozen if setup.optim else (*self._frozen, *self._stored):
+        untrained = self._frozen if setup.optim else (*self._frozen, *self._stored)
+        for each in untrained:
             each.tensor.requires_grad_(False)
         self._fixed = [each for each in self._stored if not each.tensor.requires_grad]
         self.optimizer: Optimizer | None = None
         if setup.optim:
             buffers = Buffers(stages, [each for each in self._stored if each.tensor.requires_grad], blueprint)
             self.optimizer = Optimizer(buffers, setup.optim, self._device, blueprint.options.optimizer_offload)
-        # Second names, under which the files hold a tensor again.
+        # The files repeat some tensors under these second names.
         self.copies = {
             f"model.layers.{layer}.{copy}": name if name in files.tensors else "model.embed_tokens.weight"
             for layer in blueprint.predictors
@@ -47,21 +51,24 @@ class Weights:
         is_same_model = not (self.adapters or setup.value_head)
         carried = files.unused | ({} if blueprint.predictors else files.predictors)
         self.carried = {name: t.to(setup.dtype) for name, t in carried.items()} if is_same_model else {}
-        self.tied_copies = files.tied_copies if is_same_model else {}  # saved, but not synced
-        self._offloads = Offload([]), Offload([])  # of the stored tensors, and of the frozen ones
+        self.tied_copies = files.tied_copies if is_same_model else {}  # These are saved, but not synced.
+        self._offloads = Offload([]), Offload([])  # The first is for stored tensors, and the second for frozen ones.
 
     @torch.no_grad()
     def load_files(self) -> None:
-        """Each rank reads what it holds, and of what is trained only its shard."""
-        blueprint, files = self._blueprint, self._blueprint.files
+        """Read the tensors that this rank holds. Of a trained tensor, it reads only its optimiser shard."""
+        blueprint = self._blueprint
+        files = self._blueprint.files
         tensors = files.tensors | (files.predictors if blueprint.predictors else {})
         if unmapped := sorted(tensors.keys() - self._described(self.base).keys() - self.copies.keys()):
             raise UsageError(
                 f"model.path: {files.settings.path} has {len(unmapped)} tensors for which engine=megatron has no "
                 f"place, first {unmapped[0]}. Set engine=fsdp, or add them to its table as docs/megatron.md shows."
             )
-        self.blanks = self._described(self._stored)  # on the meta device, in the dtypes that they are gathered in
-        tensors |= self.adapters.initial if self.adapters else {}
+        # These are meta tensors, in the dtypes in which the weights are gathered.
+        self.blanks = self._described(self._stored)
+        if self.adapters:
+            tensors |= self.adapters.initial
         for box in (*_whole_boxes(self._frozen), *self.boxes("master", copies=True)):
             box.fill(tensors[box.name])
         self.masters_changed()
@@ -71,21 +78,24 @@ class Weights:
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
+        """Keep offloaded weights on the device inside this context."""
         with self._offloads[0].on_device(), self._offloads[1].on_device():
             yield
 
     def step(self, lr: float) -> float:
+        """Step the optimiser with the weights on the device, and return the gradient's norm."""
         assert self.optimizer
         with self._offloads[0].on_device(changing=True):
             return self.optimizer.step(lr)
 
     def masters_changed(self) -> None:
+        """Refresh the model's weights, and their offloaded copies, from the master weights."""
         if self.optimizer:
             with self._offloads[0].on_device(changing=True):
                 self.optimizer.masters_changed()
 
     def boxes(self, kind: str, copies: bool = False) -> list[Box]:
-        """This rank's of "master", "gradient" or a moment. Without `copies`, no other rank has the same."""
+        """Return this rank's blocks of "master", "gradient" or a moment. Without `copies`, no two ranks overlap."""
         boxes = list(self.optimizer.boxes(kind, copies)) if self.optimizer else []
         if kind == "master":
             ranks = {False: self._groups.dp_cp.rank(), True: self._groups.expt_dp.rank()}
@@ -94,32 +104,39 @@ class Weights:
 
     @torch.no_grad()
     def fill(self, kind: str, tensors: Mapping[str, StoredTensor]) -> None:
+        """Read this rank's blocks of "master" or a moment from whole stored tensors."""
         with nullcontext() if self.optimizer else self._offloads[0].on_device(changing=True):
             for box in self.boxes(kind, copies=True):
                 box.fill(tensors[box.name])
 
     def state(self) -> EngineState:
-        fixed, optimizer = {each.name: each.tensor for each in self._fixed}, self.optimizer
+        """Return this rank's master shards, untrained tensors and optimiser state."""
+        fixed = {each.name: each.tensor for each in self._fixed}
+        optimizer = self.optimizer
         if not optimizer:
             return EngineState(fixed, {}, {})
         moments = {f"{name}/{kind}": flat for kind in MOMENTS for name, flat in optimizer.named(kind).items()}
         return EngineState(optimizer.named("master") | fixed, moments | {"step": optimizer.steps}, {})
 
     def weights(self, bucket_bytes: float) -> Iterator[Bucket]:
-        with nullcontext() if self.optimizer else self._offloads[0].on_device():  # trained ones have their masters
+        """Yield buckets of whole weights on every rank, with tensors that the files repeat under both names."""
+        # Trained weights are read from their masters.
+        with nullcontext() if self.optimizer else self._offloads[0].on_device():
             blanks = self.blanks | {copy: self.blanks[name] for copy, name in self.copies.items()}
             yield from self._gather(blanks, self.boxes("master"), bucket_bytes)
 
     def gradients(self, bucket_bytes: float) -> Iterator[Bucket]:
+        """Reduce the gradient, and return an iterator over buckets of whole fp32 tensors."""
         assert self.optimizer
         self.optimizer.buffers.reduce()
         return self._gather(self.trained_blanks(), self.boxes("gradient"), bucket_bytes)
 
     def trained_blanks(self) -> Bucket:
+        """Return an fp32 meta tensor for each trained weight, which gives its name and whole shape."""
         return {name: blank.detach().float() for name, blank in self.blanks.items() if blank.requires_grad}
 
     def _gather(self, blanks: Bucket, boxes: list[Box], bucket_bytes: float) -> Iterator[Bucket]:
-        """Each rank writes its own boxes among zeros, so a sum of the bits puts a bucket together in any layout."""
+        """Assemble buckets in any layout: each rank writes its blocks among zeros, and an all-reduce sums the bits."""
         by_name = defaultdict(list)
         for box in boxes:
             by_name[box.name].append(box)
@@ -135,7 +152,7 @@ class Weights:
             yield bucket
 
     def _described(self, placed: Iterable[Placed]) -> Bucket:
-        """Of all ranks."""
+        """Return a meta tensor for each tensor of the files that any rank holds."""
         own = {p.name: (p.shape, e.tensor.dtype, e.tensor.requires_grad) for e in placed for p in e.parts}
         for group in (self._groups.ep, self._groups.pp):
             found = [own] * group.size()
