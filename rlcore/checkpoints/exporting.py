@@ -6,9 +6,11 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from rlcore.checkpoints.inputs import INITIAL, Inputs
 from rlcore.checkpoints.locating import checkpoints_at
 from rlcore.checkpoints.manifest import Damaged, Manifest, faults
 from rlcore.checkpoints.merging import merged
@@ -137,15 +139,15 @@ def open_stored(location: str, role: str, or_policy: bool = False) -> StoredMode
 
 def _open_model(folder: Folder) -> StoredModel:
     tensors = read_weights(folder.path) if folder.is_local else read_model(folder)
-    return StoredModel(folder, True, marking_wide(tensors), side_files(folder), None)
+    is_final_adapter = folder.name == "model" and holds_adapter(tensors)
+    base = Inputs.read(Folder(str(folder).rpartition("/")[0])).base if is_final_adapter else ""
+    return StoredModel(folder, True, marking_wide(tensors), side_files(folder), None, base)
 
 
 def merged_into_base(adapter: StoredModel, base: str | None) -> StoredModel:
     settings = json.loads(adapter.files.pop("adapter_config.json"))
     try:
-        model = _open_model(
-            _model_at(base) if base else _model_at(settings["base_model_name_or_path"], settings.get("revision"))
-        )
+        model = _open_model(_model_at(base) if base else _base_of(adapter, settings))
     except UsageError as error:
         raise UsageError(
             f"{error}\nGive the adapter's base, unquantised, to `rlcore export --merge --base`."
@@ -159,6 +161,16 @@ def merged_into_base(adapter: StoredModel, base: str | None) -> StoredModel:
     adapter.files.pop("README.md", None)  # peft's card, which describes an adapter
     files |= adapter.files | {"config.json": config}
     return StoredModel(adapter.folder, False, tensors, files, adapter.dtype or usual)
+
+
+def _base_of(adapter: StoredModel, settings: dict[str, Any]) -> Folder:
+    """A base that the run wrote into its own folder has moved with that folder."""
+    named = settings["base_model_name_or_path"]
+    if adapter.folder.is_local and str(named).endswith(f"/{INITIAL}/policy"):
+        for home in Path(adapter.folder.path).parents[:2]:
+            if (home / INITIAL / "policy").is_dir():
+                return Folder(home / INITIAL / "policy")
+    return _model_at(named, settings.get("revision"))
 
 
 def _model_at(path: str, revision: str | None = None) -> Folder:

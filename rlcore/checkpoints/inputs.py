@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from rlcore.weights.storage import Folder
 
 INPUTS = "inputs.json"
+INITIAL = "initial"  # the folder in which a run writes first weights that were no Hugging Face folder, by role
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Origin:
         pairs = [(self.revision, other.revision), (self.weights, other.weights)]
         return any(ours and theirs and ours != theirs for ours, theirs in pairs)
 
+    def equals(self, other: "Origin") -> bool:
+        """Return whether the two are known to be the same weights, however their paths are spelled."""
+        return bool(self.weights) and self.weights == other.weights
+
 
 @dataclass
 class Inputs:
@@ -30,6 +35,8 @@ class Inputs:
     answers: str = ""  # a digest of what rewards read from the training rows
     code: dict[str, str] = field(default_factory=dict)  # a digest of each reward function's source
     reference_is_start: bool = False  # the reference is the checkpoint whose weights the run started from
+    base: str = ""  # a fingerprint of the weights under the policy's adapter
+    working_dir: str = ""  # against which the settings' relative paths were resolved
 
     @classmethod
     def read(cls, folder: Folder) -> "Inputs":

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rlcore.checkpoints.exporting import StoredModel, merged_into_base, open_stored, write_folder
-from rlcore.checkpoints.inputs import Origin
+from rlcore.checkpoints.inputs import INITIAL, Origin
 from rlcore.config import ModelConfig
 from rlcore.errors import UsageError
 from rlcore.model import Model
@@ -24,8 +24,11 @@ from rlcore.weights.tensor_files import SIDE_FILES, StoredTensor, holds_adapter,
 
 log = logging.getLogger("rlcore")
 
-INITIAL = "initial"  # the folder of a run that holds such weights, by role
 _RUN_FILES = {"manifest.json", "policy", "model", "checkpoints", "config.yaml", "adapter_config.json"}
+
+
+class _HoldsNan(UsageError):
+    """A model's weights are not numbers."""
 
 
 @dataclass
@@ -123,9 +126,12 @@ def _hub_commit(name: str, revision: str | None) -> tuple[str | None, str | None
 
 
 def _digest_at(path: str) -> str:
-    with suppress(Exception):  # the engine reports a model without weights, or with damaged ones
+    try:
         return _digest(read_weights(path))
-    return ""
+    except _HoldsNan:
+        raise
+    except Exception:  # the engine reports a model without weights, or with damaged ones
+        return ""
 
 
 def _digest(tensors: Mapping[str, StoredTensor]) -> str:
@@ -135,5 +141,8 @@ def _digest(tensors: Mapping[str, StoredTensor]) -> str:
         count = (tensors[name].shape or (1,))[0]
         spans = [(0, count)] if len(tensors[name].shape) < 2 else [(row, row + 1) for row in (0, count // 2, count - 1)]
         for start, stop in spans:
-            digest.update(tensors[name].rows(start, stop).float().numpy().tobytes())
+            values = tensors[name].rows(start, stop).float()
+            if tensors[name].dtype.itemsize > 1 and values.isnan().any():
+                raise _HoldsNan(f"The weight {name} holds NaN, as after training diverged. Give earlier weights.")
+            digest.update(values.numpy().tobytes())
     return digest.hexdigest()[:16]

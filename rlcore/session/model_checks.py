@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlcore.config import Config
+from rlcore.config import Config, ModelConfig
 from rlcore.contracts import (
     EngineCapability,
     Need,
@@ -12,16 +12,20 @@ from rlcore.contracts import (
     needs,
     supports,
 )
+from rlcore.episodes import Prompt
 from rlcore.errors import UsageError
 from rlcore.model import Model, takes_media
 from rlcore.roles.models import RoleModels
+
+_MEDIA_KEYS = ("freeze_vision", "processor_kwargs", "max_image_pixels", "video_fps", "max_video_frames")
 
 
 def check_media(config: Config, models: RoleModels, model: Model) -> None:
     """A component that knows nothing of images would take their tokens for text, so the run then takes none."""
     if not takes_media(model.config):
-        if config.model.freeze_vision or config.model.processor_kwargs:
-            raise UsageError("model.path takes only text. Unset model.freeze_vision and model.processor_kwargs.")
+        defaults = ModelConfig(config.model.path)
+        if idle := [name for name in _MEDIA_KEYS if getattr(config.model, name) != getattr(defaults, name)]:
+            raise UsageError(f"model.path takes only text. Unset model.{idle[0]}.")
         return
     kind = model.config.model_type
     capabilities: dict[str, str] = {"engine": EngineCapability.MEDIA} if models else {}
@@ -45,6 +49,23 @@ def check_predicts_tokens(model: Model) -> None:
         raise UsageError(
             f"model.path is a {classifier}, which predicts no tokens. Give the language model that it was made from."
         )
+
+
+def check_tokens_have_embeddings(config: Config, model: Model) -> None:
+    """Refuse a row with a token that was added to the tokenizer and not to the model."""
+    source: Any = config.components.source
+    size = getattr(model.config.get_text_config(), "vocab_size", len(model.tokenizer))
+    if len(model.tokenizer) <= size or not supports(source, SourceCapability.ROWS):
+        return
+    for row in (*source.rows("train"), *source.rows("val")):
+        prompt = row if isinstance(row, Prompt) else row.prompt
+        texts = [row] if isinstance(row, Prompt) else [t for each in row.episodes for t in each.trajectories]
+        # The token that stands for an image is replaced before the embedding is looked up.
+        if not prompt.media and (largest := max(int(text.token_ids.max()) for text in texts)) >= size:
+            raise UsageError(
+                f"{prompt.origin} has the token {model.tokenizer.convert_ids_to_tokens(largest)} (id {largest}), and "
+                f"the model has only {size} embeddings. Call resize_token_embeddings on the model, and save it again."
+            )
 
 
 def check_adapters_can_stop(config: Config, model: Model) -> None:

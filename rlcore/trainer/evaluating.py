@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from rlcore.checkpoints.inputs import Inputs
+import yaml
+
+from rlcore.checkpoints.inputs import INITIAL, Inputs
 from rlcore.checkpoints.locating import checkpoints_at
-from rlcore.checkpoints.starting import INITIAL
 from rlcore.config import Config
 from rlcore.contracts import SourceCapability, supports
 from rlcore.errors import UsageError
@@ -41,16 +43,60 @@ class EvalTarget:
         if is_given and trainer.resume_mode not in ("auto", "disable"):
             weights = trainer.resume_mode
         trainer.resume_mode = "auto"
-        if self.weights and "trainer.output_dir" not in config.given:
-            is_run = (self.weights / "config.yaml").exists() and not (self.weights / "manifest.json").exists()
-            trainer.output_dir = str(self.weights) if is_run else trainer.output_dir
+        if self.weights:
+            _follow_working_dir(config, Inputs.read(Folder(Path(self.recipe).parent)).working_dir)
+            if "trainer.output_dir" not in config.given:
+                trainer.output_dir = _run_that_holds(self.weights)
         if weights is None:
+            if not self.weights:
+                _refuse_start_of_trained_run(config)
             return
         if supports(config.components.source, SourceCapability.PREFERENCES) and "reference.path" not in config.given:
             _keep_reference(config, Path(self.recipe).parent if self.weights else Path(weights))
         config.model.path = weights
         config.model.revision = None
         config.model.lora_rank = 0  # an adapter is merged
+
+
+def _run_that_holds(weights: Path) -> str | None:
+    """The settings name the folder in which the run was made, of which this may be a copy."""
+    for folder in (weights.resolve(), *weights.resolve().parents[:2]):
+        if (folder / "config.yaml").exists() and not (folder / "manifest.json").exists():
+            return str(folder)
+    return None
+
+
+def _follow_working_dir(config: Config, working_dir: str) -> None:
+    """A run's relative paths mean the files that they meant when it was made."""
+
+    def resolved(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(resolved, value))
+        if isinstance(value, dict) and "path" in value:
+            return value | {"path": resolved(value["path"])}
+        is_there = isinstance(value, str) and value and Path(working_dir, value.partition(":")[0]).exists()
+        return str(Path(working_dir, value)) if is_there else value
+
+    if not working_dir or Path(working_dir) == Path.cwd():
+        return
+    holders = {"data.val_files": config.data, "reward.function": config.components.reward}
+    for key, holder in holders.items():
+        name = key.partition(".")[2]
+        if key not in config.given and hasattr(holder, name):
+            setattr(holder, name, resolved(getattr(holder, name)))
+
+
+def _refuse_start_of_trained_run(config: Config) -> None:
+    """A run's own command, with `eval` for `run`, names both the untrained model and the trained one."""
+    home = Path(config.trainer.output_dir or "").expanduser()
+    if not (config.trainer.output_dir and (home / "config.yaml").is_file() and _has_trained(home)):
+        return
+    start = yaml.safe_load((home / "config.yaml").read_bytes())["model"]["path"]
+    if Path(start).resolve() == Path(config.model.path).resolve():
+        raise UsageError(
+            f"model.path is the model that the run in {home} started from. To score the trained weights, use "
+            f"`rlcore eval {home}`. To score the untrained ones, add model.path={start} to that."
+        )
 
 
 def _has_trained(folder: Path) -> bool:

@@ -17,7 +17,7 @@ from rlcore.roles.models import RoleModels, columns_needed
 from rlcore.runtime.garbage import uncollected
 from rlcore.session.compatibility import check_combination
 from rlcore.session.idle_keys import refuse_idle_run_keys, refuse_idle_template_options
-from rlcore.session.model_checks import check_adapters_can_stop
+from rlcore.session.model_checks import check_adapters_can_stop, check_tokens_have_embeddings
 from rlcore.session.preparing import SessionSetup
 from rlcore.session.session import Session
 
@@ -73,7 +73,9 @@ def prepare(
     if training:
         refuse_idle_template_options(config, session.model)
         check_adapters_can_stop(config, session.model)
-    inputs = Inputs(opener.origins, extent.answers, dict(extent.code), reference_is_start)
+    check_tokens_have_embeddings(config, session.model)
+    base = session.model.base_fingerprint
+    inputs = Inputs(opener.origins, extent.answers, dict(extent.code), reference_is_start, base, str(Path.cwd()))
     return Prepared(session, extent, inputs, earlier.step)
 
 

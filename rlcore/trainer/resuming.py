@@ -139,6 +139,8 @@ class Resumption:
             raise UsageError(f"The weights in {folder} do not fit {', '.join(refused)}. Change that back.")
         if manifest.base and self.base and manifest.base != self.base:
             raise UsageError(f"The adapter in {folder} was trained on other weights than model.path has. Give those.")
+        if "model.path" in changes and self._is_same_model(folder, old["model.path"]):
+            del changes["model.path"]
         if "model.path" in changes and self.config.trainer.resume_mode == "auto":
             raise UsageError(
                 f"{folder} is from another model ({changes['model.path']}). Choose another trainer.output_dir, or, "
@@ -159,6 +161,12 @@ class Resumption:
                     + _START_OVER.format(folder)
                 )
         return changes
+
+    def _is_same_model(self, folder: Folder, old_path: str) -> bool:
+        now = self.inputs.models["policy"]
+        if before := Inputs.read(folder).models.get("policy"):
+            return before.equals(now)
+        return Path(old_path).is_dir() and str(Path(old_path).resolve()) == now.source
 
     def _changed_in_place(self, earlier: Inputs) -> list[str]:
         """What no key shows. A role other than the policy may be given another model on purpose."""

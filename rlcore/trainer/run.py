@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlcore.checkpoints.earlier import unfinished_twin
+from rlcore.checkpoints.inputs import INITIAL
 from rlcore.checkpoints.locating import newest_first
-from rlcore.checkpoints.starting import INITIAL
 from rlcore.config import Config
 from rlcore.config.recipe import Overrides
 from rlcore.contracts import Extent, Metrics

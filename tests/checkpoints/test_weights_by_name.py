@@ -63,6 +63,55 @@ def test_eval_scores_the_trained_weights_by_every_name_and_says_which(sft, tmp_p
     assert lines(run / "metrics.jsonl")[-1]["step"] == 4
 
 
+def test_eval_of_a_copied_run_from_another_folder_uses_the_runs_own_files(sft, tmp_path, monkeypatch):
+    (tmp_path / "val.jsonl").write_text(json.dumps(ROW))
+    monkeypatch.chdir(tmp_path)
+    first = rlcore.run("sft", sft | {"trainer.output_dir": "first", "trainer.save_freq": 4}).output_dir
+    sft |= {"data.val_files": "val.jsonl", "model.lora_rank": 4, "model.path": "first", "trainer.save_freq": 4}
+    expected = rlcore.run("sft", sft).metrics[-1]["val/loss"]
+    with pytest.raises(rlcore.UsageError, match="To score the trained weights"):
+        rlcore.evaluate("sft", sft)
+    shutil.copy(tmp_path / "run/config.yaml", "copy.yaml")
+    with pytest.raises(rlcore.UsageError, match="To score the trained weights"):
+        rlcore.evaluate("copy.yaml")
+
+    shutil.rmtree(first)
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    (moved / "val.jsonl").write_text(json.dumps({"question": "Another", "answer": "file"}))
+    monkeypatch.chdir(moved)
+    for name in (".", "model", "checkpoints/step_4"):
+        found = rlcore.evaluate(name)
+        assert found.metrics[0]["val/loss"] == pytest.approx(expected, abs=1e-5)
+        assert found.output_dir.resolve().parent == moved
+
+
+def test_final_adapter_is_not_merged_into_a_base_that_was_replaced(sft, tmp_path):
+    model = rlcore.run("sft", sft | {"model.lora_rank": 4}).model_path
+    shutil.copy(tiny_model(tmp_path / "other", seed=1) / "model.safetensors", sft["model.path"])
+    with pytest.raises(rlcore.UsageError, match="trained on other weights"):
+        rlcore.evaluate(model, {"data.val_files": [ROW], "data.train_files": None})
+
+
+def test_run_resumes_with_its_model_spelled_another_way(sft, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for step, spelling in enumerate([sft["model.path"], "./base", "base/"], 1):
+        result = rlcore.run("sft", sft | {"model.path": spelling, "trainer.stop_after_step": step})
+        assert result.metrics[-1]["step"] == step
+
+
+def test_check_names_a_token_without_an_embedding_and_weights_that_are_nan(sft, capsys):
+    base = sft["model.path"]
+    model = AutoModelForCausalLM.from_pretrained(base)
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens([*(f"<{number}>" for number in range(model.config.vocab_size)), "ab"])
+    tokenizer.save_pretrained(base)
+    arguments = ["check", "sft", *as_arguments(sft | {"data.val_files": "null"})]
+    assert main(arguments) == 2 and "resize_token_embeddings" in capsys.readouterr().err
+    model.model.norm.weight.data[3] = float("nan")
+    model.save_pretrained(base)
+    assert main(arguments) == 2 and "model.norm.weight holds NaN" in capsys.readouterr().err
+
+
 def test_eval_of_preferences_keeps_the_runs_reference(tmp_path):
     (tmp_path / "pairs.jsonl").write_text(json.dumps({"question": "Q", "chosen": "good", "rejected": "bad"}))
     files = dict.fromkeys(("data.train_files", "data.val_files"), str(tmp_path / "pairs.jsonl"))

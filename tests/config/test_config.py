@@ -133,6 +133,12 @@ def test_each_run_imports_its_own_files_neighbours(tmp_path):
         assert configure(f"loss={folder}/loss.py:Loss").components.loss.value == value
 
 
+def test_stored_config_finds_the_quickstarts_rows_under_their_earlier_name(tmp_path):
+    stored = write_recipe(compose("quickstart"), {"rlcore": "0.1.0"}).replace("rlcore.config.recipes", "rlcore.recipes")
+    (tmp_path / "config.yaml").write_text(stored)
+    assert compose(tmp_path / "config.yaml").data == compose("quickstart").data
+
+
 def test_controller_needs_no_gpu_to_choose_one():
     assert check_combination(configure("device=cuda"), training=True) is None
 
