@@ -1,4 +1,4 @@
-"""HTTP to one server, with errors that tell a bad request from a failed server."""
+"""Sends HTTP requests to one server, with errors that tell a bad request from a failed server."""
 
 import asyncio
 import json
@@ -13,12 +13,16 @@ from rlcore.errors import ReplicaFailed, RunError, UsageError
 
 
 class Client:
+    """Calls one server's routes. It raises ReplicaFailed if the server is at fault, so that it can be replaced."""
+
     def __init__(self, url: str, key: str, timeout_s: float) -> None:
-        self.url, self.timeout_s = url.rstrip("/"), timeout_s
-        with suppress(ValueError, OSError):  # each running request holds a connection
+        self.url = url.rstrip("/")
+        self.timeout_s = timeout_s
+        # Raise the limit on open files, since each running request holds a connection.
+        with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._session = aiohttp.ClientSession(
-            # A kept connection that the server has just closed would pass for its failure.
+            # Connections are not reused, since one that the server has just closed would look like a failure.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             headers={"Authorization": f"Bearer {key}"} if key else {},
         )
@@ -26,17 +30,19 @@ class Client:
         self._failure: str | None = None
 
     async def get(self, route: str, timeout_s: float | None = None) -> Any:
+        """GET a route, and return its JSON or its text."""
         return await self._call("GET", route, None, timeout_s or self.timeout_s)
 
     async def post(self, route: str, /, **body: Any) -> Any:
+        """POST `body` as JSON within the client's timeout, and return the answer's JSON or text."""
         return await self._call("POST", route, body, self.timeout_s)
 
     async def wait_for(self, route: str, /, **body: Any) -> Any:
-        """A POST that may take any time."""
+        """POST as `post` does, but with no timeout, as generation needs."""
         return await self._call("POST", route, body, None)
 
     async def has_stopped_listening(self) -> bool:
-        """A server whose engine has died can linger, and wait for its open calls for ever."""
+        """Return whether the port refuses connections. A server whose engine has died can keep open calls hanging."""
         url = urlsplit(self.url)
         with suppress(OSError):
             try:
@@ -47,12 +53,13 @@ class Client:
         return False
 
     def fail(self, cause: str) -> None:
-        """Ends every call, present and future."""
+        """Make every running and future call raise ReplicaFailed with this cause."""
         self._failure = self._failure or cause
         for call in self._calls:
             call.cancel()
 
     async def close(self) -> None:
+        """Fail the running calls, and close the HTTP session."""
         self.fail("was closed")
         await self._session.close()
 

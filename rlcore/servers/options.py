@@ -1,4 +1,4 @@
-"""The settings of a rollout that runs in servers, and which of them cannot work."""
+"""Defines the options of a rollout that runs in servers, and refuses combinations that cannot work."""
 
 import json
 import os
@@ -20,26 +20,39 @@ from rlcore.servers.transports import Transport
 
 @dataclass
 class ServerOptions:
-    python: str | None = None  # of the engine's environment; this one if unset
-    urls: list[str] = field(default_factory=list)  # of running servers, to attach to
-    key_variable: str = "RLCORE_SERVER_KEY"  # the environment variable that holds their key
-    tensor_parallel_size: Count = 1  # workers that share a replica's layers
-    data_parallel_size: Count = 1  # of attention, within a replica
-    expert_parallel: bool = False  # spreads whole experts over a replica's devices
-    memory_fraction: Fraction | None = None  # of free memory; 0.7 if it sleeps, 0.4 during training, else 0.9
-    weight_transport: Transport | Literal["auto"] = "auto"  # how weights reach a server
-    bucket_mib: Count = 256  # of weights on their way
-    timeout_s: Positive = 1200.0  # for a server to start, or to answer anything but a request for tokens
-    stall_timeout_s: Positive = 300.0  # for a busy server to make any progress
-    options: dict[str, Any] = field(default_factory=dict)  # the engine's own flags
+    """Holds the options that all server rollouts share, and turns settings into command-line flags."""
+
+    # The Python interpreter of the environment that has the server. If unset, it is the one that runs rlcore.
+    python: str | None = None
+    # The URLs of running servers to attach to. If empty, rlcore starts its own.
+    urls: list[str] = field(default_factory=list)
+    key_variable: str = "RLCORE_SERVER_KEY"  # The environment variable that holds the API key of the servers in `urls`.
+    tensor_parallel_size: Count = 1  # The degree of tensor parallelism within a replica.
+    data_parallel_size: Count = 1  # The degree of data parallelism for attention within a replica.
+    expert_parallel: bool = False  # Divide whole experts between a replica's devices (expert parallelism).
+    # The fraction of free device memory that a server may take. If unset, it is 0.7 for a server that sleeps during
+    # training, 0.4 for one that shares its device with a running trainer, and otherwise 0.9.
+    memory_fraction: Fraction | None = None
+    # How weights reach a server: through shared memory (`ipc`), by broadcast (`collective`), or as `files`. `auto`
+    # chooses by where the server runs.
+    weight_transport: Transport | Literal["auto"] = "auto"
+    bucket_mib: Count = 256  # The size, in MiB, of the buckets in which weights are sent.
+    # The seconds that a server may take to start, or to answer any request other than generation.
+    timeout_s: Positive = 1200.0
+    # The seconds that a busy server may go without progress before it counts as failed.
+    stall_timeout_s: Positive = 300.0
+    # Further command-line flags for the server, by their own names.
+    options: dict[str, Any] = field(default_factory=dict)
 
     package: ClassVar[str]
-    release: ClassVar[str]  # the supported one, without its patch number
-    reserved: ClassVar[Mapping[str, str]]  # flags that are not the user's to set, each with the key to use if any
+    release: ClassVar[str]  # This is the supported release, without its patch number.
+    # Users may not set these flags. Each maps to the key to set instead, if there is one.
+    reserved: ClassVar[Mapping[str, str]]
 
     def __post_init__(self) -> None:
         self.options = {name.lstrip("-").replace("-", "_"): value for name, value in self.options.items()}
-        for name in self.options.keys() & self.reserved.keys():
+        if taken := sorted(self.options.keys() & self.reserved.keys()):
+            name = taken[0]
             remedy = f"Set {self.reserved[name]}." if self.reserved[name] else "Remove it."
             raise ValueError(f"options.{name} is set by rlcore. {remedy}")
         for url in map(urlsplit, self.urls):
@@ -51,7 +64,7 @@ class ServerOptions:
             raise ValueError("the servers in urls are running already. Unset options, python and weight_transport.")
 
     def prepare(self, config: Config, model: Model, training: bool) -> None:
-        """Refuses what cannot work, before any model loads."""
+        """Raise UsageError for settings that cannot work, before any model loads."""
         if self.urls and not training:
             raise UsageError("The servers in rollout.urls may hold other weights than model.path. Unset that key.")
         if training and getattr(model.config, "quantization_config", None) and not config.model.lora_rank:
@@ -60,7 +73,10 @@ class ServerOptions:
         if self.weight_transport == "ipc" and not shares_devices:
             raise UsageError("rollout.weight_transport=ipc needs the policy's own devices. Set it to auto.")
         if self.weight_transport == "collective" and shares_devices and config.names["device"] != "cpu":
-            raise UsageError("A collective cannot join a device to itself. Set rollout.weight_transport=auto.")
+            raise UsageError(
+                "NCCL weight sync needs separate GPUs for the trainer and the rollout. "
+                "Set rollout.weight_transport=auto."
+            )
         if self.urls and not config.rollout.colocate:
             raise UsageError("The servers in rollout.urls need no workers. Unset rollout.colocate and rollout.workers.")
         policy = getattr(config.components.launcher, "workers", world_size())
@@ -69,31 +85,35 @@ class ServerOptions:
                 f"A replica takes {self.ranks} workers, by rollout.tensor_parallel_size and data_parallel_size, and "
                 f"the rollout has {workers}. Give it a multiple, with launcher=ray or under torchrun."
             )
-        if not self.urls and config.names["launcher"] == "inline":  # or else this machine may lack the engine
+        # Under another launcher, only the workers' machines need the package.
+        if not self.urls and config.names["launcher"] == "inline":
             self.check_installation()
 
     @property
     def interpreter(self) -> str:
-        """Links are kept, since a virtual environment's Python is one."""
+        """The absolute path of the server's Python. Symlinks are kept, since a virtual environment's Python is one."""
         given = str(Path(self.python or sys.executable).expanduser())
         return os.path.abspath(shutil.which(given) or given)  # noqa: PTH100
 
     @property
     def ranks(self) -> int:
-        """Of a server."""
+        """The number of devices that one server uses."""
         return self.tensor_parallel_size * self.data_parallel_size
 
     def transport(self, colocated: bool, adapters: bool) -> Transport:
-        if adapters:  # they are small, and files are how every engine takes them
+        """Return how weights reach the servers, with "auto" resolved."""
+        if adapters:  # Adapters are small, and every server takes them as files.
             return "files"
         if self.weight_transport == "auto":
             return "files" if self.urls else "ipc" if colocated else "collective"
         return self.weight_transport
 
     def check_installation(self) -> None:
+        """Raise UsageError unless the server's Python has the supported release of its package."""
         self.check_version(installed_version(self.interpreter, self.package), self.interpreter)
 
     def check_version(self, version: str, where: str) -> None:
+        """Raise UsageError unless `version` is the supported minor release."""
         if version.split(".")[:2] != self.release.split("."):
             raise UsageError(
                 f"{where} has {self.package} {version}, and only {self.release} is supported, since the routes "
@@ -101,7 +121,7 @@ class ServerOptions:
             )
 
     def flags(self, settings: Mapping[str, Any]) -> list[str]:
-        """A command line, on which `options` have the last word. None leaves a flag out."""
+        """Return the settings as command-line flags. `options` override them, and None leaves a flag out."""
         words = []
         for name, value in {**settings, **self.options}.items():
             flag = name.replace("_", "-")
@@ -113,4 +133,5 @@ class ServerOptions:
         return words
 
     def negated(self, flag: str) -> list[str]:
+        """Return the arguments that turn a boolean flag off. By default, it is only left out."""
         return []

@@ -1,4 +1,4 @@
-"""A server that is started or attached, and then watched: an exit or a stall fails every call to it."""
+"""Starts a server or attaches to one, and watches it. An exit or a stall fails every call to it."""
 
 import asyncio
 import os
@@ -24,17 +24,21 @@ from rlcore.servers.process import ServerProcess
 
 @dataclass
 class SupervisedServer(ServerOptions, ABC):
-    """Every worker of a replica has one. The first on each machine runs a process, and the very first talks to it."""
+    """Every worker of a replica has one of these. The first on each machine runs a process, and rank 0 calls it."""
 
-    inside: ClassVar[Path]  # a folder of modules that the server can import, as it can weight_receiver
+    inside: ClassVar[Path]  # The server can import the modules in this folder, as it can weight_receiver.
 
     async def start(self, setup: RolloutSetup) -> None:
-        self.setup, self._stack, self._heard = setup, AsyncExitStack(), time.monotonic()
+        """Launch this machine's process if needed. On rank 0, wait until the server is ready, and start watching it."""
+        self.setup = setup
+        self._stack = AsyncExitStack()
+        self._heard = time.monotonic()
         self.process: ServerProcess | None = None
         self._running: set[asyncio.Future[Any]] = set()
         self.folder = setup.folder or Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="rlcore-")))
         if self.urls:
-            url, key = self.urls[setup.replica], os.environ.get(self.key_variable, "")
+            url = self.urls[setup.replica]
+            key = os.environ.get(self.key_variable, "")
         elif setup.places[setup.rank].host in [place.host for place in setup.places[: setup.rank]]:
             return
         else:
@@ -46,18 +50,21 @@ class SupervisedServer(ServerOptions, ABC):
             self._stack.callback(asyncio.create_task(self._watch()).cancel)
 
     async def log_excerpt(self) -> str:
+        """Return the errors and the last lines of the server's log, or "" if it was not started here."""
         return f"From {self.process.log}:\n{self.process.excerpt()}" if self.process else ""
 
     async def close(self) -> None:
+        """Stop watching, close the client, and kill the process if it was started here."""
         if hasattr(self, "_stack"):
             await self._stack.aclose()
 
     @property
     def machines(self) -> list[str]:
-        """Of this replica."""
+        """The addresses of this replica's machines, in the order of its ranks."""
         return list(dict.fromkeys(place.host for place in self.setup.places))
 
     def flags(self, settings: Mapping[str, Any]) -> list[str]:
+        """Return the command-line flags, with those that the device needs."""
         return super().flags({**settings, **self._device_settings()[0]})
 
     def _device_settings(self) -> tuple[dict[str, Any], dict[str, str]]:
@@ -66,22 +73,25 @@ class SupervisedServer(ServerOptions, ABC):
 
     async def _launch(self) -> tuple[str, str]:
         await asyncio.to_thread(self.check_installation)
-        setup, key = self.setup, secrets.token_hex(32)
-        own, port = setup.places[setup.rank], self._stack.enter_context(reserved_port(LOOPBACK))
+        setup = self.setup
+        key = secrets.token_hex(32)
+        own = setup.places[setup.rank]
+        port = self._stack.enter_context(reserved_port(LOOPBACK))
         machine = f"_machine_{self.machines.index(own.host)}" if setup.rank else ""
         self.process = process = ServerProcess(self.folder / f"replica_{setup.replica}{machine}.log")
         self._stack.push_async_callback(asyncio.to_thread, process.stop)
         arguments, settings = self.command(port, key, process.scratch)
         settings |= self._device_settings()[1]
         settings |= {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
-        settings |= loopback_settings() if own.host == LOOPBACK else {}
+        if own.host == LOOPBACK:
+            settings |= loopback_settings()
         if variable := setup.device.visible_devices_variable:
             settings[variable] = ",".join(place.device for place in setup.places if place.host == own.host)
         process.start(self.interpreter, arguments, settings, [self.inside, Path(weight_receiver.__file__).parent])
         return f"http://{LOOPBACK}:{port}", key
 
     async def _await_server(self) -> str:
-        """Its version."""
+        """Wait until the server is ready, and return its version."""
         deadline = time.monotonic() + self.timeout_s
         while not self.process or self.process.status() is None:
             try:
@@ -96,15 +106,18 @@ class SupervisedServer(ServerOptions, ABC):
         raise RunError(f"{self.package} exited as it started. {await self.log_excerpt()}")
 
     async def _watched(self, request: Awaitable[Generation]) -> Generation:
-        self._heard = self._heard if self._running else time.monotonic()
+        if not self._running:
+            self._heard = time.monotonic()
         self._running.add(call := asyncio.ensure_future(request))
         call.add_done_callback(self._running.discard)
-        generation, self._heard = await call, time.monotonic()
+        generation = await call
+        self._heard = time.monotonic()
         return generation
 
     async def _watch(self) -> None:
-        """A long answer is no stall, so a silent server is asked whether it is making progress."""
-        seen, patience = None, self.stall_timeout_s
+        """Fail the client if the server exits or stalls. Answers can be long, so a silent one is asked for progress."""
+        seen = None
+        patience = self.stall_timeout_s
         while not self.process or self.process.status() is None:
             if await self.client.has_stopped_listening():
                 return self.client.fail("has stopped listening")
@@ -119,12 +132,12 @@ class SupervisedServer(ServerOptions, ABC):
 
     @abstractmethod
     def command(self, port: int, key: str, scratch: Path) -> tuple[list[str], dict[str, str]]:
-        """Python's arguments, and environment variables. The key must not be among the arguments, which all can see."""
+        """Return Python's arguments and environment variables. Keep the key out of the arguments, which all can see."""
 
     @abstractmethod
     async def ask_version(self) -> str:
-        """Raises ReplicaFailed until the server is ready."""
+        """Return the server's version, and raise ReplicaFailed until it is ready."""
 
     @abstractmethod
     async def progress(self) -> Any:
-        """Something that changes as long as the server computes."""
+        """Return a value that keeps changing while the server computes."""

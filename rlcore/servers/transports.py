@@ -37,12 +37,15 @@ _ALIGNMENT = 256
 
 
 def flatten(buckets: Iterable[Bucket]) -> Iterator[tuple[str, Tensor]]:
-    """Holds on to no tensor while the next is gathered."""
+    """Iterate over the buckets' named tensors, keeping none alive while the next is gathered."""
     return itertools.chain.from_iterable(map(dict.items, buckets))
 
 
 def checked(tensors: Tensors, model: Model) -> Iterator[tuple[str, Tensor]]:
-    """A wrong shape would kill a server, and a missing tensor would leave it with an old one."""
+    """Pass the tensors on, and raise RunError for a wrong shape or a missing one.
+
+    A wrong shape would kill a server, and a missing tensor would leave it with an old one.
+    """
     waiting = {} if model.settings.lora_rank else dict(model.weight_shapes)
     for name, tensor in tensors:
         if (shape := waiting.pop(name, tensor.shape)) != tensor.shape:
@@ -56,7 +59,10 @@ def checked(tensors: Tensors, model: Model) -> Iterator[tuple[str, Tensor]]:
 async def pump(
     stage: Callable[[], Awaitable[list[Message]]], deliver: Callable[[list[Message]], Awaitable[Any]]
 ) -> None:
-    """The senders gather into one buffer while the receivers read the other. `stage` gives a message a sender."""
+    """Fill one buffer while the receivers read the other, until the last message.
+
+    `stage` returns one message from each sender.
+    """
     messages = await stage()
     while not messages[0]["last"]:
         _, messages = await settle([deliver(messages), stage()])
@@ -64,8 +70,12 @@ async def pump(
 
 
 def through_memory(tensors: Tensors, bucket_bytes: int, device: Device, sends: bool) -> Sender:
-    """To a process on the same device. The buffers last until the generator is closed."""
-    own, size = device.activate(), _half(bucket_bytes)
+    """Send through shared memory (CUDA IPC on a GPU) to a process on the same device.
+
+    The buffers last until the generator is closed.
+    """
+    own = device.activate()
+    size = _half(bucket_bytes)
     with ExitStack() as stack:
         shared = [_shared_buffer(size, own, stack) for _ in range(2 if sends else 0)]
         for index, message in enumerate(_staged(tensors, size, [buffer for buffer, _ in shared])):
@@ -74,19 +84,20 @@ def through_memory(tensors: Tensors, bucket_bytes: int, device: Device, sends: b
 
 
 def by_broadcast(tensors: Tensors, bucket_bytes: int, device: Device, group: Any) -> Sender:
-    """`group` is None on all senders but one."""
-    size, works = _half(bucket_bytes), []
+    """Send by broadcast, as with NCCL. `group` is None on all senders but one."""
+    size = _half(bucket_bytes)
+    works = []
     buffers = [torch.empty(size, dtype=torch.uint8, device=device.activate()) for _ in range(2 if group else 0)]
     for index, message in enumerate(_staged(tensors, size, buffers)):
         if group and message["bytes"]:
             works.append(group.broadcast(buffers[index % 2][: message["bytes"]], 0))
         yield message
-        while len(works) > 1:  # its receivers have answered, and its buffer is the next to be filled
+        while len(works) > 1:  # Its receivers have answered, and its buffer is the next to be filled.
             works.pop(0).wait()
 
 
 def through_files(tensors: Tensors, bucket_bytes: int, model: Model | None, folder: Path) -> Sender:
-    """As a Hugging Face folder inside `folder`. `model` is None on all senders but one."""
+    """Send by writing a Hugging Face folder inside `folder`. `model` is None on all senders but one."""
     # A new name each time, or else a network file system could show a server the old files.
     target = Folder(folder / secrets.token_hex(4)) if model else None
     write_model(target, in_buckets(tensors, math.inf if model and model.settings.lora_rank else bucket_bytes))
@@ -96,18 +107,19 @@ def through_files(tensors: Tensors, bucket_bytes: int, model: Model | None, fold
 
 
 def remove_files(folder: Path, but: str | None = None) -> None:
-    """A server may read its adapter again, so the newest stays."""
+    """Remove the folders of earlier updates. `but` stays, since a server may read its adapter again."""
     for each in folder.glob("*"):
         if str(each) != but:
             shutil.rmtree(each, ignore_errors=True)
 
 
 class Broadcaster:
-    """The sender's end of a group with every rank of some servers."""
+    """Holds the sender's end of a process group that includes every rank of some servers."""
 
     def __init__(self, host: str, size: int, device: Device, timeout_s: float) -> None:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        port, self._device = listener.getsockname()[1], device
+        port = listener.getsockname()[1]
+        self._device = device
         self._store = dist.TCPStore(host, port, None, True, JOIN_TIMEOUT, False, master_listen_fd=listener.detach())
         backend = device.collective_backend
         self.invitation: Message = {
@@ -120,14 +132,16 @@ class Broadcaster:
         self.group: Any = None
 
     def connect(self) -> None:
-        """Returns once the servers have joined."""
+        """Create the group, and return once all the servers have joined."""
         with collectives_on_loopback() if self.invitation["host"] == LOOPBACK else nullcontext():
             self.group = connect(self._store, 0, self.invitation, self._device.activate())
 
     def close(self) -> None:
-        group, self.group = self.group, None
+        """Drop the group without waiting for its other members."""
+        group = self.group
+        self.group = None
         if group and self._device.collective_backend != "gloo":
-            group.abort()  # a shutdown would wait for servers that may be gone
+            group.abort()  # A shutdown would wait for servers that may be gone.
 
 
 def _half(bucket_bytes: int) -> int:
@@ -135,29 +149,36 @@ def _half(bucket_bytes: int) -> int:
 
 
 def _staged(tensors: Tensors, size: int, buffers: list[Tensor]) -> Iterator[Message]:
-    """Fills the two buffers in turn. Without buffers, it only keeps step."""
-    turn, used, pieces = 0, 0, list[Any]()
+    """Fill the two buffers in turn, and describe each. Without buffers, only keep in step with the other senders."""
+    turn = 0
+    used = 0
+    pieces = list[Any]()
     for name, tensor in tensors:
         data = tensor.detach().contiguous().view(-1).view(torch.uint8) if buffers else None
-        described, start, total = [name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)], 0, tensor.nbytes
+        described = [name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]
+        start = 0
+        total = tensor.nbytes
         while True:
-            if used == size or (used + total > size >= total):  # only a tensor that no buffer holds is cut
+            if used == size or (used + total > size >= total):  # Only a tensor that is larger than a buffer is cut.
                 yield {"pieces": pieces, "bytes": used, "last": False}
-                turn, used, pieces = 1 - turn, 0, []
+                turn = 1 - turn
+                used = 0
+                pieces = []
             count = min(total - start, size - used)
             if data is not None:
                 buffers[turn][used : used + count].copy_(data[start : start + count])
             pieces.append([*described, start, count, used])
-            used, start = used + -(-count // _ALIGNMENT) * _ALIGNMENT, start + count
+            used = used + -(-count // _ALIGNMENT) * _ALIGNMENT
+            start = start + count
             if start == total:
                 break
-        del tensor, data  # before the next one is gathered
+        del tensor, data  # Free them before the next tensor is gathered.
     yield {"pieces": pieces, "bytes": used, "last": True}
 
 
 def _shared_buffer(size: int, device: torch.device, stack: ExitStack) -> tuple[Tensor, Message]:
     place: Message = {"id": secrets.token_hex(8), "bytes": size}
-    if device.type == "cpu":  # a file without a name, which no crash can leave behind
+    if device.type == "cpu":  # The file has no name, so no crash can leave it behind.
         stack.callback(os.close, descriptor := os.memfd_create("rlcore-weights"))
         file = f"/proc/{os.getpid()}/fd/{descriptor}"
         return torch.from_file(file, shared=True, size=size, dtype=torch.uint8), place | {"file": file}

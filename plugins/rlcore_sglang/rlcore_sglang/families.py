@@ -1,4 +1,4 @@
-"""Where SGLang reads a model's config or adapters otherwise than transformers and peft do."""
+"""Handles the cases in which SGLang reads a config or an adapter differently from transformers and peft."""
 
 from typing import Any
 
@@ -13,17 +13,17 @@ _ADAPTABLE = {
     *("qkv_proj", "o_proj", "gate_proj", "up_proj", "gate_up_proj", "down_proj"),
     *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "wq_b", "wk", "weights_proj"),
 }
-# For these model types, it gives the other adapters buffers of a wrong size.
+# For these model types, SGLang gives any other adapter a buffer of the wrong size.
 _ADAPTABLE_IN: dict[str, set[str]] = {"qwen3_next": {"o_proj"}, "gemma4": set(), "mistral3": set()}
-# It stacks the adapters of a fused layer, and drops or fails on one that lacks these beside it.
+# SGLang stacks the adapters of a fused layer, and drops or fails on one that lacks these partners.
 _PARTNERS = {**dict.fromkeys(_ATTENTION, ("q_proj", "v_proj")), "up_proj": ("gate_proj",)}
 
 
 def config_overrides(config: Any) -> dict[str, Any]:
-    """Keys that SGLang needs, and that a config saved by transformers may lack."""
+    """Return the config keys that SGLang needs, and that a config saved by transformers may lack."""
     text = config.get_text_config()
     if text.model_type == "nemotron_h" and text is config:
-        return {"mamba_n_groups": text.n_groups}  # its layers read this name alone, and take 8 without it
+        return {"mamba_n_groups": text.n_groups}  # Its layers read only this name, and default to 8.
     if text.model_type not in _DELTA_NET_TYPES:
         return {}
     # SGLang ignores layer_types.
@@ -44,6 +44,7 @@ def config_overrides(config: Any) -> dict[str, Any]:
 
 
 def check_adapters(model: Model) -> None:
+    """Raise UsageError, with targets that would work, if SGLang cannot serve the model's LoRA targets."""
     endings = tuple(f".{target}.weight" for target in model.adapter_config.target_modules)
     adapted = {tuple(name.rsplit(".", 2)[:2]) for name in model.shapes if f".{name}".endswith(endings)}
     kinds = {kind for _, kind in adapted}

@@ -1,8 +1,9 @@
-"""rlcore's rollout on vLLM's servers."""
+"""This plugin adds a rollout that samples from vLLM servers."""
 
 import rlcore
 
 
 @rlcore.hookimpl
 def rlcore_rollouts() -> list[rlcore.Component]:
+    """Register `rollout=vllm`."""
     return [rlcore.Component("vllm", "rlcore_vllm.rollout:VllmRollout")]

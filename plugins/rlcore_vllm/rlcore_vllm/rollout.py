@@ -1,4 +1,4 @@
-"""vLLM's flags and routes."""
+"""Maps the server rollout's operations to vLLM's flags and HTTP routes."""
 
 import asyncio
 import base64
@@ -15,7 +15,7 @@ from rlcore import Generation, Request, RunError, UsageError
 from rlcore.config import Config
 from rlcore.contracts import Metrics, RolloutCapability
 from rlcore.model import IMAGE_TYPES, Model, takes_media
-from rlcore.servers import MOST_KEPT_IDS, ServerRollout
+from rlcore.servers import MAX_KEPT_IDS, ServerRollout
 from rlcore_vllm.features import features_of
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -28,9 +28,13 @@ _COUNTERS = {
 
 @dataclass
 class VllmRollout(ServerRollout):
-    package, release, inside = "vllm", "0.35", Path(__file__).with_name("inside")
+    """Samples from vLLM servers, which it either starts or attaches to."""
+
+    package = "vllm"
+    release = "0.35"
+    inside = Path(__file__).with_name("inside")
     supports = ServerRollout.supports | {RolloutCapability.MEDIA, RolloutCapability.VIDEO}
-    # It would write the blank lines around Gemma 3's images a second time.
+    # vLLM would add the blank lines around Gemma 3's images a second time.
     image_types = tuple(kind for kind in IMAGE_TYPES if kind != "gemma3")
     reserved = {  # noqa: RUF012
         **dict.fromkeys(("host", "port", "uds", "api_key", "middleware", "logprobs_mode", "disable_log_stats"), ""),
@@ -46,7 +50,9 @@ class VllmRollout(ServerRollout):
     }
 
     def prepare(self, config: Config, model: Model, training: bool) -> None:
-        rollout, val = config.rollout, config.val
+        """Refuse a LoRA rank or validation sampling that vLLM cannot serve."""
+        rollout = config.rollout
+        val = config.val
         if config.model.lora_rank > _LORA_RANKS[-1]:
             raise UsageError(f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}. Lower model.lora_rank.")
         if rollout.truncates and val.temperature and not (val.top_k or val.top_p < 1):
@@ -54,8 +60,12 @@ class VllmRollout(ServerRollout):
         super().prepare(config, model, training)
 
     def command(self, port: int, key: str, scratch: Path) -> tuple[list[str], dict[str, str]]:
-        setup, settings, first = self.setup, self.setup.model.settings, self.setup.places[0]
-        host, (free, total) = setup.places[setup.rank].host, setup.device.memory()
+        """Return the arguments and environment of `vllm serve` for this machine."""
+        setup = self.setup
+        settings = self.setup.model.settings
+        first = self.setup.places[0]
+        host = setup.places[setup.rank].host
+        free, total = setup.device.memory()
         flags: dict[str, Any] = {
             "host": "127.0.0.1",
             "port": port,
@@ -63,16 +73,17 @@ class VllmRollout(ServerRollout):
             "max_model_len": setup.model.context_length,
             "trust_remote_code": settings.trust_remote_code,
             "revision": settings.revision,
-            "generation_config": "vllm",  # the model's own would bring penalties and cut-offs
-            "logprobs_mode": "processed_logprobs",  # after temperature
+            "generation_config": "vllm",  # The model's own config would bring penalties and cut-offs.
+            "logprobs_mode": "processed_logprobs",  # These are taken after the temperature is applied.
             "return_sampling_mask": setup.kept_ids,
             "enable_return_routed_experts": setup.experts,
             "load_format": "dummy" if self.starts_empty else None,
             "tensor_parallel_size": self.tensor_parallel_size,
             "data_parallel_size": self.data_parallel_size,
-            "api_server_count": None if setup.rank else 1,  # or one a data-parallel rank, each with its own adapters
+            # By default there is one for each data-parallel rank, and each has its own adapters.
+            "api_server_count": None if setup.rank else 1,
             "enable_expert_parallel": self.expert_parallel,
-            "enable_scale_out": True,  # the route for tokens
+            "enable_scale_out": True,  # This enables the route that takes and returns token ids.
             "middleware": "vllm_guard.Guard",
             "worker_extension_cls": "vllm_receiver.Extension",
             "weight_transfer_config": {"backend": "rlcore"},
@@ -86,9 +97,10 @@ class VllmRollout(ServerRollout):
             flags |= {"enable_lora": True, "max_lora_rank": rank}
         if takes_media(setup.model.config):
             flags |= {"mm_processor_kwargs": settings.processor_kwargs or None}
-            flags |= {"mm_device_do_normalize": False}  # the tensors that we send are normalised
+            flags |= {"mm_device_do_normalize": False}  # The tensors that rlcore sends are already normalised.
         if setup.traces:
-            lean = {"torch_profiler_with_stack": False, "torch_profiler_dump_cuda_time_total": False}  # or gigabytes
+            # With these on, a trace takes gigabytes.
+            lean = {"torch_profiler_with_stack": False, "torch_profiler_dump_cuda_time_total": False}
             flags["profiler_config"] = {"profiler": "torch", "torch_profiler_dir": str(setup.traces), **lean}
         if len(self.machines) > 1:
             flags |= {
@@ -102,12 +114,15 @@ class VllmRollout(ServerRollout):
         return ["-m", "vllm.entrypoints.cli.main", "serve", settings.location, *self.flags(flags)], environment
 
     def negated(self, flag: str) -> list[str]:
+        """Return `--no-flag`, which is how vLLM turns a boolean flag off."""
         return [f"--no-{flag}"]
 
     async def ask_version(self) -> str:
+        """Return the version from /version, which answers once the server is ready."""
         return (await self.client.get("/version", timeout_s=10))["version"]
 
     async def request_tokens(self, request: Request) -> Generation:
+        """Sample through /inference/v1/generate, which takes and returns token ids."""
         sampling = request.sampling
         parameters = {
             "max_tokens": sampling.max_new_tokens,
@@ -116,14 +131,14 @@ class VllmRollout(ServerRollout):
             "top_p": sampling.top_p,
             "seed": request.seed,
             "logprobs": 0,
-            "ignore_eos": True,  # unless it is among the stop tokens
+            "ignore_eos": True,  # The end token still stops it if it is among the stop tokens.
             "stop_token_ids": sampling.stop_token_ids,
             "stop": sampling.stop,
             "detokenize": bool(sampling.stop),
             "skip_special_tokens": False,
         }
-        if self.setup.kept_ids:  # the server then refuses any request that has no temperature or no top-k
-            top_k = (sampling.top_k or MOST_KEPT_IDS) if sampling.temperature else 1
+        if self.setup.kept_ids:  # The server then refuses any request that has no temperature or no top-k.
+            top_k = (sampling.top_k or MAX_KEPT_IDS) if sampling.temperature else 1
             parameters |= {"temperature": sampling.temperature or 1, "top_k": top_k}
         if not (prompt := await self._prompt(request)):
             return Generation([], [], [], "length")
@@ -142,55 +157,73 @@ class VllmRollout(ServerRollout):
         return generation
 
     async def progress(self) -> Any:
+        """Return the server's totals of prompt and generated tokens."""
         return await self._totals({"prompt": "prompt_tokens", "generated": "generation_tokens"})
 
     async def counters(self) -> Metrics:
+        """Read the prefix cache and preemption counters from the server's Prometheus metrics."""
         return await self._totals(_COUNTERS)
 
     async def abort_all(self) -> None:
+        """Abort every request through /abort_requests."""
         await self.client.post("/abort_requests")
 
     async def open_update(self) -> None:
-        await self.client.post("/pause?mode=abort&clear_cache=false")  # data-parallel ranks would step on meanwhile
+        """Pause the engine, and begin a weight update."""
+        # Otherwise data-parallel ranks would keep stepping.
+        await self.client.post("/pause?mode=abort&clear_cache=false")
         await self.client.post("/start_weight_update")
 
     async def forward(self, message: dict[str, Any]) -> None:
+        """Pass a message to every worker's weight transfer backend."""
         await self.client.post("/update_weights", update_info={"message": message})
 
     async def close_update(self) -> None:
+        """Finish the weight update, and resume the engine."""
         await self.client.post("/finish_weight_update")
         await self.client.post("/resume")
 
     async def load_folder(self, folder: str) -> None:
+        """Have every worker reload its weights from a Hugging Face folder."""
         await self.client.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": folder})
 
     async def load_adapter(self, name: str, folder: str) -> None:
+        """Unload the current LoRA adapter, and load the new one if it has a name."""
         if self.adapter:
             await self.client.post("/v1/unload_lora_adapter", lora_name=self.adapter)
         if name:
             await self.client.post("/v1/load_lora_adapter", lora_name=name, lora_path=folder)
 
     async def drop_cache(self, version: int) -> None:
+        """Set the weight version, and reset the prefix cache and the vision encoder's cache."""
         await self.client.post("/update_weight_version", new_version=str(version))
-        if takes_media(self.setup.model.config):  # the processor's cache does not depend on the weights
+        # The processor's cache stays, since it does not depend on the weights.
+        if takes_media(self.setup.model.config):
             await self.client.post("/reset_encoder_cache")
         answer = await self.client.post("/reset_prefix_cache?reset_running_requests=true&reset_external=true")
         if not answer["success"]:
             raise RunError(f"{self.client.url} kept its prefix cache. Let no other client use it during a run.")
 
     async def release_memory(self, keep_weights: bool) -> None:
+        """Sleep at level 1, which keeps the weights in CPU memory, or at level 2, which discards them."""
         await self.client.post(f"/sleep?level={1 if keep_weights else 2}")
 
     async def restore_memory(self, cache: bool) -> None:
+        """Wake a sleeping server: only its weights, or with `cache` its KV cache too."""
         if (await self.client.get("/is_sleeping"))["is_sleeping"]:
             await self.client.post("/wake_up" if cache else "/wake_up?tags=weights")
 
     async def profile(self, name: str | None) -> None:
+        """Start vLLM's torch profiler, or stop it if `name` is None."""
         await (self.client.post("/start_profile", profile_prefix=name) if name else self.client.post("/stop_profile"))
 
     async def _prompt(self, request: Request) -> dict[str, Any] | None:
-        """Images go as files, which are far smaller than their tensors, wherever the server can then place them."""
-        prompt, model = {"token_ids": request.token_ids.tolist()}, self.setup.model
+        """Return the prompt's fields of a request, or None if the server cannot place its images.
+
+        Images are sent as files, which are far smaller than their tensors. Videos are sent as tensors.
+        """
+        prompt = {"token_ids": request.token_ids.tolist()}
+        model = self.setup.model
         if not request.media:
             return prompt
         if any(each.kind == "video" for each in request.media):

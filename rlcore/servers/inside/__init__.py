@@ -1,1 +1,1 @@
-"""Modules that are loaded inside servers, from this folder and without rlcore."""
+"""These modules are imported inside inference servers, directly from this folder and without rlcore."""

@@ -1,9 +1,9 @@
-"""The receiving end of rlcore.servers.transports. It is loaded inside a server, and imports nothing but torch.
+"""Receives the weights that rlcore.servers.transports sends. It runs inside a server, and imports only torch.
 
-A message is JSON. It tells of one buffer of bytes, which holds whole tensors and pieces of larger ones:
+A message is JSON. It describes one buffer of bytes, which holds whole tensors and pieces of larger ones:
 
 pieces  [name, dtype, shape, first byte in the tensor, bytes, first byte in the buffer] for each
-bytes   how many of the buffer's are used
+bytes   the number of bytes that are used
 last    whether the update ends here
 shared  for each rank of the server, where the buffer is; absent if it is broadcast
 
@@ -18,18 +18,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-JOIN_TIMEOUT = timedelta(minutes=2)  # every member is running by then, so only one that has died takes long
+JOIN_TIMEOUT = timedelta(minutes=2)  # Every member is running by then, so only a dead one takes long.
 
 
 class Receiver:
+    """Reassembles tensors on one rank of a server, from buffers in shared memory or from broadcasts."""
+
     def __init__(self, rank: int, device: torch.device) -> None:
-        self._rank, self._device = rank, device
+        self._rank = rank
+        self._device = device
         self._group: Any = None
         self._mapped: dict[str, Tensor] = {}
         self._partial = self._buffer = torch.empty(0)
 
     def receive(self, message: dict[str, Any]) -> list[tuple[str, Tensor]]:
-        """The tensors that are now whole. The caller may keep them, as loaders do until a layer is complete."""
+        """Return the tensors that this message completes. The caller may keep them, as some loaders do."""
         if join := message.get("join"):
             store = dist.TCPStore(join["host"], join["port"], timeout=JOIN_TIMEOUT)
             self._group = connect(store, join["first_rank"] + self._rank, join, self._device)
@@ -41,22 +44,25 @@ class Receiver:
             self._group.broadcast(buffer, 0).wait()
         tensors = []
         for name, dtype_name, shape, start, size, position in message["pieces"]:
-            dtype, data = getattr(torch, dtype_name), buffer[position : position + size]
+            dtype = getattr(torch, dtype_name)
+            data = buffer[position : position + size]
             if size < (total := math.prod(shape) * dtype.itemsize):
                 self._partial = self._partial if start else buffer.new_empty(total)
                 self._partial[start : start + size] = data
                 if start + size < total:
                     continue
-                data, self._partial = self._partial, torch.empty(0)
+                data = self._partial
+                self._partial = torch.empty(0)
             tensors.append((name, data.view(dtype).view(shape)))
         if self._device.type != "cpu":
-            torch.accelerator.synchronize()  # the sender refills its buffer once it is answered
+            torch.accelerator.synchronize()  # The sender refills its buffer as soon as it gets the answer.
         if message["last"]:
-            self._mapped, self._buffer = {}, torch.empty(0)
+            self._mapped = {}
+            self._buffer = torch.empty(0)
         return tensors
 
     def _own_buffer(self, size: int) -> Tensor:
-        """The last one again if no loader holds on to it, since fresh host memory is slow to touch."""
+        """Return a buffer, reusing the last one unless a loader still holds it, since fresh CPU memory is slow."""
         if len(self._buffer) < size or torch._C._storage_Use_Count(self._buffer.untyped_storage()._cdata) > 2:
             self._buffer = torch.empty(0)
             self._buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
@@ -75,18 +81,22 @@ class Receiver:
 
 
 def connect(store: Any, rank: int, invitation: dict[str, Any], device: torch.device) -> Any:
-    """A process group that torch does not register, since its members belong to different default groups."""
-    backend, timeout = invitation["backend"], timedelta(seconds=invitation["timeout_s"])
+    """Join a process group that torch does not register, since its members belong to different default groups."""
+    backend = invitation["backend"]
+    timeout = timedelta(seconds=invitation["timeout_s"])
     torch_own = {"gloo": "ProcessGroupGloo", "nccl": "ProcessGroupNCCL"}.get(backend)
     if torch_own:
         group = getattr(dist, torch_own)(store, rank, invitation["size"], JOIN_TIMEOUT)
-    elif (plugin := dist.Backend._plugins[backend.upper()]).extended_api:  # as HCCL is registered
+    elif (plugin := dist.Backend._plugins[backend.upper()]).extended_api:  # HCCL is registered in this way.
         options: Any = torch._C._distributed_c10d._DistributedBackendOptions()
-        options.store, options.group_rank, options.group_size = store, rank, invitation["size"]
-        options.timeout, options.group_id = JOIN_TIMEOUT, f"weights_{invitation['port']}"
+        options.store = store
+        options.group_rank = rank
+        options.group_size = invitation["size"]
+        options.timeout = JOIN_TIMEOUT
+        options.group_id = f"weights_{invitation['port']}"
         group = plugin.creator_fn(options, None)
     else:
         group = plugin.creator_fn(store, rank, invitation["size"], JOIN_TIMEOUT)
-    group.broadcast(torch.zeros(1, device=device), 0).wait()  # NCCL connects, and blocks, on its first use
+    group.broadcast(torch.zeros(1, device=device), 0).wait()  # NCCL connects, and blocks, on its first use.
     group._set_default_timeout(timeout)
     return group

@@ -1,4 +1,4 @@
-"""Loaded inside SGLang's workers: a custom weight loader, fed by weight_receiver."""
+"""This custom weight loader runs inside SGLang's workers, and gets its tensors from weight_receiver."""
 
 import functools
 import json
@@ -14,15 +14,19 @@ _halves: dict[str, Named] = {}
 
 
 def load(model: Any, named_tensors: list[Named]) -> None:
-    """The route takes only named tensors, so the message is the name of an empty one."""
+    """Load the tensors of one message. The route takes only named tensors, so the message is an empty one's name."""
     ((text, _),) = named_tensors
-    message, receiver = json.loads(text), _receiver(next(model.parameters()).device)
+    message = json.loads(text)
+    receiver = _receiver(next(model.parameters()).device)
     if tensors := paired(receiver.receive(message), _halves, message.get("last", False)):
         model.load_weights(tensors)
 
 
 def paired(tensors: list[Named], halves: dict[str, Named], is_last: bool) -> list[Named]:
-    """Some loaders fuse latent attention's two down-projections, and drop one that comes in a call of its own."""
+    """Return the tensors to load now, holding back either down-projection of MLA until the other arrives.
+
+    Some loaders fuse the two, and drop one that comes in a call of its own.
+    """
     ready = []
     for name, tensor in tensors:
         if not (match := re.fullmatch(r"(.*)\.(?:q_a_proj|kv_a_proj_with_mqa)\.weight", name)):
@@ -30,8 +34,8 @@ def paired(tensors: list[Named], halves: dict[str, Named], is_last: bool) -> lis
         elif match[1] in halves and halves[match[1]][0] != name:
             ready += [halves.pop(match[1]), (name, tensor)]
         else:
-            halves[match[1]] = name, tensor.clone()  # a view would keep its whole buffer
-    while is_last and halves:  # of a model that has only one of the two
+            halves[match[1]] = name, tensor.clone()  # A view would keep its whole buffer alive.
+    while is_last and halves:  # The model has only one of the two.
         ready.append(halves.popitem()[1])
     return ready
 
