@@ -1,1 +1,1 @@
-"""The processes that hold the models."""
+"""Launchers start the worker processes that hold the models, and call functions in them."""

@@ -1,4 +1,4 @@
-"""Starts a private Ray, or joins one, and reserves room on it."""
+"""Starts a private Ray cluster or joins an existing one, and reserves resources on it."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from rlcore.launchers.reaper import reaping
 from rlcore.runtime.sharing import Shared
 from rlcore.runtime.signals import WARNING_SIGNALS, ignoring
 
-_TOKEN = secrets.token_hex(32)  # one a process, since Ray reads it only once
+_TOKEN = secrets.token_hex(32)  # There is one token for each process, since Ray reads it only once.
 _connection = Shared[bool]()
 
 
@@ -33,7 +33,7 @@ def _connect(address: str | None) -> Iterator[bool]:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield False
         return
-    address = address or os.environ.get("RAY_ADDRESS")  # which `ray job submit` sets
+    address = address or os.environ.get("RAY_ADDRESS")  # `ray job submit` sets this variable.
     settings = {"RAY_USAGE_STATS_ENABLED": "0"}
     options: dict[str, Any] = {"address": address, "logging_level": logging.WARNING}
     with ExitStack() as stack:
@@ -44,11 +44,13 @@ def _connect(address: str | None) -> Iterator[bool]:
             settings |= {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
             settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
             options |= {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-        on_terminate, earlier = signal.getsignal(signal.SIGTERM), set(psutil.Process().children())
+        on_terminate = signal.getsignal(signal.SIGTERM)
+        earlier = set(psutil.Process().children())
         with _environment(settings), ignoring(WARNING_SIGNALS):
             import ray
 
-            ray._private.ray_constants.ENABLE_RAY_CLUSTER &= bool(address)  # in case ray was imported earlier
+            # Ray may have been imported before the variable was set.
+            ray._private.ray_constants.ENABLE_RAY_CLUSTER &= bool(address)
             try:
                 ray.init(**options)
             except ConnectionError as error:
@@ -57,12 +59,12 @@ def _connect(address: str | None) -> Iterator[bool]:
             stack.enter_context(reaping(set(psutil.Process().children()) - earlier, home))
         stack.callback(ray.shutdown)
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_terminate)  # Ray has replaced it
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray has replaced the handler.
         yield not address
 
 
 def reserve(bundle: dict[str, float], count: int, wait_s: float, private: bool) -> Any:
-    """A placement group of `count` bundles, on as few machines as hold them."""
+    """Return a placement group of `count` bundles on as few machines as possible, or raise RunError."""
     import ray
 
     group = ray.util.placement_group([bundle] * count, strategy="PACK")
@@ -88,4 +90,7 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
+            if value is None:
+                os.environ.pop(name)
+            else:
+                os.environ[name] = value

@@ -1,4 +1,4 @@
-"""The launcher for many devices and machines."""
+"""The Ray launcher runs workers on many devices and machines."""
 
 import asyncio
 import os
@@ -30,11 +30,16 @@ _CLOSE_S = 10
 
 @dataclass
 class RayLauncher:
-    workers: Count = 1  # of the policy, each with a device
-    address: str | None = None  # of a cluster to join, or "auto"; unset starts a private one on this machine
-    wait_s: Positive = 120.0  # for the cluster to have room
-    cpus_per_worker: Positive = 1.0  # reserved for each
-    port_range: tuple[Count, Count] | None = None  # first and last, for the workers' rendezvous
+    """Runs each worker as a Ray actor, on a private local cluster or on an existing one."""
+
+    workers: Count = 1  # The number of the policy's workers. Each has one device.
+    # The address of a Ray cluster to join, or "auto". If neither this nor RAY_ADDRESS is set, a private cluster starts
+    # on this machine.
+    address: str | None = None
+    wait_s: Positive = 120.0  # The seconds to wait for the cluster to have enough free resources.
+    cpus_per_worker: Positive = 1.0  # The number of CPUs that Ray reserves for each worker.
+    # The first and last port that the workers may use for their rendezvous.
+    port_range: tuple[Count, Count] | None = None
 
     def __post_init__(self) -> None:
         if not find_spec("ray"):
@@ -47,13 +52,15 @@ class RayLauncher:
         self._stack = ExitStack()
 
     async def start(self, device: Device, sizes: Mapping[str, int | None]) -> dict[str, Workers]:
+        """Start an actor for each worker in one placement group, and give each pool its own process group."""
         private = self._stack.enter_context(connected(self.address))
         import ray
 
         from rlcore.launchers.ray_worker import RayWorker
 
         counts = {name: size or self.workers for name, size in sizes.items()}
-        total, bundle = sum(counts.values()), {device.ray_resource: 1.0} | {"CPU": self.cpus_per_worker}
+        total = sum(counts.values())
+        bundle = {device.ray_resource: 1.0} | {"CPU": self.cpus_per_worker}
         group = reserve(bundle, total, self.wait_s, private)
         self._stack.callback(ray.util.remove_placement_group, group)
         send_user_code_by_value(ray.cloudpickle)
@@ -63,29 +70,32 @@ class RayLauncher:
         self._actors = [actor.options(scheduling_strategy=place(group, index)).remote() for index in range(total)]
 
         environment = {name: value for name, value in os.environ.items() if not _NOT_FORWARDED.fullmatch(name)}
-        environment |= {"HOME": str(Path.home())} if private else {}
+        if private:
+            environment["HOME"] = str(Path.home())
         threads = max(int(ray.cluster_resources()["CPU"] // total if private else self.cpus_per_worker), 1)
         surroundings = (environment, str(Path.cwd()), sys.path, threads)
         homes = await gather(_result(actor.adopt.remote(*surroundings), "A worker") for actor in self._actors)
-        # Neighbouring ranks share a machine, as hybrid sharding and sequence parallelism want.
+        # Neighbouring ranks share a machine, which hybrid sharding and sequence parallelism need to be fast.
         placed = iter(sorted(zip(homes, self._actors, strict=True), key=lambda pair: pair[0]))
         pools = {name: [next(placed) for _ in range(count)] for name, count in counts.items()}
         spread = len({address for _, address in homes}) > 1
         return dict(zip(pools, await gather(self._join(device, spread, *pool) for pool in pools.items()), strict=True))
 
     async def close(self) -> None:
+        """Give the actors a few seconds to close, and then remove them and disconnect."""
         try:
-            with suppress(TimeoutError):  # one that is stuck in a collective with a failed one is killed below
+            with suppress(TimeoutError):  # An actor that is stuck in a collective with a failed one is killed below.
                 closing = asyncio.gather(*(actor.close.remote() for actor in self._actors), return_exceptions=True)
                 await asyncio.wait_for(closing, _CLOSE_S)
         finally:
             self._actors = []
-            self._stack.close()  # removing the placement group ends its actors
+            self._stack.close()  # Removing the placement group ends its actors.
 
     async def _join(
         self, device: Device, spread: bool, name: str, members: list[tuple[tuple[str, str], Any]]
     ) -> Workers:
-        addresses, actors = [address for (_, address), _ in members], [actor for _, actor in members]
+        addresses = [address for (_, address), _ in members]
+        actors = [actor for _, actor in members]
         host = addresses[0] if spread else LOOPBACK
         port = await _result(actors[0].open_store.remote(host, self.port_range), name) if len(actors) > 1 else 0
         await gather(
@@ -99,13 +109,16 @@ class RayLauncher:
 
 class _Pool:
     def __init__(self, name: str, actors: list[Any]) -> None:
-        self.size, self._name, self._actors = len(actors), name, actors
+        self.size = len(actors)
+        self._name = name
+        self._actors = actors
 
     async def call(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
         try:
             return await self._call(rank, function, *args)
         except RunError as error:
-            if type(error) is RunError and self.size > 1:  # a collective fails on the living before Ray reports a death
+            # A collective fails on the surviving ranks before Ray reports a death, so look for a dead rank.
+            if type(error) is RunError and self.size > 1:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(
                         gather(self._call(each, _arrived_at_once) for each in range(self.size)), _CLOSE_S
@@ -114,7 +127,7 @@ class _Pool:
 
     async def hold(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
         result = self._actors[rank].call.remote(function, *args)
-        await self.call(rank, _arrived, result)  # reports a failure, without fetching the result here
+        await self.call(rank, _arrived, result)  # This reports a failure without fetching the result.
         return result
 
     async def _call(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The actor behind each of Ray's workers."""
+"""Defines the actor that runs in each of Ray's worker processes."""
 
 import os
 import socket
@@ -18,8 +18,10 @@ from rlcore.runtime.collectives import COLLECTIVE_TIMEOUT, LOOPBACK
 
 
 class RayWorker:
+    """Wraps a Worker in a Ray actor, which the launcher sets up with `adopt`, `open_store` and `join`."""
+
     async def adopt(self, environment: dict[str, str], folder: str, paths: list[str], threads: int) -> tuple[str, str]:
-        """Takes on the controller's surroundings. Returns this machine's node id and address."""
+        """Take the controller's environment, folder and import paths, and return this node's id and address."""
         os.environ.update(environment)
         with suppress(OSError):
             os.chdir(folder)
@@ -28,37 +30,43 @@ class RayWorker:
         return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
 
     async def open_store(self, host: str, ports: tuple[int, int] | None) -> int:
-        """Returns a port that is already bound, so that nothing else can take it."""
+        """Start the pool's rendezvous store and return its port, which is already bound so nothing else can take it."""
         listener = bind(host, ports)
         port = listener.getsockname()[1]
         self._server = dist.TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
         return port
 
     async def join(self, device: Device, name: str, rank: int, size: int, host: str, port: int, spread: bool) -> None:
+        """Select the device that Ray has assigned, and join the pool's process group."""
         given = ray.get_runtime_context().get_accelerator_ids().get(device.ray_resource)
         os.environ["LOCAL_RANK"] = str(device_index(os.environ.get(device.visible_devices_variable or ""), given))
         own = ray.util.get_node_ip_address() if spread else LOOPBACK
-        self._worker, self._name = Worker(device, own), f"rank {rank} of the {name}"
+        self._worker = Worker(device, own)
+        self._name = f"rank {rank} of the {name}"
         if size > 1:
             store = dist.TCPStore(host, port, timeout=COLLECTIVE_TIMEOUT)
             await self._worker.join_group(store, rank, size, not spread)
 
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function on the worker, with errors that name this rank."""
         return await self._worker.call_for_another(self._name, function, *args)
 
     async def close(self) -> None:
+        """Close everything that the worker holds."""
         await self._worker.close()
 
 
 def bind(host: str, ports: tuple[int, int] | None) -> socket.socket:
-    for port in range(ports[0], ports[1] + 1) if ports else [0]:
+    """Return a listening socket on the first free port of the range, or on any free port if there is no range."""
+    candidates = range(ports[0], ports[1] + 1) if ports else [0]
+    for port in candidates:
         with suppress(OSError):
             return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     raise UsageError(f"No port in launcher.port_range={list(ports or ())} is free on {host}. Widen the range.")
 
 
 def device_index(visible: str | None, given: list[str] | None) -> int:
-    """Ray names a device by its id, and torch by its place among the visible ones."""
+    """Convert Ray's id of a device to torch's index, which counts only the visible devices."""
     if not given:
         return 0
     return visible.split(",").index(given[0]) if visible else int(given[0])

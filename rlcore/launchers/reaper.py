@@ -16,7 +16,7 @@ import psutil
 
 @contextmanager
 def reaping(processes: Iterable[psutil.Process], scratch: Path) -> Iterator[None]:
-    """For `processes` and all that they start. Also removes `scratch`."""
+    """Kill `processes` and their descendants, and remove `scratch`, when this context or this process ends."""
     command = [sys.executable, "-m", __name__, str(scratch), *(str(process.pid) for process in processes)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield
@@ -27,15 +27,16 @@ def _watch(scratch: str, *pids: str) -> None:
     for pid in pids:
         with suppress(psutil.Error):
             known.add(psutil.Process(int(pid)))
-    roots, is_over = list(known), False
+    roots = list(known)
+    is_over = False
     while not is_over:
-        is_over = bool(select.select([sys.stdin], [], [], 1)[0])  # the owner's end of the pipe has closed
+        is_over = bool(select.select([sys.stdin], [], [], 1)[0])  # It is readable once the owner has closed the pipe.
         for root in roots:
             with suppress(psutil.Error):
                 known.update(root.children(recursive=True))
     for process in known:
         with suppress(psutil.Error):
-            process.kill()  # psutil checks that the id has not passed to another process
+            process.kill()  # psutil checks that the id has not passed to another process.
     shutil.rmtree(scratch, ignore_errors=True)
 
 

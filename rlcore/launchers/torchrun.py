@@ -28,16 +28,18 @@ from rlcore.runtime.signals import WARNING_SIGNALS, ignoring
 
 _EXIT = "exit"
 
-_lead = threading.Lock()  # held by the run or session that the other ranks serve
-_runs = itertools.count()  # a script may make several
-_run_stores: list[dist.Store] = []  # the present run's, until the followers are called through it
+_lead = threading.Lock()  # The run or session that the other ranks serve holds this lock.
+_runs = itertools.count()  # A script may start several runs.
+_run_stores: list[dist.Store] = []  # This holds the current run's store until the followers connect through it.
 
 
 def world_size() -> int:
+    """Return the number of ranks that torchrun has started, or 1 outside torchrun."""
     return int(os.environ["WORLD_SIZE"]) if {"WORLD_SIZE", "RANK", "MASTER_ADDR"} <= os.environ.keys() else 1
 
 
 def is_follower() -> bool:
+    """Return whether this process is a torchrun rank other than the first."""
     return world_size() > 1 and os.environ["RANK"] != "0"
 
 
@@ -60,7 +62,8 @@ def leading() -> Iterator[None]:
 
 def follow_until_exit() -> NoReturn:
     """Serve every run and session of the first rank's program, and end this process when that program ends."""
-    with suppress(dist.DistError), ignoring([signal.SIGINT]):  # the first rank may take the store with it
+    # The first rank may take the store with it when it exits.
+    with suppress(dist.DistError), ignoring([signal.SIGINT]):
         while block_on(follow()):
             pass
     sys.exit(0)
@@ -79,15 +82,21 @@ def release_followers_at_exit() -> None:
 
 
 class Ranks:
+    """This pool is all of torchrun's ranks. Rank 0 runs calls itself, and sends the others theirs over sockets."""
+
     def __init__(self, device: Device) -> None:
-        self.size, self._device, self._own = world_size(), device, Worker(device, _host())
+        self.size = world_size()
+        self._device = device
+        self._own = Worker(device, _host())
         self._connections: dict[int, Connection] = {}
         self._replies: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
         self._loss: RunError | None = None
 
     async def connect(self) -> None:
-        store, key = _run_stores.pop(), secrets.token_hex(32).encode()
+        """Accept an authenticated connection from every other rank, and form the process group."""
+        store = _run_stores.pop()
+        key = secrets.token_hex(32).encode()
         with Listener((LOOPBACK if _is_one_machine() else "", 0), backlog=self.size, authkey=key) as listener:
             store.set("controller", f"{listener.address[1]} {key.decode()}")
             for _ in range(1, self.size):
@@ -101,31 +110,39 @@ class Ranks:
         await self._own.join_group(store, 0, self.size, _is_one_machine())
 
     async def call(self, rank: int, function: Callable[..., Any], *args: Any) -> Any:
+        """Run a function on one rank, and raise RunError if any rank has died."""
         if self._loss:
             raise self._loss
         if rank == 0:
             return await self._own.call_for_another("rank 0", function, *args)
         number = next(self._numbers)
         self._replies[number] = reply = asyncio.get_running_loop().create_future()
-        with suppress(OSError):  # `_receive` reports a lost rank
+        with suppress(OSError):  # `_receive` reports a lost rank.
             self._connections[rank].send_bytes(number.to_bytes(8) + cloudpickle.dumps((function, args)))
         return await reply
 
     hold = call
 
     async def close(self) -> None:
+        """Tell the other ranks that the run is over, and close this rank's worker."""
         for connection in self._connections.values():
             with suppress(OSError):
                 connection.send_bytes(b"")
         if self._replies and dist.is_initialized() and dist.get_backend() != "gloo":
-            dist.distributed_c10d._abort_process_group()  # unlike gloo, it would wait on for a rank that has left
+            # Unlike gloo, NCCL would keep waiting for a rank that has left.
+            dist.distributed_c10d._abort_process_group()
         await self._own.close()
 
     def _receive(self, rank: int, message: bytes) -> None:
         if message:
-            reply, (result, error) = self._replies.pop(int.from_bytes(message[:8])), pickle.loads(message[8:])
-            if not reply.done():
-                reply.set_exception(error) if error else reply.set_result(result)
+            reply = self._replies.pop(int.from_bytes(message[:8]))
+            result, error = pickle.loads(message[8:])
+            if reply.done():
+                return
+            if error:
+                reply.set_exception(error)
+            else:
+                reply.set_result(result)
         else:
             self._loss = self._loss or RunError(f"The process of rank {rank} has died. See its output above.")
             for reply in self._replies.values():
@@ -135,14 +152,16 @@ class Ranks:
 
 async def follow() -> bool:
     """Serve the controller until its run is over. Return False if its program has ended instead."""
-    store, rank = _store_of_run(), int(os.environ["RANK"])
+    store = _store_of_run()
+    rank = int(os.environ["RANK"])
     port, _, key = store.get("controller").partition(b" ")
     if port in (b"", _EXIT.encode()):
         return not port
     with Client((LOOPBACK if _is_one_machine() else os.environ["MASTER_ADDR"], int(port)), authkey=key) as connection:
         connection.send(rank)
         sys.path += [path for path in connection.recv() if path not in sys.path]
-        worker, messages = Worker(connection.recv(), _host()), asyncio.Queue[bytes]()
+        worker = Worker(connection.recv(), _host())
+        messages = asyncio.Queue[bytes]()
         _receive_in_background(connection, messages.put_nowait)
         await worker.join_group(store, rank, world_size(), _is_one_machine())
 
@@ -163,18 +182,18 @@ async def follow() -> bool:
                 task.add_done_callback(running.discard)
         try:
             await asyncio.wait_for(worker.close(), 10)
-        except TimeoutError:  # in a collective with a rank that has failed, which the controller reports
+        except TimeoutError:  # It is stuck in a collective with a failed rank, which the controller reports.
             sys.stdout.flush()
             os._exit(0)
     return True
 
 
 def _receive_in_background(connection: Connection, deliver: Callable[[bytes], None]) -> None:
-    """Delivers each message on the event loop, and an empty one last."""
+    """Deliver each message on the event loop, and an empty one when the connection ends."""
     loop = asyncio.get_running_loop()
 
     def receive() -> None:
-        with suppress(RuntimeError):  # the loop has closed
+        with suppress(RuntimeError):  # The event loop has closed.
             with suppress(EOFError, OSError):
                 while message := connection.recv_bytes():
                     loop.call_soon_threadsafe(deliver, message)
