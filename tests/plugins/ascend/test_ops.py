@@ -54,7 +54,7 @@ def test_outputs_and_gradients_are_those_of_plain_torch(dtype, limit):
 
 @pytest.mark.parametrize(("segments", "most_keys"), [(2100, 10**6), (9, 7)])
 def test_attention_beyond_the_limits_of_one_call(monkeypatch, segments, most_keys):
-    monkeypatch.setattr(ops, "_MOST_KEYS", most_keys)
+    monkeypatch.setattr(ops, "_MAX_KEYS", most_keys)
     counts = [1 + index % 2 for index in range(segments)], [2 + index % 3 for index in range(segments)]
     heads = [torch.randn(sum(each), 1, size) for each, size in zip((*counts, counts[1]), (4, 4, 8), strict=True)]
     torch.testing.assert_close(ops.packed_attention(*heads, 0.3, *counts), plain.packed_attention(*heads, 0.3, *counts))
