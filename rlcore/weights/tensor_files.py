@@ -1,4 +1,4 @@
-"""safetensors files, read and written a slab of rows at a time, on any file system.
+"""Reads and writes safetensors files a slab of rows at a time, on any file system.
 
 The safetensors library needs all of a file's tensors in memory to write it, and a local file to read one.
 """
@@ -21,11 +21,11 @@ from rlcore.errors import UsageError
 from rlcore.weights.adapters import is_adapter
 from rlcore.weights.storage import Folder
 
-_SLAB = 2**21  # elements
+_SLAB = 2**21  # A slab has about this many elements.
 _THREADS = 4
 _INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", _INDEX)
-# What a model's folder holds beside its weights. Any other file there, such as a trainer's state, is not its own.
+# A model's folder holds these beside its weights. Any other file, such as a trainer's state, is not the model's.
 SIDE_FILES = (
     *("*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.*", "*.tiktoken", "*.spm", "*.py"),
     *("*.md", "LICENSE*", "NOTICE*", "USAGE_POLICY*"),
@@ -40,45 +40,54 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor that is read only when, and only as far as, it is needed. A scalar counts as one row."""
+    """A stored tensor is read lazily, and only for the rows that are needed. A scalar counts as one row."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    rows: Callable[[int, int], Tensor]  # from the first up to the second
-    keeps_dtype: bool = False  # the architecture needs it unrounded
+    rows: Callable[[int, int], Tensor]  # It reads the rows from the first index up to the second.
+    keeps_dtype: bool = False  # The architecture needs it in this dtype, so `to` leaves it alone.
 
     @classmethod
     def of(cls, tensor: Tensor) -> "StoredTensor":
+        """Wrap a tensor without copying it. Its rows are moved to the CPU as they are read."""
         return cls(tuple(tensor.shape), tensor.dtype, lambda start, stop: torch.atleast_1d(tensor)[start:stop].cpu())
 
     @property
     def nbytes(self) -> int:
+        """The size of the whole tensor in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     def spans(self) -> list[tuple[int, int]]:
+        """Return the row ranges of the slabs in which it is read."""
         return slab_spans(self.shape)
 
     def copy_to(self, target: Tensor) -> Tensor:
+        """Copy it into a tensor of the same shape a slab at a time, and return that tensor."""
         for start, stop in self.spans():
             torch.atleast_1d(target)[start:stop].copy_(self.rows(start, stop))
         return target
 
     def in_memory(self) -> "StoredTensor":
+        """Read it now, and return a copy that no longer depends on its file."""
         whole = self.copy_to(torch.empty(self.shape, dtype=self.dtype))
         return replace(StoredTensor.of(whole), keeps_dtype=self.keeps_dtype)
 
     def to(self, dtype: torch.dtype) -> "StoredTensor":
+        """Return a version that is cast as it is read, unless it keeps its dtype or is not floating-point."""
         if self.keeps_dtype or not self.dtype.is_floating_point:
             return self
         return StoredTensor(self.shape, dtype, lambda start, stop: self.rows(start, stop).to(dtype))
 
 
 def slab_spans(shape: Sequence[int]) -> list[tuple[int, int]]:
-    rows, step = shape[0] if shape else 1, max(_SLAB // max(math.prod(shape[1:]), 1), 1)
+    """Return row ranges that cut a tensor of this shape into slabs, or none if it is empty."""
+    rows = shape[0] if shape else 1
+    step = max(_SLAB // max(math.prod(shape[1:]), 1), 1)
     return [(start, min(start + step, rows)) for start in range(0, rows, step)] if math.prod(shape) else []
 
 
 def in_file(folder: Folder, file: str, position: int, shape: Sequence[int], dtype: torch.dtype) -> StoredTensor:
+    """Return the tensor whose data begins at byte `position` of a file."""
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
 
     def rows(start: int, stop: int) -> Tensor:
@@ -91,11 +100,13 @@ def in_file(folder: Folder, file: str, position: int, shape: Sequence[int], dtyp
 
 
 def file_layout(tensors: Mapping[str, StoredTensor]) -> tuple[bytes, dict[str, int]]:
-    """The header of the file that `write_file` makes of them, and where each will begin, in the file's order."""
+    """Return the header that `write_file` would write, and each tensor's byte position, in the file's order."""
     header: dict[str, Any] = {}
     size = 0
-    for name in sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize):  # so that each is aligned
-        tensor, end = tensors[name], size + tensors[name].nbytes
+    # The widest dtypes come first, so that every tensor is aligned.
+    for name in sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize):
+        tensor = tensors[name]
+        end = size + tensors[name].nbytes
         header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [size, size := end]}
     text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
     text += b" " * (-len(text) % 8)
@@ -104,7 +115,7 @@ def file_layout(tensors: Mapping[str, StoredTensor]) -> tuple[bytes, dict[str, i
 
 
 def write_file(folder: Folder, file: str, tensors: Mapping[str, StoredTensor]) -> dict[str, int]:
-    """Returns where each tensor begins."""
+    """Write a safetensors file, and return each tensor's byte position."""
     header, positions = file_layout(tensors)
 
     def slab(tensor: StoredTensor, start: int, stop: int) -> memoryview:
@@ -112,7 +123,7 @@ def write_file(folder: Folder, file: str, tensors: Mapping[str, StoredTensor]) -
 
     with folder.create(file) as write, ThreadPoolExecutor(_THREADS) as threads:
         write(header)
-        ahead: deque[Future[memoryview]] = deque()  # a few slabs are read and converted while one is written
+        ahead: deque[Future[memoryview]] = deque()  # A few slabs are read and converted while one is written.
         for tensor in map(tensors.__getitem__, positions):
             for span in tensor.spans():
                 ahead.append(threads.submit(slab, tensor, *span))
@@ -124,6 +135,7 @@ def write_file(folder: Folder, file: str, tensors: Mapping[str, StoredTensor]) -
 
 
 def read_file(folder: Folder, file: str, dtypes: Mapping[str, torch.dtype] = DTYPES) -> dict[str, StoredTensor]:
+    """Read a safetensors file's header and return its lazy tensors, or raise UsageError if it is damaged."""
     try:
         size = int.from_bytes(folder.read(file, 0, 8), "little")
         header = json.loads(folder.read(file, 8, 8 + min(size, 2**27)))
@@ -140,7 +152,7 @@ def read_file(folder: Folder, file: str, dtypes: Mapping[str, torch.dtype] = DTY
 
 
 def read_model(folder: Folder, dtypes: Mapping[str, torch.dtype] = DTYPES) -> dict[str, StoredTensor]:
-    """The tensors of a Hugging Face model or adapter. A caller that can dequantise names more `dtypes`."""
+    """Return the tensors of a Hugging Face model or adapter. A caller that can dequantise names more `dtypes`."""
     names = folder.names()
     if _INDEX in names:
         files = sorted(set(json.loads(folder.read(_INDEX))["weight_map"].values()))
@@ -152,7 +164,7 @@ def read_model(folder: Folder, dtypes: Mapping[str, torch.dtype] = DTYPES) -> di
 
 
 def write_model(folder: Folder | None, buckets: Iterable[Mapping[str, Tensor | StoredTensor]]) -> None:
-    """A file a bucket. Without a folder it only takes the buckets, as every rank must while one writes."""
+    """Write one file for each bucket. Without a folder, only consume them, as all ranks must while one writes."""
     shards = []
     for index, bucket in enumerate(buckets):
         if folder:
@@ -165,7 +177,7 @@ def write_model(folder: Folder | None, buckets: Iterable[Mapping[str, Tensor | S
 
 
 def name_shards(folder: Folder, shards: Sequence[Mapping[str, int]]) -> None:
-    """Gives files "0", "1", ... their final names and an index, from the bytes of each of their tensors."""
+    """Give files "0", "1", ... their final names and an index. `shards` has the bytes of each file's tensors."""
     files = [f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors" for index in range(len(shards))]
     if len(shards) == 1:
         files = ["adapter_model.safetensors" if holds_adapter(shards[0]) else "model.safetensors"]
@@ -180,7 +192,7 @@ def name_shards(folder: Folder, shards: Sequence[Mapping[str, int]]) -> None:
 
 
 def fingerprint(tensors: Mapping[str, StoredTensor]) -> str:
-    """From the first row of each, which tells one model from another and costs next to nothing."""
+    """Hash the first row of each tensor, which tells one model from another at almost no cost."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
         digest.update(tensors[name].rows(0, 1).float().numpy().tobytes())
@@ -188,11 +200,12 @@ def fingerprint(tensors: Mapping[str, StoredTensor]) -> str:
 
 
 def holds_adapter(tensors: Mapping[str, Any]) -> bool:
+    """Return whether any of the tensors is a LoRA matrix."""
     return any(map(is_adapter, tensors))
 
 
 def model_folder(path: str, *patterns: str, revision: str | None = None) -> Path:
-    """A local folder as it is, or the hub's files that match."""
+    """Return a local folder unchanged, or download the hub's files that match and return their folder."""
     if Path(path).is_dir():
         return Path(path)
     from huggingface_hub import snapshot_download
@@ -202,11 +215,12 @@ def model_folder(path: str, *patterns: str, revision: str | None = None) -> Path
     except FileNotFoundError as error:
         if not hasattr(error, "snapshot_path"):
             raise
-        return Path(error.snapshot_path)  # offline, with only some of them. Whoever reads a missing one says so.
+        # An offline cache has only some of the files. The reader of a missing one reports it.
+        return Path(error.snapshot_path)
 
 
 def side_files(folder: Folder) -> dict[str, bytes]:
-    """Every file of a model but its weights."""
+    """Return the contents of a model's config, tokenizer and other files that are not weights."""
     names = folder.names()
     if "additional_chat_templates" in names:
         names += [f"additional_chat_templates/{name}" for name in (folder / "additional_chat_templates").names()]
@@ -221,8 +235,10 @@ def side_files(folder: Folder) -> dict[str, bytes]:
 
 
 def slabs(tensor: StoredTensor) -> Iterator[Tensor]:
+    """Iterate over a stored tensor's rows, reading one slab at a time."""
     return (tensor.rows(*span) for span in tensor.spans())
 
 
 def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    """Return whether two stored tensors have the same shape and values, without reading either whole."""
     return first.shape == second.shape and all(map(torch.equal, slabs(first), slabs(second)))

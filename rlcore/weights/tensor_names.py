@@ -1,4 +1,4 @@
-"""Where a transformers model's tensors lie in its files.
+"""Finds where a transformers model's tensors lie in its files.
 
 transformers renames and fuses tensors as it loads them, and skips those that it has no layer for. A saved model has
 to undo all of that, so that whatever loaded the original loads it too.
@@ -24,14 +24,16 @@ from rlcore.weights.views import View
 class FileLayout:
     """Every tensor of the files is in one of `views`, `copies` and `carried`."""
 
-    views: dict[str, dict[str, View]] = field(default_factory=dict)  # by a name in memory, the files' tensors in it
-    copies: dict[str, str] = field(default_factory=dict)  # a tied tensor's second name in the files, and its first
-    carried: dict[str, StoredTensor] = field(default_factory=dict)  # the model has no place for these
-    absent: list[str] = field(default_factory=list)  # names in memory whose tensors the files do not hold as views
+    # For each name in memory, the files' tensors that lie in it.
+    views: dict[str, dict[str, View]] = field(default_factory=dict)
+    # It maps a tied tensor's second name in the files to its first.
+    copies: dict[str, str] = field(default_factory=dict)
+    carried: dict[str, StoredTensor] = field(default_factory=dict)  # The model has no place for these tensors.
+    absent: list[str] = field(default_factory=list)  # These names in memory have no views in the files.
 
     @classmethod
     def of(cls, model: Any, files: Mapping[str, StoredTensor]) -> "FileLayout":
-        """`model` may be on the meta device."""
+        """Match a model's tensors with those of its files, by name and shape. `model` may be on the meta device."""
         state = model.state_dict(keep_vars=True)
         blanks = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
         reverted = _reverted(model, blanks)
@@ -39,7 +41,7 @@ class FileLayout:
         stored = {canonical(name): name for name in files}
 
         def find(name: str) -> dict[str, View]:
-            """Files hold a tensor as transformers saves it, or as it has it in memory."""
+            """Look for a tensor in the form in which transformers saves it, and then in its form in memory."""
             for parts in (reverted.get(name), {name: blanks[name]}):
                 found = {stored.get(canonical(part), ""): view for part, view in (parts or {}).items()}
                 if found and all(file in files and files[file].shape == view.shape for file, view in found.items()):
@@ -61,7 +63,7 @@ class FileLayout:
 
 
 def tied_names(model: Any) -> list[list[str]]:
-    """The names in memory of each of the model's tensors, with that of a tied tensor's source first."""
+    """Return all names in memory of each of the model's tensors, with that of a tied tensor's source first."""
     names = defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
         names[id(tensor)].append(name)
@@ -69,12 +71,12 @@ def tied_names(model: Any) -> list[list[str]]:
 
 
 def text_name(name: str) -> str:
-    """What a tensor of a multimodal model's language tower is called where that tower is the whole model."""
+    """Return the name that a multimodal model's language tensor has in the text-only model."""
     return re.sub(r"\b(language|text)_model\.", "", name)
 
 
 def _canonical_names(model: Any) -> Callable[[str], str]:
-    """A function that gives one name for all the spellings that transformers accepts."""
+    """Return a function that gives one name for all the spellings that transformers accepts."""
     renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
     state = model.state_dict()
     prefix = f"{model.base_model_prefix}."
@@ -91,7 +93,7 @@ def _canonical_names(model: Any) -> Callable[[str], str]:
 
 
 def _reverted(model: Any, blanks: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    """As transformers would save each tensor, for those whose saved parts are views that cover it."""
+    """Return each tensor's parts as transformers would save them, if those are views that cover it."""
     with _ViewsStayViews():
         converted = revert_weight_conversion(model, dict(blanks))
     parts: dict[int, dict[str, Tensor]] = defaultdict(dict)

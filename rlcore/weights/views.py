@@ -1,4 +1,4 @@
-"""The stream of weights, by their Hugging Face names, that feeds both weight sync and export."""
+"""Reads weights by their Hugging Face names, and streams them in buckets for both weight sync and export."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,21 +20,24 @@ Sized = TypeVar("Sized", Tensor, StoredTensor)
 
 
 class View(NamedTuple):
-    """Where a tensor of a model's files lies in a contiguous tensor in memory, which may fuse several."""
+    """A view locates a tensor of a model's files in a contiguous tensor in memory, which may fuse several."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
-    keeps_dtype: bool = False  # the architecture needs it unrounded
+    keeps_dtype: bool = False  # The architecture needs it in its own dtype.
 
     @classmethod
     def of(cls, part: Tensor) -> "View":
+        """Record a tensor's shape, strides and offset in its storage."""
         return cls(tuple(part.shape), part.stride(), int(part.storage_offset()))
 
     def into(self, whole: Tensor) -> Tensor:
+        """Return this part of a contiguous tensor, sharing its memory."""
         return whole.as_strided(self.shape, self.stride, whole.storage_offset() + self.offset)
 
     def into_stored(self, whole: StoredTensor) -> StoredTensor:
+        """Return this part of a stored tensor, which reads only the rows that it needs."""
         width = math.prod(whole.shape[1:])
         _, *rest = self.shape or (1,)
         step, *steps = self.stride or (1,)
@@ -49,7 +52,7 @@ class View(NamedTuple):
 
 
 def assemble(whole: Tensor, views: Mapping[str, View], files: Mapping[str, StoredTensor]) -> Tensor:
-    """Fills a tensor in memory from the files."""
+    """Fill a tensor in memory from the tensors of the files that lie in it, and return it."""
     for name, view in views.items():
         files[name].copy_to(view.into(whole))
     return whole
@@ -58,7 +61,7 @@ def assemble(whole: Tensor, views: Mapping[str, View], files: Mapping[str, Store
 def require_tensors(
     folder: Folder | str, stored: Mapping[str, Sequence[int]], needed: Mapping[str, Sequence[int]]
 ) -> None:
-    """By name and shape."""
+    """Raise UsageError unless the stored tensors have exactly the needed names and shapes."""
     wrong = [f"lacks {name}" for name in needed if name not in stored]
     wrong += [f"has {name}, which the model has not" for name in stored if name not in needed]
     for name in needed.keys() & stored.keys():
@@ -70,7 +73,7 @@ def require_tensors(
 
 
 def read_weights(path: str, revision: str | None = None) -> dict[str, StoredTensor]:
-    """Of a model's folder or hub name: from safetensors, or else from torch's own files, whose code is not run."""
+    """Return the weights of a folder or hub name, from safetensors or else from pickles, whose code is not run."""
     folder = model_folder(path, *WEIGHT_FILES, revision=revision)
     is_pickled = not any(folder.glob(WEIGHT_FILES[0]))
     if not (is_pickled and (pickles := sorted(model_folder(path, _PICKLED, revision=revision).glob(_PICKLED)))):
@@ -82,20 +85,20 @@ def read_weights(path: str, revision: str | None = None) -> dict[str, StoredTens
 
 
 def has_weight_files(path: str) -> bool:
-    """False for a hub name."""
+    """Return whether a local folder has weight files, which is never so for a hub name."""
     return any(Path(path).glob("*.safetensors")) or any(Path(path).glob("*.bin"))
 
 
 def marking_wide(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """In a model's files, a tensor that is wider than the largest one is so on purpose, and keeps its dtype."""
+    """Mark the tensors whose dtype is wider than the largest tensor's as keeping it, since that is on purpose."""
     usual = max(tensors.values(), key=lambda tensor: tensor.nbytes).dtype.itemsize
     return {name: replace(t, keeps_dtype=t.keeps_dtype or t.dtype.itemsize > usual) for name, t in tensors.items()}
 
 
 def read_value_head(path: str, config: Any, revision: str | None = None) -> dict[str, StoredTensor]:
-    """A model's own, or else zeros. `config` is transformers'."""
+    """Return a model's value head, or zeros if its files have none. `config` is transformers' config."""
     files: dict[str, StoredTensor] = {}
-    with suppress(Exception):  # the engine reports a model without weights, or with damaged ones
+    with suppress(Exception):  # The engine reports missing or damaged weights.
         files = read_weights(path, revision)
     head = {}
     for name, shape in {"score.weight": (1, config.get_text_config().hidden_size), "score.bias": (1,)}.items():
@@ -106,13 +109,14 @@ def read_value_head(path: str, config: Any, revision: str | None = None) -> dict
 
 
 def in_buckets(tensors: Iterable[tuple[str, Sized]], bucket_bytes: float) -> Iterator[dict[str, Sized]]:
-    """Buckets of at most `bucket_bytes`, but for a larger tensor, which comes alone."""
+    """Group tensors into buckets of at most `bucket_bytes`. A larger tensor gets a bucket of its own."""
     bucket: dict[str, Sized] = {}
     size = 0
     for name, tensor in tensors:
         if bucket and size + tensor.nbytes > bucket_bytes:
             yield bucket
-            bucket, size = {}, 0
+            bucket = {}
+            size = 0
         bucket[name] = tensor
         size += tensor.nbytes
     if bucket:
