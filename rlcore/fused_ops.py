@@ -1,4 +1,4 @@
-"""The ops that a device may supply in one kernel. The plain functions here say what each must compute."""
+"""Lists the ops that a device may supply as fused kernels. The plain functions here define what each must compute."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -14,7 +14,7 @@ from rlcore.errors import RunError
 
 @dataclass(frozen=True)
 class FusedOps:
-    """Each has the signature of its namesake below, and a gradient. None leaves that op to the engine."""
+    """Each op has the signature of its namesake below, and a gradient. None leaves that op to the engine."""
 
     rms_norm: Callable[..., Tensor] | None = None
     swiglu: Callable[..., Tensor] | None = None
@@ -24,13 +24,16 @@ class FusedOps:
 
 
 def fused_ops_of(device: Device) -> FusedOps:
+    """Return the device's fused ops, which are all None if it lacks that capability."""
     return device.fused_ops() if supports(device, DeviceCapability.FUSED_OPS) else FusedOps()  # type: ignore[attr-defined]
 
 
 def checked_ops_of(device: Device, dtype: torch.dtype) -> FusedOps:
-    """For an engine that is about to train on them."""
+    """Return the device's fused ops for training, or raise RunError if one differs from plain torch."""
     ops = fused_ops_of(device)
-    for name, error in errors_of(ops, device.activate(), dtype).items() if ops != FusedOps() else ():
+    if ops == FusedOps():
+        return ops
+    for name, error in errors_of(ops, device.activate(), dtype).items():
         if not error <= tolerance(dtype):
             raise RunError(
                 f"The device's fused {name} differs from plain torch by {error:.1e}, so gradients would be wrong. "
@@ -40,19 +43,25 @@ def checked_ops_of(device: Device, dtype: torch.dtype) -> FusedOps:
 
 
 def tolerance(dtype: torch.dtype) -> float:
+    """Return the relative error that a fused op may have in this dtype."""
     return 1e-4 if dtype == torch.float32 else 3e-2
 
 
 def rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Divide the last dimension by its root mean square, and scale it by `weight`."""
     return F.rms_norm(states, weight.shape, weight, eps)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Gate `up` with the SiLU of `gate`, as Llama's MLP does."""
     return F.silu(gate) * up
 
 
 def rotary(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """[batch, heads, tokens, size], by [batch, 1, tokens, size]. A pair is half the size apart."""
+    """Apply RoPE to [batch, heads, tokens, size], pairing values that are half the size apart.
+
+    `cos` and `sin` are [batch, 1, tokens, size].
+    """
     first, second = states.chunk(2, -1)
     return states * cos + torch.cat([-second, first], -1) * sin
 
@@ -60,7 +69,7 @@ def rotary(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def packed_attention(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, query_counts: Sequence[int], key_counts: Sequence[int]
 ) -> Tensor:
-    """Causal, over segments of [tokens, heads, size]. A segment's queries are those of its last keys."""
+    """Attend causally within segments of [tokens, heads, size]. A segment's queries belong to its last keys."""
     outputs = []
     for parts in zip(queries.split([*query_counts]), *(t.split([*key_counts]) for t in (keys, values)), strict=True):
         rows, columns = len(parts[0]), len(parts[1])
@@ -71,20 +80,21 @@ def packed_attention(
 
 
 def grouped_mm(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """[rows, in] by [groups, in, out]. Each group's rows stop at its entry in `ends`, and it may have none."""
+    """Multiply [rows, in] by [groups, in, out]. A group's rows stop at its entry in `ends`, and it may have none."""
     parts = rows.tensor_split(ends.tolist()[:-1])
     return torch.cat([part @ matrix for part, matrix in zip(parts, matrices, strict=True)])
 
 
 def errors_of(ops: FusedOps, device: torch.device, dtype: torch.dtype) -> dict[str, float]:
-    """For each op, the largest relative error of its output or a gradient, against plain torch in fp32 on the CPU."""
+    """Return each op's largest relative error, in its output or a gradient, against plain fp32 torch on the CPU."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(dtype)
 
     angles = draw(1, 1, 48, 64).repeat(1, 1, 1, 2)
-    cases: dict[str, tuple[list[Tensor], list[Any]]] = {  # the arguments with a gradient, and the others
+    # Each case has the arguments that get a gradient, and then the others.
+    cases: dict[str, tuple[list[Tensor], list[Any]]] = {
         "rms_norm": ([draw(1, 48, 256), draw(256)], [1e-6]),
         "swiglu": ([draw(48, 256), draw(48, 256)], []),
         "rotary": ([draw(1, 4, 48, 128)], [angles.cos(), angles.sin()]),

@@ -1,4 +1,4 @@
-"""Log-probabilities and entropy from hidden states, a chunk of tokens at a time: full logits never exist."""
+"""Computes log-probabilities and entropy from hidden states a chunk at a time, so the full logits never exist."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,13 +10,15 @@ from torch import Tensor
 
 from rlcore.runtime.compiling import compile_over_rows
 
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**23, 2**29  # logits at a time
-_BLOCK = 128  # logits that compiled code holds in registers, so that it reads them only once
+# These are the numbers of logits in a chunk.
+_CPU_CHUNK = 2**23
+_ACCELERATOR_CHUNK = 2**29
+_BLOCK = 128  # Compiled code holds this many logits in registers, so that it reads them only once.
 
 
 @dataclass(frozen=True)
 class Head:
-    """A model's output layer: softcap * tanh(scale * (hidden @ weight.T + bias) / softcap).
+    """A head is a model's output layer: softcap * tanh(scale * (hidden @ weight.T + bias) / softcap).
 
     Where the ranks of a `group` each hold a part of the vocabulary, they pass the same hidden states and get the
     same results. Each then has its own share of the hidden states' gradient, which the caller adds up.
@@ -27,28 +29,32 @@ class Head:
     scale: float = 1.0
     softcap: float | None = None
     group: dist.ProcessGroup | None = None
-    first_id: int = 0  # of this rank's part
+    first_id: int = 0  # The first token id of this rank's part of the vocabulary.
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Return the full logits of these hidden states, in fp32."""
         return self.shape(_linear(hidden, self.weight, self.bias))
 
     def shape(self, raw: Tensor) -> Tensor:
-        """The logits, from the linear layer's output."""
+        """Apply the scale and the soft cap to the linear layer's output."""
         return _shape(raw, self.scale, self.softcap)
 
 
 @dataclass(frozen=True)
 class Targets:
+    """Holds the tokens to score, with the temperature and the kept ids under which each was sampled."""
+
     ids: Tensor  # [tokens]
     temperature: Tensor  # [tokens]
     kept_counts: Tensor | None = None  # [tokens], on the CPU
     kept_ids: Tensor | None = None  # [kept_counts.sum()]
 
     def chunks(self, size: int, vocabulary: int) -> Iterator[tuple[slice, Tensor | None]]:
-        """Slices of the tokens, each with a [tokens, vocabulary] mask of its kept ids."""
+        """Yield slices of the tokens, each with a [tokens, vocabulary] mask of its kept ids, or None."""
         taken = 0
         for start in range(0, len(self.ids), size):
-            rows, keep = slice(start, start + size), None
+            rows = slice(start, start + size)
+            keep = None
             if self.kept_counts is not None and self.kept_ids is not None:
                 owners = torch.repeat_interleave(self.kept_counts[rows]).to(self.ids.device)
                 keep = self.ids.new_zeros(len(self.ids[rows]), vocabulary, dtype=torch.bool)
@@ -57,7 +63,7 @@ class Targets:
             yield rows, keep
 
     def within(self, first_id: int, count: int) -> "Targets":
-        """With ids counted from `first_id`, and only the kept ones among the next `count`."""
+        """Return the targets for one vocabulary shard, which has `count` ids from `first_id` on."""
         if self.kept_counts is None or self.kept_ids is None:
             return replace(self, ids=self.ids - first_id)
         kept = self.kept_ids - first_id
@@ -67,17 +73,17 @@ class Targets:
 
 
 def logprobs_and_entropy(hidden: Tensor, head: Head, targets: Targets, compiled: bool = False) -> tuple[Tensor, Tensor]:
-    """Of the distribution that was sampled from: after temperature, and over the kept ids. In fp32."""
+    """Return both in fp32, for the distribution that was sampled from: after temperature, and over the kept ids."""
     return _Chunked.apply(hidden, head.weight, head.bias, head, targets, compiled)
 
 
 def chunk_size(is_cpu: bool) -> int:
-    """Logits at a time."""
+    """Return the number of logits that are computed at a time."""
     return _CPU_CHUNK if is_cpu else _ACCELERATOR_CHUNK
 
 
 def from_logits(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-    """The same from whole logits, for a model whose output layer is no Head."""
+    """Do as `logprobs_and_entropy` does from full logits, for a model whose output layer is not a Head."""
     _, keep = next(targets.chunks(max(len(logits), 1), logits.shape[1]), (None, None))
     return _statistics(logits.float(), targets.ids, targets.temperature, keep, 1.0, None)[:2]
 
@@ -99,7 +105,9 @@ class _Chunked(torch.autograd.Function):
         if head.group:
             logprobs, entropy, normalizer = _over_parts(logprobs, entropy, normalizer, targets, len(weight), head.group)
         ctx.save_for_backward(hidden, weight, bias, entropy, normalizer)
-        ctx.head, ctx.targets, ctx.compiled = head, targets, compiled
+        ctx.head = head
+        ctx.targets = targets
+        ctx.compiled = compiled
         ctx.set_materialize_grads(False)
         return logprobs, entropy
 
@@ -159,14 +167,15 @@ def _entropy_and_normalizer(scores: Tensor, keep: Tensor | None = None) -> tuple
 def _over_parts(
     logprobs: Tensor, entropy: Tensor, normalizer: Tensor, targets: Targets, count: int, group: dist.ProcessGroup
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The statistics of the whole vocabulary, from each rank's over its own `count` ids."""
-    if targets.kept_counts is not None:  # a part may hold none of them
+    """Combine each rank's statistics over its own `count` ids into those of the whole vocabulary."""
+    if targets.kept_counts is not None:  # A shard may hold none of the kept ids.
         is_empty = targets.kept_counts.to(entropy.device) == 0
-        entropy, normalizer = entropy.masked_fill(is_empty, 0), normalizer.masked_fill(is_empty, -torch.inf)
+        entropy = entropy.masked_fill(is_empty, 0)
+        normalizer = normalizer.masked_fill(is_empty, -torch.inf)
     own = torch.stack([logprobs, entropy, normalizer, ((targets.ids >= 0) & (targets.ids < count)).float()])
     dist.all_gather(parts := [torch.empty_like(own) for _ in range(group.size())], own, group)
     logprobs, entropy, normalizer, has_target = torch.stack(parts, 1)
-    shares = normalizer.log_softmax(0)  # of the probability
+    shares = normalizer.log_softmax(0)  # These are the logs of the ranks' shares of the probability.
     return (
         torch.where(has_target.bool(), logprobs + shares, 0).sum(0),
         (shares.exp() * entropy + torch.special.entr(shares.exp())).sum(0),

@@ -1,4 +1,4 @@
-"""The flat layout in which an engine gets sequences, and the plan that splits them into micro-batches."""
+"""This package splits sequences into micro-batches, and lays those out flat for an engine."""
 
 from rlcore.batches.rows import (
     Row,

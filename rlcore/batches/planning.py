@@ -1,12 +1,12 @@
-"""Deals sequences to data-parallel ranks and micro-batches, from their lengths alone."""
+"""Assigns sequences to data-parallel ranks and micro-batches, from their lengths alone."""
 
 import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-_PIECES_PER_RANK = 16  # the finer the pieces, the better the balance, and the more often a prefix is repeated
+_PIECES_PER_RANK = 16  # More pieces balance the ranks better, but repeat a shared prefix more often.
 
-Cost = Callable[[int, int], float]  # of a sequence's tokens from the first position up to the second
+Cost = Callable[[int, int], float]  # Returns the cost of a sequence's tokens from the first position up to the second.
 
 
 @dataclass(slots=True)
@@ -31,7 +31,7 @@ def plan(
     whole_groups: bool = False,
     overlaps: Sequence[int] = (),
 ) -> list[list[list[int]]]:
-    """Indices of sequences by rank and micro-batch. Every rank has as many micro-batches as the others.
+    """Return the indices of sequences by rank and micro-batch. All ranks get equally many micro-batches.
 
     Neighbours in a group stay together where they can, and their prefix then counts once toward `budget`.
     So does a sequence's overlap with the one before it.
@@ -56,7 +56,7 @@ def plan(
     count = max(map(len, tight))
     plans = []
     for share, fallback in zip(shares, tight, strict=True):
-        even = _spread(share, count)  # sharded ranks wait for each other in every micro-batch
+        even = _spread(share, count)  # Sharded ranks wait for each other in every micro-batch.
         fits = all(len(part) < 2 or sum(piece.tokens for piece in part) <= budget for part in even)
         parts = even if fits else fallback + [[]] * (count - len(fallback))
         plans.append([sorted(index for piece in part for index in piece.sequences) for part in parts])
@@ -64,7 +64,7 @@ def plan(
 
 
 def _spread(pieces: list[_Pile], count: int) -> list[list[_Pile]]:
-    """Each piece, costliest first, goes where the least cost is so far."""
+    """Give each piece, costliest first, to the part with the lowest cost so far."""
     parts: list[list[_Pile]] = [[] for _ in range(count)]
     loads = [(0.0, index) for index in range(count)]
     for piece in pieces:

@@ -1,4 +1,4 @@
-"""Trajectories on their way to an engine. The controller deals out rows, and each worker collates its own.
+"""Turns trajectories into an engine's micro-batches. The controller assigns rows, and each worker collates its own.
 
 A micro-batch is a TensorDict without padding. Each of its parts is flat, in the order of the sequences:
 
@@ -24,35 +24,39 @@ from rlcore.logprobs import Targets
 
 @dataclass(slots=True)
 class Row:
-    """What an engine needs of a trajectory, with whose arrays it shares its own."""
+    """A row is what an engine needs of a trajectory. It shares the trajectory's arrays instead of copying them."""
 
     ids: Ids
     trained: np.ndarray
-    count: int  # of trained tokens
-    prefix: int  # leading tokens common to its group
+    count: int  # The number of trained tokens.
+    prefix: int  # The number of leading tokens that it shares with its group.
     group: int
     episode: int
     temperature: float
     kept_ids: list[Ids]
-    columns: dict[str, np.ndarray] = field(default_factory=dict)  # a value for each trained token
-    advantage: float = 0.0  # of every token, unless a column has their own
+    columns: dict[str, np.ndarray] = field(default_factory=dict)  # Each has a value for each trained token.
+    advantage: float = 0.0  # It applies to every token, unless there is a column of advantages.
     weight: float = 0.0
-    experts: np.ndarray | None = None  # [tokens, layers, top-k], to replay
+    experts: np.ndarray | None = None  # The experts to replay, [tokens, layers, top-k].
     media: tuple[Media, ...] = ()
     turn_rewards: tuple[tuple[int, float], ...] = ()
-    overlap: int = 0  # leading tokens common to it and the row before, if that is of the same episode
+    overlap: int = 0  # The number of leading tokens that it shares with the previous row of the same episode.
 
 
 def rows_of(groups: Sequence[Group], with_experts: bool = False) -> list[Row]:
+    """Return a row for each trajectory, with the sampler's log-probabilities and, if asked, its experts."""
     episodes = [(index, group, episode) for index, group in enumerate(groups) for episode in group.episodes]
-    rows, trajectories = list[Row](), list[Trajectory]()
+    rows = list[Row]()
+    trajectories = list[Trajectory]()
     for number, (index, group, episode) in enumerate(episodes):
         for t in episode.trajectories:
             if not len(t) or t.trained[0]:
                 raise RunError("A trajectory must begin with an untrained token, since nothing predicts the first.")
-            count, prefix = int(np.count_nonzero(t.trained)), _prefix(group, t)
+            count = int(np.count_nonzero(t.trained))
+            prefix = _prefix(group, t)
             rows.append(Row(t.token_ids, t.trained, count, prefix, index, number, group.temperature, t.kept_ids))
-            rows[-1].media, rows[-1].turn_rewards = t.media, t.turn_rewards
+            rows[-1].media = t.media
+            rows[-1].turn_rewards = t.turn_rewards
             if len(rows) > 1 and rows[-2].episode == number:
                 rows[-1].overlap = _overlap(trajectories[-1], t)
             trajectories.append(t)
@@ -66,7 +70,10 @@ def rows_of(groups: Sequence[Group], with_experts: bool = False) -> list[Row]:
 
 
 def set_experts(rows: Sequence[Row], routes: Sequence[np.ndarray | None]) -> None:
-    """From those of each row's leading tokens. A group's prompt gets its first row's, and so is still computed once."""
+    """Set the experts of each row's leading tokens.
+
+    A group's prompt gets the experts of its first row, so that it is still computed once.
+    """
     known = [route for route in routes if route is not None]
     if not known:
         raise RunError("No episode came with its experts. Add sampled tokens with policy.generate alone.")
@@ -80,19 +87,21 @@ def set_experts(rows: Sequence[Row], routes: Sequence[np.ndarray | None]) -> Non
 
 
 def set_column(rows: Sequence[Row], name: str, values: Tensor) -> None:
-    """From the values of all the rows' trained tokens."""
+    """Split the values of all trained tokens between the rows, as the column `name`."""
     parts = np.split(values.detach().numpy(), np.cumsum([row.count for row in rows])[:-1])
     for row, part in zip(rows, parts, strict=True):
         row.columns[name] = part
 
 
 def columns_of(rows: Sequence[Row]) -> TensorDict:
+    """Return the rows' columns, concatenated over all their trained tokens."""
     names = rows[0].columns if rows else ()
     columns = {name: torch.from_numpy(np.concatenate([row.columns[name] for row in rows])) for name in names}
     return TensorDict(columns, [sum(row.count for row in rows)])
 
 
 def collate(rows: Sequence[Row]) -> TensorDict:
+    """Concatenate rows into a micro-batch, in the layout that this module describes."""
     sequences = {
         "length": torch.tensor([len(row.ids) for row in rows], dtype=torch.long),
         "trained": torch.tensor([row.count for row in rows], dtype=torch.long),
@@ -116,16 +125,17 @@ def collate(rows: Sequence[Row]) -> TensorDict:
 
 
 def media_of(batch: TensorDict) -> tuple[tuple[Media, ...], ...]:
+    """Return each sequence's images and videos, with an empty tuple for a sequence of text."""
     return batch.get_non_tensor("media", None) or ((),) * len(batch["sequences"])
 
 
 def per_token(batch: TensorDict, values: Tensor) -> Tensor:
-    """Repeats a value per sequence for each of that sequence's trained tokens."""
+    """Repeat each sequence's value for each of its trained tokens."""
     return torch.from_numpy(np.repeat(values.numpy(), batch["sequences", "trained"].numpy()))
 
 
 def targets_of(batch: TensorDict, indices: np.ndarray, device: torch.device) -> Targets:
-    """Of some of the batch's trained tokens."""
+    """Return the ids, temperatures and kept ids of the trained tokens at `indices`, which must be ascending."""
     assert (np.diff(indices) > 0).all(), "the mask below keeps the batch's order"
     own = np.zeros(len(batch["trained"]), bool)
     own[indices] = True
@@ -134,12 +144,13 @@ def targets_of(batch: TensorDict, indices: np.ndarray, device: torch.device) -> 
     plain = to_device(ids[own], device).long(), to_device(temperature[own], device)
     if "kept" not in batch:
         return Targets(*plain)
-    counts, kept = batch["trained", "kept"].numpy(), batch["kept", "ids"].numpy()
+    counts = batch["trained", "kept"].numpy()
+    kept = batch["kept", "ids"].numpy()
     return Targets(*plain, torch.from_numpy(counts[own]), to_device(kept[np.repeat(own, counts)], device).long())
 
 
 def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
-    """Without waiting for the work that the device has queued."""
+    """Copy values to the device through pinned memory, without waiting for the work that it has queued."""
     tensor = torch.as_tensor(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 

@@ -1,4 +1,4 @@
-"""From scored groups to a gradient: what advantages and losses see, and the scalar that an engine differentiates."""
+"""This package defines what advantages and losses see, and builds the scalar that an engine differentiates."""
 
 from rlcore.objective.policy_objective import Objective, set_weights
 from rlcore.objective.scored import Scored

@@ -1,4 +1,4 @@
-"""Weights that make up for the sampler not being quite the policy that is trained."""
+"""Corrects for the mismatch between the sampler and the trained policy, by importance sampling or rejection."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from rlcore.objective.tokens import Tokens
 
 
 def correction_weights(settings: CorrectionConfig, log_ratio: Tensor, tokens: Tokens) -> Tensor:
-    """For each token, from the log of the trainer's probability over the sampler's.
+    """Return each token's weight, from the log of the trainer's probability over the sampler's.
 
     Truncated importance sampling: Ionides, 2008. A rejected token gets 0, and still counts in the aggregation.
     """
@@ -18,7 +18,8 @@ def correction_weights(settings: CorrectionConfig, log_ratio: Tensor, tokens: To
         weights = ratio.clamp(max=settings.cap)
         tokens.log("correction/capped", ratio > settings.cap)
     if settings.reject:
-        ratio, (low, high) = _ratio(log_ratio, tokens, settings.reject), settings.bounds
+        ratio = _ratio(log_ratio, tokens, settings.reject)
+        low, high = settings.bounds
         is_kept = (low <= ratio) & (ratio <= high)
         weights = weights * is_kept
         tokens.log("correction/rejected", ~is_kept)

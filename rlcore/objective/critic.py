@@ -1,4 +1,4 @@
-"""What a critic is trained on."""
+"""Defines the critic's loss and metrics."""
 
 from dataclasses import dataclass
 
@@ -11,14 +11,18 @@ from rlcore.batches import per_token, to_device
 
 @dataclass
 class ValueObjective:
-    """max((v - R)^2, (clip(v, v_old - clip, v_old + clip) - R)^2) / 2, with R the return. As an Objective is called."""
+    """Computes PPO's clipped value loss, and is called as an Objective is.
+
+    With R the return, the loss is max((v - R)^2, (clip(v, v_old - clip, v_old + clip) - R)^2) / 2.
+    """
 
     clip: float
-    weight: float = 1.0  # of the gradient
+    weight: float = 1.0  # It scales the gradient, but not the reported loss.
 
     needs = frozenset[str]()
 
     def __call__(self, batch: TensorDict, outputs: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the scalar to differentiate, and the totals to report."""
         values = outputs["values"]
         if not len(values):
             return values.sum(), {}
@@ -35,6 +39,7 @@ class ValueObjective:
 
 
 def value_metrics(values: Tensor, returns: Tensor) -> dict[str, float]:
+    """Return the mean value, the mean return, and the fraction of the returns' variance that the values explain."""
     unexplained = (returns - values).var(correction=0) / (returns.var(correction=0) + 1e-8)
     return {
         "value": values.mean().item(),

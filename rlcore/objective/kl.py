@@ -1,4 +1,4 @@
-"""The KL term: its estimators, and a coefficient that may follow a target."""
+"""Estimates the KL divergence from the reference, and adapts its coefficient to a target."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,32 +9,43 @@ from rlcore.config.schema import AlgorithmConfig, KlEstimator
 
 
 def estimate_kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: KlEstimator) -> Tensor:
-    """From the policy's samples. Schulman, 2020, "Approximating KL Divergence"."""
+    """Estimate the KL at each of the policy's samples, after Schulman, 2020, "Approximating KL Divergence"."""
     log_ratio = ref_logprobs - logprobs
     if estimator == "k3":
         log_ratio = log_ratio.clamp(max=20)
         return log_ratio.expm1() - log_ratio
-    return -log_ratio if estimator == "k1" else log_ratio.square() / 2 if estimator == "k2" else log_ratio.abs()
+    if estimator == "k1":
+        return -log_ratio
+    if estimator == "k2":
+        return log_ratio.square() / 2
+    return log_ratio.abs()
 
 
 @dataclass
 class KlCoefficient:
-    """Ziegler et al., 2019, "Fine-Tuning Language Models from Human Preferences"."""
+    """Implements the adaptive KL controller of Ziegler et al., 2019.
+
+    The paper is "Fine-Tuning Language Models from Human Preferences".
+    """
 
     algorithm: AlgorithmConfig
-    factor: float = 1.0  # so that a resumed run still heeds algorithm.kl_coef
+    factor: float = 1.0  # It is relative, so that a resumed run still follows algorithm.kl_coef.
 
     @property
     def value(self) -> float:
+        """The current coefficient, which is algorithm.kl_coef unless there is a target."""
         return self.algorithm.kl_coef * (self.factor if self.algorithm.kl_target else 1)
 
     def observe(self, kl: float, episodes: int) -> None:
+        """Move the coefficient toward the target, given a step's KL. A KL of NaN is ignored."""
         if (target := self.algorithm.kl_target) and kl == kl:
             error = min(max(kl / target - 1, -0.2), 0.2)
             self.factor *= 1 + error * min(episodes / self.algorithm.kl_horizon, 1)
 
     def state(self) -> Any:
+        """Return the adapted factor, for a checkpoint."""
         return self.factor
 
     def restore(self, state: Any) -> None:
+        """Continue from a checkpoint's factor."""
         self.factor = state

@@ -19,14 +19,15 @@ from rlcore.objective.totals import AGGREGATED
 
 
 def set_weights(rows: Sequence[Row], aggregation: Aggregation, max_new_tokens: int = 1) -> None:
-    """The weight of each row's tokens in the loss, from the counts of a whole mini-batch.
+    """Set the weight of each row's tokens in the loss, from the counts of a whole mini-batch.
 
     The "sequence" of an aggregation is an episode, however many trajectories that has.
     """
     counts = Counter[int]()
     for row in rows:
         counts[row.episode] += row.count
-    tokens, episodes = counts.total(), len(+counts)
+    tokens = counts.total()
+    episodes = len(+counts)
     fixed = {"token-mean": tokens, "seq-mean-token-sum": episodes, "seq-mean-token-sum-norm": episodes * max_new_tokens}
     for row in rows:
         row.weight = 1 / max(fixed.get(aggregation, episodes * counts[row.episode]), 1)
@@ -34,7 +35,7 @@ def set_weights(rows: Sequence[Row], aggregation: Aggregation, max_new_tokens: i
 
 @dataclass
 class Objective:
-    """A micro-batch's share of the mini-batch's loss. Shares are only ever added, so no split matters."""
+    """Computes a micro-batch's share of the mini-batch's loss. Shares are only added, so the split does not matter."""
 
     loss: Loss
     kl_coef: float = 0.0
@@ -42,19 +43,21 @@ class Objective:
     entropy_coef: float = 0.0
     correction: CorrectionConfig = field(default_factory=CorrectionConfig)
     old_is_sampler: bool = False
-    weight: float = 1.0  # of the gradient; the loss is reported without it
+    weight: float = 1.0  # It scales the gradient, but not the reported loss.
 
     @property
     def needs(self) -> set[str]:
+        """The loss's needs, with those of the KL term and the entropy bonus."""
         terms = {"ref_logprobs": self.kl_coef, "entropy": self.entropy_coef}
         return needs(self.loss) | {name for name, coefficient in terms.items() if coefficient}
 
     def __call__(self, batch: TensorDict, outputs: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
-        """The scalar to differentiate, and totals for `add_totals`, which stay on the device."""
+        """Return the scalar to differentiate, and totals for `add_totals`, which stay on the device."""
         logprobs = outputs["logprobs"]
         if not len(logprobs):
             return logprobs.sum(), {}
-        tokens, correction = self._tokens(batch, outputs), None
+        tokens = self._tokens(batch, outputs)
+        correction = None
         if tokens.sampler_logprobs is not None:
             gap = (logprobs.detach() if self.old_is_sampler else tokens.old_logprobs) - tokens.sampler_logprobs
             tokens.log("logprob_gap/mean", gap.abs())
@@ -85,7 +88,7 @@ class Objective:
 
     def _tokens(self, batch: TensorDict, outputs: TensorDict) -> Tokens:
         logprobs = outputs["logprobs"]
-        # Counted among the sequences that have a trained token, so that every index is below the number of tokens.
+        # Only sequences with a trained token are counted, so that every index is below the number of tokens.
         sequence, group = (
             to_device(per_token(batch, owners).unique_consecutive(return_inverse=True)[1], logprobs.device)
             for owners in (torch.arange(len(batch["sequences"])), batch["sequences", "group"])

@@ -5,10 +5,11 @@ from statistics import fmean
 
 from rlcore.contracts import Metrics
 
-AGGREGATED = "/aggregated"  # ends the name of a total that is weighted as the loss is
+AGGREGATED = "/aggregated"  # This suffix marks a total that is weighted as the loss is.
 
 
 def add_totals(parts: Iterable[Metrics]) -> Metrics:
+    """Sum each metric over the parts, or take its maximum if its name ends in "/max"."""
     totals: Metrics = {}
     for part in parts:
         for name, value in part.items():
@@ -18,7 +19,7 @@ def add_totals(parts: Iterable[Metrics]) -> Metrics:
 
 
 def means_of(updates: Sequence[Metrics], tokens: int) -> Metrics:
-    """From the totals of some updates, which trained that many tokens."""
+    """Return a step's metrics from the totals of its updates, which together trained `tokens` tokens."""
     means: Metrics = {}
     for name, total in add_totals(updates).items():
         if name in ("loss", "grad_norm") or name.endswith(AGGREGATED):
