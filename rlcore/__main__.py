@@ -1,3 +1,5 @@
+"""`python -m rlcore` runs the same command line as `rlcore`."""
+
 from rlcore.cli import main
 
 raise SystemExit(main())

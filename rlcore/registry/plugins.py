@@ -32,15 +32,19 @@ HOOKS = {
 
 @dataclass
 class Plugin:
+    """Records what one installed package offers, or the error that kept it from loading."""
+
     package: str
     version: str
-    components: dict[str, list[Component]] = field(default_factory=dict)  # by kind
+    components: dict[str, list[Component]] = field(default_factory=dict)  # The keys are the kinds of component.
     error: str | None = None
-    recipes: dict[str, str] = field(default_factory=dict)  # files, by name
+    recipes: dict[str, str] = field(default_factory=dict)  # The recipes' files, by name.
     commands: list[Command] = field(default_factory=list)
 
 
 class Registry:
+    """Loads every plugin of the entry-point group "rlcore". One that fails does not affect the others."""
+
     def __init__(self) -> None:
         manager = _manager()
         self.hooks = manager.hook
@@ -54,10 +58,11 @@ class Registry:
                     self._offers[kind, component.name].append((plugin.package, component))
 
     def names(self, kind: str) -> list[str]:
+        """Return the registered names of one kind of component, without importing any of them."""
         return [name for offered, name in self._offers if offered == kind]
 
     def conflicts(self) -> dict[tuple[str, str], str]:
-        """A message for each (kind, name) that is offered twice."""
+        """Return an error message for each (kind, name) that is offered more than once."""
         return {
             (kind, name): f"The {kind} {name!r} is offered by {' and '.join(p for p, _ in offers)}. "
             "Uninstall one of them, or rename its component."
@@ -66,7 +71,7 @@ class Registry:
         }
 
     def load(self, kind: str, name: str) -> Any:
-        """The class of a registered name, or of "file.py:Class" or "module:Class"."""
+        """Import and return the class behind a registered name, "file.py:Class" or "module:Class"."""
         if conflict := self.conflicts().get((kind, name)):
             raise UsageError(conflict)
         if (kind, name) in self._offers:
@@ -89,8 +94,9 @@ def _manager() -> pluggy.PluginManager:
 def _load(entry: EntryPoint, manager: pluggy.PluginManager) -> Plugin:
     plugin = Plugin(entry.dist.name, entry.dist.version) if entry.dist else Plugin(entry.name, "")
     try:
-        # Tried alone first, so that a faulty plugin leaves nothing behind in the shared manager.
-        module, alone = entry.load(), _manager()
+        # The plugin is tried alone first, so that a faulty one leaves nothing behind in the shared manager.
+        module = entry.load()
+        alone = _manager()
         alone.register(module)
         alone.check_pending()
         components = {kind: _offered(alone, hook, Component) for kind, hook in HOOKS.items()}

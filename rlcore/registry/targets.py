@@ -17,15 +17,17 @@ from rlcore.errors import UsageError, suggest
 _TARGET = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):[A-Za-z_]\w*")
 _user_modules: set[str] = set()
 _added_folders: set[str] = set()
-_keepers: list[None] = []  # one for each open session
+_keepers: list[None] = []  # It has one entry for each open session.
 _sources: dict[Path, bytes] = {}
 
 
 def is_target(text: str) -> bool:
+    """Return whether the text has the form "module:name" or "file.py:name"."""
     return _TARGET.fullmatch(text) is not None
 
 
 def load_target(target: str) -> Any:
+    """Import and return what a target names, or raise UsageError with the cause."""
     where, _, name = target.rpartition(":")
     path = file_of(target)
     if path and path not in _sources and not path.is_file():
@@ -41,25 +43,25 @@ def load_target(target: str) -> Any:
 
 
 def file_of(target: str) -> Path | None:
-    """The file of a "file.py:name" target, or None for "module:name"."""
+    """Return the file of a "file.py:name" target, or None for "module:name"."""
     where = target.rpartition(":")[0]
     return Path(where).expanduser().resolve() if where.endswith(".py") else None
 
 
 def read_source(path: Path) -> bytes:
-    """A user's file as this run first read it."""
+    """Return a user's file as this run first read it, whatever edits have been made since."""
     if path not in _sources:
         _sources[path] = path.read_bytes()
     return _sources[path]
 
 
 def adopt_sources(sources: Mapping[Path, bytes]) -> None:
-    """Makes this process read these files as another process has read them."""
+    """Make this process see these files as another process has read them."""
     _sources.update(sources)
 
 
 def send_user_code_by_value(pickler: Any) -> None:
-    """Makes a cloudpickle send users' files and their neighbours whole, since other machines may lack them."""
+    """Make a cloudpickle send users' modules by value, since other machines may lack their files."""
     for name in _user_modules & sys.modules.keys():
         pickler.register_pickle_by_value(sys.modules[name])
 
@@ -75,7 +77,7 @@ def keeping_user_code() -> Iterator[None]:
 
 
 def forget_user_code() -> None:
-    """So that a process's next run sees edits, and no earlier run's module of the same name."""
+    """Unload users' modules unless a session is open, so that this process's next run imports them afresh."""
     if _keepers:
         return
     for name in _user_modules:
@@ -87,7 +89,7 @@ def forget_user_code() -> None:
 
 
 def describe(error: BaseException) -> str:
-    """The error, and the line that raised it unless that is the import machinery's."""
+    """Return the error's text, with the line that raised it unless that is in the import machinery."""
     text = "".join(traceback.format_exception_only(error)).strip()
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return text if "importlib" in frame.filename else f"{text} ({frame.filename}, line {frame.lineno})"
@@ -97,16 +99,17 @@ def _import_file(path: Path) -> ModuleType:
     name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # for imports of its neighbours
+            sys.path.append(str(path.parent))  # This lets it import the modules beside it.
             _added_folders.add(str(path.parent))
-        spec, earlier = importlib.util.spec_from_file_location(name, path), set(sys.modules)
+        spec = importlib.util.spec_from_file_location(name, path)
+        earlier = set(sys.modules)
         assert spec
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:
             exec(compile(read_source(path), path, "exec", dont_inherit=True), vars(module))
         except BaseException:
             del sys.modules[name]
-            _sources.pop(path, None)  # so that the corrected file is read
+            _sources.pop(path, None)  # The next attempt then reads the corrected file.
             raise
         finally:
             _user_modules.update([name], (new for new in set(sys.modules) - earlier if _lies_in(path.parent, new)))

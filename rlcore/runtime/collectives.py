@@ -1,4 +1,4 @@
-"""Addresses, ports and settings for torch's process groups."""
+"""Provides addresses, ports and settings for torch's process groups."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ _process_group = Shared[None]()
 
 
 def loopback_settings() -> dict[str, str]:
-    """Environment variables, without which collectives listen on the machine's outside address. The user's stay."""
+    """Return the environment variables that keep Gloo, NCCL and HCCL on loopback, except those already set."""
     interfaces = psutil.net_if_addrs().items()
     loopback = next(name for name, addresses in interfaces if any(a.address == LOOPBACK for a in addresses))
     return dict.fromkeys({"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"} - set(os.environ), loopback)
@@ -27,11 +27,12 @@ def loopback_settings() -> dict[str, str]:
 
 @contextmanager
 def collectives_on_loopback() -> Iterator[None]:
+    """Make the process groups that are created inside this context listen only on loopback."""
     os.environ.update(settings := loopback_settings())
     try:
         yield
     finally:
-        for variable in settings:  # a later run may span machines
+        for variable in settings:  # A later run may span machines.
             os.environ.pop(variable, None)
 
 
@@ -55,7 +56,7 @@ def _own_process_group(backend: str) -> Iterator[None]:
 
 @contextmanager
 def reserved_port(host: str) -> Iterator[int]:
-    """Bound but not listening: a server that is told of it can take it, and nobody who asks for a free one gets it."""
+    """Yield a port that is bound but not listening, so that only a server that is told of it can take it."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((host, 0))
@@ -63,7 +64,7 @@ def reserved_port(host: str) -> Iterator[int]:
 
 
 def address_toward(peer: str) -> str:
-    """This machine's, as `peer` would see it. Nothing is sent."""
+    """Return this machine's address on the route to `peer`. No packet is sent."""
     family, *_, address = socket.getaddrinfo(peer, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as route:
         route.connect(address)
