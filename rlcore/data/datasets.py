@@ -12,8 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from rlcore.config import DataConfig
+from rlcore.data.cells import is_missing
 from rlcore.data.files import TEXT_CELL_FORMATS, Located, format_of, read_file, without_borrowed_nulls
-from rlcore.data.finding import DataFile, find_files, is_for_datasets, is_saved_dataset, require_one_split
+from rlcore.data.finding import DataFile, find_files, is_for_datasets, is_saved_dataset
+from rlcore.data.split_names import refuse_held_out_rows, require_one_split
 from rlcore.episodes import Prompt
 from rlcore.errors import UsageError, suggest
 from rlcore.registry.targets import is_target, load_target
@@ -49,6 +52,15 @@ class Dataset:
 def datasets_of(rows: Any) -> list[Dataset]:
     """Return the data sets of the rows that a Session is given."""
     return [] if isinstance(rows, list | tuple) and not rows else read_datasets(rows, "train", key="rows")
+
+
+def read_split(split: str, data: DataConfig) -> list[Dataset]:
+    """Read data.train_files or data.val_files. Training rows that are marked as held out are refused."""
+    datasets = read_datasets(getattr(data, f"{split}_files"), split)
+    if split == "train":
+        for dataset in datasets:
+            refuse_held_out_rows(dataset.rows, dataset.origins, data.ignore_columns)
+    return datasets
 
 
 def read_datasets(spec: Any, split: str, key: str | None = None) -> list[Dataset]:
@@ -105,7 +117,7 @@ def _fill(dataset: Dataset, located: Iterable[Located]) -> None:
             raise UsageError(f'{origin} is not an object. Make each row one, as in {{"prompt": ...}}.')
         columns |= dict.fromkeys(row)
         dataset.origins.append(origin)
-        dataset.rows.append(dict(row))
+        dataset.rows.append({name: None if is_missing(value) else value for name, value in row.items()})
     if not dataset.rows:
         raise UsageError(f"{dataset.name} holds no rows. Add some, or check that it is the right file.")
     dataset.rows = [row if len(row) == len(columns) else columns | row for row in dataset.rows]

@@ -8,22 +8,29 @@ from typing import Any
 from rlcore.config import DataConfig
 from rlcore.data.chat import Chat
 from rlcore.data.columns import Columns, template_options
-from rlcore.data.datasets import Dataset, read_datasets
+from rlcore.data.datasets import Dataset, read_split
 from rlcore.data.fitting import Fitter, Options, require_kept
+from rlcore.data.labels import refuse_bad_examples
 from rlcore.data.media import row_media, whole_media, with_media
 from rlcore.data.messages import as_messages
-from rlcore.data.rows import Kept, in_parts, keeps_overlong, row_errors, text_is_chat
+from rlcore.data.prompt_template import template_columns
+from rlcore.data.reasoning_columns import refuse_unread_reasoning, with_reasoning, with_reasoning_inline
+from rlcore.data.repairs import said
+from rlcore.data.rows import ExampleGroup, Kept, in_parts, keeps_overlong, row_errors, text_digest, text_is_chat
 from rlcore.data.turn_tokens import Text, TokenisedTexts, shared_texts, shortened
 from rlcore.data.turns import Turn, TurnWriter
-from rlcore.data.unused_columns import refuse_bad_examples, refuse_unused_columns
+from rlcore.data.unused_columns import refuse_unused_columns
 from rlcore.episodes import Episode, Group, Message, Prompt, Score
 from rlcore.errors import UsageError
 from rlcore.model import Model
 
 log = logging.getLogger("rlcore")
 
-Example = tuple[str | list[Message], Any, float]  # a prompt, its completion if that stands apart, and a reward
-Reader = Callable[[dict[str, Any]], list[Example]]  # of a row
+_THINK_TAG = re.compile("</?think>")
+
+# An example is a prompt, its completion unless the prompt is a whole conversation, and a reward.
+Example = tuple[str | list[Message], Any, float]
+Reader = Callable[[dict[str, Any]], list[Example]]  # It gives the examples of one row.
 
 
 def load_demonstrations(split: str, data: DataConfig, model: Model) -> Kept[Group]:
@@ -35,7 +42,7 @@ def example_datasets(split: str, data: DataConfig) -> list[Dataset]:
     """Return the data sets of a run whose rows are whole episodes."""
     if data.max_prompt_length:
         raise UsageError("data.max_prompt_length is for sampled prompts. Limit whole rows with model.max_length.")
-    return read_datasets(getattr(data, f"{split}_files"), split)
+    return read_split(split, data)
 
 
 def demonstrations_of(datasets: list[Dataset], data: DataConfig, model: Model) -> Kept[Group]:
@@ -44,7 +51,15 @@ def demonstrations_of(datasets: list[Dataset], data: DataConfig, model: Model) -
     def open_dataset(dataset: Dataset) -> tuple[Columns, Reader]:
         columns = Columns.for_demonstrations(dataset, data)
         refuse_bad_examples(dataset, columns, data)
-        return columns, lambda row: [(columns.content(row, data.prompt_template), columns.completion(row), 1.0)]
+        known = {*columns.names, *data.ignore_columns, *template_columns(data.prompt_template)}
+
+        def read(row: dict[str, Any]) -> list[Example]:
+            content = columns.content(row, data.prompt_template)
+            completion = columns.completion(row)
+            refuse_unread_reasoning(row, known, [content, completion, row.get(columns.reasoning or "")])
+            return [(content, completion, 1.0)]
+
+        return columns, read
 
     return load_examples(datasets, data, model, open_dataset)
 
@@ -78,15 +93,17 @@ class _ExampleWriter:
     def groups(
         self, dataset: Dataset, rows: list[tuple[str, dict[str, Any]]], columns: Columns, read: Reader
     ) -> list[Group]:
-        groups = []
-        written = []  # for each row, the texts of each example
+        groups: list[Group] = []
+        written = []  # For each row, this holds the texts of each example.
         for origin, row in rows:
             prompt = dataset.prompt(origin, row)
             with row_errors(origin):
                 examples = read(row)
-                written.append([self._texts(prompt, columns, *example[:2]) for example in examples])
+                texts_and_digests = [self._texts(prompt, columns, *example[:2]) for example in examples]
+            written.append([texts for texts, _ in texts_and_digests])
             prompt.content = examples[0][0]
-            groups.append(Group(prompt, [Episode([], score=Score(reward)) for _, _, reward in examples]))
+            episodes = [Episode([], score=Score(reward)) for _, _, reward in examples]
+            groups.append(ExampleGroup(prompt, episodes, text_digests=frozenset(each for _, each in texts_and_digests)))
         tokenised = TokenisedTexts([text for row in written for texts in row for text in texts], self._chat)
         for group, row_texts in zip(groups, written, strict=True):
             for episode, texts in zip(group.episodes, row_texts, strict=True):
@@ -94,19 +111,26 @@ class _ExampleWriter:
                     episode.trajectories = [each for text in texts for each in tokenised.trajectories(text)]
         return groups
 
-    def _texts(self, prompt: Prompt, columns: Columns, content: str | list[Message], completion: Any) -> list[Text]:
+    def _texts(
+        self, prompt: Prompt, columns: Columns, content: str | list[Message], completion: Any
+    ) -> tuple[list[Text], bytes]:
+        """Render an example, and return its texts and its `text_digest`."""
         options = template_options(prompt.row)
         media = row_media(prompt.row, self._chat.vision, self._chat.data.ignore_columns)
         is_text = isinstance(content, str) and isinstance(completion, str)
         if is_text and not (options["tools"] or any(media.values()) or text_is_chat(str(content), columns, self._chat)):
-            texts = [self._plain_text(str(content), columns.with_reasoning_inline(completion, prompt.row))]
+            completion = with_reasoning_inline(completion, prompt.row, columns.reasoning)
+            texts = [self._plain_text(str(content), completion)]
+            digest = text_digest([content, completion])
         else:
             given = self._chat.with_system_prompt(columns.messages(prompt.row, content))
-            messages = _with_completion(given, columns.with_reasoning(completion, prompt.row))
-            texts = self._chat_texts(with_media(messages, self._chat.vision, media, prompt.origin), options)
+            messages = with_reasoning(_with_completion(given, completion), prompt.row, columns.reasoning)
+            messages = with_media(messages, self._chat.vision, media, prompt.origin)
+            texts = self._chat_texts(messages, options)
+            digest = text_digest([messages, options["tools"]])
         for text in texts:
-            text.text.encode()  # JSON can hold half a surrogate pair, on which tokenizers fail obscurely
-        return [shortened(text, self._chat, self._limit) for text in texts]
+            text.text.encode()  # JSON can hold half a surrogate pair, on which tokenizers fail obscurely.
+        return [shortened(text, self._chat, self._limit) for text in texts], digest
 
     def _plain_text(self, prompt: str, completion: str) -> Text:
         has_ending = completion.rstrip().endswith(tuple(self._endings))
@@ -114,7 +138,25 @@ class _ExampleWriter:
         return Text(whole, [Turn(whole, len(prompt), len(whole))], is_rendered=False)
 
     def _chat_texts(self, messages: list[Message], options: Options) -> list[Text]:
-        messages, options = self._fitter.fit(list(map(self._with_endings_as_text, messages)), options)
+        messages = list(map(self._with_endings_as_text, messages))
+        try:
+            return self._checked_texts(messages, options)
+        except ValueError:
+            # Some templates cut an answer at a </think> that it only mentions. They cannot find an escaped tag.
+            escaped = list(map(self._with_think_tags_as_text, messages))
+            if escaped == messages:
+                raise
+            return self._checked_texts(escaped, options)
+
+    def _with_think_tags_as_text(self, message: Message) -> Message:
+        reasoning, answer = said(message)
+        if message["role"] != "assistant" or not isinstance(answer, str) or not _THINK_TAG.search(answer):
+            return message
+        message = message | {"content": self._chat.escaped_text(answer, _THINK_TAG)}
+        return message | {"reasoning_content": reasoning} if reasoning else message
+
+    def _checked_texts(self, messages: list[Message], options: Options) -> list[Text]:
+        messages, options = self._fitter.fit(messages, options)
         turns = self._writer.turns(messages, options)
         for turn in turns:
             require_kept(turn.text[: turn.start], messages[: turn.index], options["tools"])
@@ -144,7 +186,10 @@ def _with_completion(prompt: list[Message], completion: Any) -> list[Message]:
             raise ValueError("its prompt ends in an assistant turn. Move that text into the completion")
         completion = [{"role": "assistant", "content": completion}]
     context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]
-    return context + as_messages(completion, "the completion")
+    turns = as_messages(completion, "the completion")
+    # A completion may be the whole conversation, and then its copy of the prompt is left out.
+    asked = prompt if turns[0]["role"] == "system" else [each for each in prompt if each["role"] != "system"]
+    return context + (turns[len(asked) :] if turns[: len(asked)] == asked else turns)
 
 
 def _fit(groups: list[Group], limit: int, data: DataConfig, name: str) -> list[Group]:

@@ -1,4 +1,4 @@
-"""Finds the data files behind a path, a folder or a glob, and the split that each is named for."""
+"""Finds the data files behind a path, a folder or a glob."""
 
 import glob
 import itertools
@@ -25,14 +25,6 @@ _NO_DATA = re.compile(
 _UNREAD_DATA = {
     *(".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".zstd", *COMPRESSIONS),
     *(".xls", ".xlsm", ".xlsb", ".ods", ".arrow", ".feather", ".avro", ".orc", ".pkl"),
-}
-_SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("val", "valid", "validation", "dev"),
-    "test": ("test", "testing", "testmini", "devtest", "eval", "evaluation", "heldout", "holdout"),
-}
-_SPLIT_OF = {
-    word + end: split for split, words in _SPLIT_WORDS.items() for word in words for end in ("", "set", "data")
 }
 
 
@@ -63,9 +55,9 @@ def find_files(path: Path) -> list[DataFile]:
         elif not _is_media(file):
             unknown.append(file)
     if unknown and not files:
-        raise UsageError(f"{path} has no file of a known format ({', '.join(READERS)}), only {_listed(unknown)}.")
+        raise UsageError(f"{path} has no file of a known format ({', '.join(READERS)}), only {listed(unknown)}.")
     if unknown:
-        log.warning("In %s these files are of no known format, and are not read: %s.", path, _listed(unknown, 20))
+        log.warning("In %s these files are of no known format, and are not read: %s.", path, listed(unknown, 20))
     return files
 
 
@@ -88,20 +80,6 @@ def is_for_datasets(folder: Path) -> bool:
 def is_saved_dataset(folder: Path) -> bool:
     """Whether `save_to_disk` wrote it."""
     return (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
-
-
-def require_one_split(files: Sequence[DataFile], key: str, is_training: bool) -> None:
-    """Refuses files that are named for different splits. In training, one that is named for none counts as train."""
-    by_split: dict[str, list[Path]] = {}
-    for file, split in zip(files, _named_splits(files), strict=True):
-        if split or is_training:
-            by_split.setdefault(split or "train", []).append(file.path)
-    if len(by_split) > 1:
-        found = "; ".join(f"{split}: {_listed(paths)}" for split, paths in sorted(by_split.items()))
-        raise UsageError(
-            f"{key} spans several splits ({found}). Name only the files of one, for example with a glob. "
-            "If they do belong together, rename the files or folders."
-        )
 
 
 def _children(folder: Path) -> list[Path]:
@@ -130,30 +108,7 @@ def _is_media(file: Path) -> bool:
     return kind.startswith(("image/", "video/")) or file.suffix.lower() in (".webp", ".mkv")
 
 
-def _named_splits(files: Sequence[DataFile]) -> list[str | None]:
-    """For each file, the split in its own name, or else in that of the nearest folder that the others do not share."""
-    paths = [file.path.absolute() for file in files]
-    shared = set.intersection(*(set(path.parents) for path in paths)) if paths else set()
-    holds_train = {part.parent for path in paths for part in path.parents if _split_in(part.name) == "train"}
-    splits = []
-    for file, path in zip(files, paths, strict=True):
-        root = file.root.absolute()
-        names = [path.name]
-        for folder in path.parents:
-            # Above what the user named, a folder such as /home/dev or test_run_3 says nothing about the data.
-            is_split_folder = folder.parent in holds_train or (folder == root and folder.name.lower() in _SPLIT_OF)
-            if folder not in shared and (root in folder.parents or is_split_folder):
-                names.append(folder.name)
-        splits.append(next(filter(None, map(_split_in, names)), None))
-    return splits
-
-
-def _split_in(name: str) -> str | None:
-    """By the last whole word that names one, since unit_test_train is for training."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    return next((_SPLIT_OF[word.lower()] for word in reversed(words) if word.lower() in _SPLIT_OF), None)
-
-
-def _listed(paths: Sequence[Path], most: int = 5) -> str:
+def listed(paths: Sequence[Path], most: int = 5) -> str:
+    """Name the first `most` paths for a message, and count the rest."""
     more = f" and {len(paths) - most} more" if len(paths) > most else ""
     return ", ".join(map(str, paths[:most])) + more

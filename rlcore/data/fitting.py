@@ -12,8 +12,17 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from rlcore.data.chat import Chat
+from rlcore.data.message_keys import content_keys, refuse_unread_keys
 from rlcore.data.messages import as_schema
-from rlcore.data.repairs import REPAIRS, Repair, are_in_system_prompt, said, with_reasoning_placed, with_tools_explained
+from rlcore.data.repairs import (
+    REPAIRS,
+    Repair,
+    said,
+    with_reasoning_placed,
+    with_results_from_user,
+    with_tools_explained,
+    with_tools_listed_once,
+)
 from rlcore.episodes import Message
 from rlcore.model.chat.template import REASONING_KEYS
 
@@ -29,13 +38,15 @@ _SUBJECTS = {
     "tool": "the schema of tool {}",
     "name": "the schema of tool {}",
 }
-_SAMPLED_WORDS = 32  # of a schema or of a call's arguments, which templates spell in their own ways
+_ESSENTIAL_KEYS = {"role", "content", "tool_calls", "reasoning_content", "weight"}
+_SAMPLED_WORDS = 32  # This many words of a schema or of a call's arguments are looked for in the rendering.
 
 
 class _Way(NamedTuple):
     explains_tools: bool
     wraps_schemas: bool
     repair: Repair
+    moves_results: bool = False
 
 
 class Fitter:
@@ -46,11 +57,15 @@ class Fitter:
 
     def fit(self, messages: list[Message], options: Options) -> tuple[list[Message], Options]:
         """The messages and options for the template. ValueError, with the cause, if no repair helps."""
+        if ignored := set(self._chat.data.ignore_columns) - _ESSENTIAL_KEYS:
+            messages = [{key: value for key, value in each.items() if key not in ignored} for each in messages]
+        refuse_unread_keys(messages, self._chat.tokenizer.chat_template)
         messages = [with_reasoning_placed(message, self._chat.template) for message in messages]
         tools = options.get("tools") or ()
         if not all(isinstance(tool, Mapping) or callable(tool) for tool in tools):
             raise ValueError("its tools are names without schemas. Give the schemas, or set agent=tool")
-        if tools and are_in_system_prompt(tools, messages):
+        messages, listed = with_tools_listed_once(messages, tools)
+        if tools and not listed:
             tools = ()
             options = options | {"tools": None}
         settings = repr([item for item in options.items() if item[0] != "tools"])
@@ -74,18 +89,25 @@ class Fitter:
         raise fault
 
     def _ways_to_try(self, messages: list[Message], schemas: list[Any]) -> Iterator[_Way]:
+        has_calls = any(message.get("tool_calls") for message in messages)
+        has_results = any(message["role"] == "tool" for message in messages)
         explaining = [False]
-        if any(message.get("tool_calls") for message in messages):
+        if has_calls:
             explaining = [True]
-        elif schemas or any(message["role"] == "tool" for message in messages):
+        elif schemas or has_results:
             explaining = [False, True]
         wrapping = [False, True] if any("function" not in schema for schema in schemas) else [False]
-        return map(_Way._make, product(explaining, wrapping, REPAIRS))
+        ways = [_Way(*choices) for choices in product(explaining, wrapping, REPAIRS)]
+        yield from ways
+        if has_results and not has_calls:  # The calls are text, as in Hermes-style rows.
+            yield from (way._replace(moves_results=True) for way in ways)
 
     def _apply(self, way: _Way, messages: list[Message], options: Options) -> tuple[list[Message], Options]:
         tools = options.get("tools")
         if way.wraps_schemas:
             tools = list(map(as_schema, tools or ()))
+        if way.moves_results:
+            messages = with_results_from_user(messages)
         if way.explains_tools:
             messages, tools = with_tools_explained(messages, tools, self._chat.tool_format)
         return way.repair(messages), options | {"tools": tools}
@@ -94,19 +116,26 @@ class Fitter:
 def require_kept(text: str, messages: list[Message], tools: Any = None) -> None:
     """ValueError if the text lacks some of what the messages say. Templates may drop earlier turns' reasoning."""
     for message in messages:
-        content = said(message)[1]
-        pieces = [content] if isinstance(content, str) else [part.get("text") or "" for part in content]
-        for piece in pieces:
-            if piece.strip() not in text and _lost_word(piece, text, every=True):
-                raise ValueError(_lost(f"part of the {message['role']}'s message {piece!r:.60}"))
-        for call in message.get("tool_calls") or ():
-            if word := _lost_word([call["function"]["name"], call["function"]["arguments"]], text):
-                raise ValueError(_lost(f"{word!r} from the call of {call['function']['name']}"))
+        _require_message_kept(text, message)
     for tool in _schemas(tools):
         function = as_schema(tool)["function"]
         parameters = list((function.get("parameters") or {}).get("properties") or ())
         if word := _lost_word([function.get("name"), function.get("description"), parameters], text):
             raise ValueError(_lost(f"{word!r} from the schema of {function.get('name')}"))
+
+
+def _require_message_kept(text: str, message: Message) -> None:
+    content = said(message)[1]
+    pieces = [content] if isinstance(content, str) else [part.get("text") or "" for part in content]
+    for piece in pieces:
+        if piece.strip() not in text and _lost_word(piece, text, every=True):
+            raise ValueError(_lost(f"part of the {message['role']}'s message {piece!r:.60}"))
+    for call in message.get("tool_calls") or ():
+        if word := _lost_word([call["function"]["name"], call["function"]["arguments"]], text):
+            raise ValueError(_lost(f"{word!r} from the call of {call['function']['name']}"))
+    for key in content_keys(message):
+        if _lost_word(message[key], text):
+            raise ValueError(_lost(f"the key {key} of the {message['role']}'s message"))
 
 
 def _lost_word(value: Any, text: str, every: bool = False) -> str | None:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from rlcore.config import DataConfig
+from rlcore.data.cells import lookup
 from rlcore.data.chat import Chat
-from rlcore.data.columns import Columns, lookup
+from rlcore.data.columns import Columns
 from rlcore.data.datasets import Dataset
 from rlcore.data.demonstrations import Example, Reader, example_datasets, load_examples
 from rlcore.data.messages import as_messages

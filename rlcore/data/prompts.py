@@ -11,7 +11,7 @@ from rlcore.config import DataConfig
 from rlcore.contracts import AgentCapability, supports
 from rlcore.data.chat import Chat
 from rlcore.data.columns import Columns, template_options
-from rlcore.data.datasets import Dataset, read_datasets
+from rlcore.data.datasets import Dataset, read_split
 from rlcore.data.fitting import Fitter, Options, require_kept
 from rlcore.data.media import media_in, row_media, whole_media, with_media
 from rlcore.data.rows import Kept, in_parts, keeps_overlong, row_errors, text_is_chat
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 def load_prompts(split: str, data: DataConfig, model: Model, agents: Agents | None = None) -> Kept[Prompt]:
     """Return the prompts of data.train_files or data.val_files."""
-    datasets = read_datasets(getattr(data, f"{split}_files"), split)
+    datasets = read_split(split, data)
     return prompts_of(datasets, Chat(model.tokenizer, data, model.vision), model, agents)
 
 

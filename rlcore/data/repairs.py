@@ -1,15 +1,21 @@
 """Other ways to say the same conversation, for a chat template that cannot render it as it is."""
 
+import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from rlcore.data.messages import as_schema
+from rlcore.data.words import contains_phrase, strings_in
 from rlcore.episodes import Message
 from rlcore.model.chat.template import REASONING_KEYS, Template, joined
 from rlcore.model.chat.tool_format import ToolFormat
 from rlcore.replies import THINK, is_in_prose, leading_reasoning
 
 Repair = Callable[[list[Message]], list[Message]]
+
+_TOOLS_BLOCK = re.compile(r"<tools>((?:(?!<tools>).)*?)</tools>", re.DOTALL)
+_TOOL_NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']+)["']""")
 
 
 def said(message: Message) -> tuple[str, Any]:
@@ -52,15 +58,42 @@ def with_tools_explained(
     return framed, listed and tools
 
 
-def are_in_system_prompt(tools: Any, messages: list[Message]) -> bool:
-    """Some data sets list their tools in the system prompt and in a column too."""
+def with_tools_listed_once(messages: list[Message], tools: Any) -> tuple[list[Message], Any]:
+    """Return the messages and the tools for the template, which gets none if the system prompt lists them already.
+
+    Hermes-style data sets have the schemas in a <tools> block of the system prompt, and in a column too.
+    """
     text = messages[0]["content"] if messages[0]["role"] == "system" else None
-    if not (isinstance(text, str) and all(isinstance(tool, Mapping) for tool in tools)):
-        return False
+    if not (tools and isinstance(text, str) and all(isinstance(tool, Mapping) for tool in tools)):
+        return messages, tools
     functions = [as_schema(tool)["function"] for tool in tools]
-    spelled = [(f'"{each.get("name")}"', f"'{each.get('name')}'") for each in functions]
-    has_names = all(any(name in text for name in names) for names in spelled)
-    return has_names and all(each.get("description") and each["description"] in text for each in functions)
+    if all(_is_described_in(text, function) for function in functions):
+        return messages, None
+    names = {function.get("name") for function in functions}
+    block = next((each for each in _TOOLS_BLOCK.finditer(text) if names & set(_TOOL_NAME.findall(each[1]))), None)
+    if block is None:
+        return messages, tools
+    if others := set(_TOOL_NAME.findall(block[1])) - names:
+        raise ValueError(f"its system prompt lists the tool {min(others)}, which its tools lack. Keep only one list")
+    # The block is less complete than the column, so the column's schemas take its place.
+    schemas = "\n".join(json.dumps(as_schema(tool), ensure_ascii=False) for tool in tools)
+    text = f"{text[: block.start(1)]}\n{schemas}\n{text[block.end(1) :]}"
+    return [messages[0] | {"content": text}, *messages[1:]], None
+
+
+def _is_described_in(text: str, function: Mapping[str, Any]) -> bool:
+    """Return whether the text has the function's name in quotes, and its description and its parameters."""
+    name = function.get("name")
+    parameters = (function.get("parameters") or {}).get("properties") or {}
+    details = [*strings_in(function.get("description")), *parameters]
+    if not details or (f'"{name}"' not in text and f"'{name}'" not in text):
+        return False
+    return all(contains_phrase(text, each) or json.dumps(each)[1:-1] in text for each in details)
+
+
+def with_results_from_user(messages: list[Message]) -> list[Message]:
+    """Turn tool messages into user messages, for a template that renders a result only after a structured call."""
+    return [_as_user_result(message) if message["role"] == "tool" else message for message in messages]
 
 
 def _as_given(messages: list[Message]) -> list[Message]:
@@ -86,10 +119,23 @@ def _without_system(messages: list[Message]) -> list[Message]:
     return _alternating([each | {"role": "user"} if each["role"] == "system" else each for each in messages])
 
 
+def _with_user_first(messages: list[Message]) -> list[Message]:
+    """Put an empty user message before an opening greeting, which stays untrained as under any other template."""
+    first, *rest = messages = _without_system(messages)
+    if first["role"] != "assistant":
+        return messages
+    return [{"role": "user", "content": ""}, first | {"weight": 0}, *rest]
+
+
+def _as_user_result(result: Message) -> Message:
+    return {"role": "user", "content": joined(["<tool_response>\n", result["content"], "\n</tool_response>"])}
+
+
 def _can_merge(first: Message, second: Message) -> bool:
     if first["role"] != second["role"] or first["role"] == "tool":
         return False
     return not first.get("tool_calls") and not said(second)[0] and first.get("weight") == second.get("weight")
 
 
-REPAIRS: tuple[Repair, ...] = (_as_given, _alternating, _without_system)  # the least change first
+# The repair that changes least comes first.
+REPAIRS: tuple[Repair, ...] = (_as_given, _alternating, _without_system, _with_user_first)

@@ -1,15 +1,18 @@
 """What prompts, demonstrations and pairs have in common on their way from rows to tokens."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import xxhash
 
 from rlcore.config import DataConfig
 from rlcore.data.chat import Chat
 from rlcore.data.columns import Columns
 from rlcore.data.datasets import Dataset
-from rlcore.episodes import Prompt
+from rlcore.episodes import Group, Media, Prompt
 from rlcore.errors import UsageError
 
 log = logging.getLogger("rlcore")
@@ -20,7 +23,31 @@ Row = TypeVar("Row")
 
 
 class Kept(list[Row]):
-    dropped = 0  # for their length
+    """The rows that a run uses, with the number that were dropped for their length."""
+
+    dropped = 0
+
+
+@dataclass
+class ExampleGroup(Group):
+    """A demonstration or a pair, with a `text_digest` of each episode for the check of overlap with validation."""
+
+    text_digests: frozenset[bytes] = frozenset()
+
+
+def text_digest(value: Any) -> bytes:
+    """Hash text or messages such that a difference in white space alone does not change the result."""
+    return xxhash.xxh3_128_digest(repr(_evenly_spaced(value)).encode())
+
+
+def _evenly_spaced(value: Any) -> Any:
+    if isinstance(value, str):
+        return " ".join(value.split())
+    if isinstance(value, list | tuple):
+        return list(map(_evenly_spaced, value))
+    if isinstance(value, Mapping):
+        return sorted((str(key), _evenly_spaced(item)) for key, item in value.items())
+    return value.key if isinstance(value, Media) else value
 
 
 def in_parts(dataset: Dataset) -> Iterator[list[tuple[str, dict[str, Any]]]]:

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ import xxhash
 
 from rlcore.config import DataConfig
 from rlcore.data.datasets import PROMPT_COLUMNS, entries_of, location_of
-from rlcore.data.rows import Kept
+from rlcore.data.rows import Kept, text_digest
 from rlcore.episodes import Group, Prompt, Trajectory
 from rlcore.errors import UsageError
 
@@ -29,7 +29,7 @@ def without_overlap(train: Kept[Row], val: Sequence[Row], data: DataConfig) -> K
     """The rows to train on. Those that are validation rows too are refused, dropped or kept."""
     if data.val_overlap == "keep" or not train or not val:
         return train
-    twins = _twins(train, val, data)
+    twins = _twins(train, val, data, _text_identity) | _twins(train, val, data, _identity)
     if not twins:
         return train
     first = min(twins)
@@ -49,14 +49,16 @@ def without_overlap(train: Kept[Row], val: Sequence[Row], data: DataConfig) -> K
     return kept
 
 
-def _twins(train: Sequence[Row], val: Sequence[Row], data: DataConfig) -> dict[int, int]:
+def _twins(
+    train: Sequence[Row], val: Sequence[Row], data: DataConfig, identity: Callable[[Row], Hashable]
+) -> dict[int, int]:
     """For the index of each training row that is validated on, the index of that validation row."""
-    train_keys = [_identity(row) for row in train]
+    train_keys = [identity(row) for row in train]
     meant = _given_for_both(train, val, data)
     in_val = defaultdict(list)
     for index, row in enumerate(val):
         if _prompt(row).dataset not in meant:
-            in_val[_identity(row)].append(index)
+            in_val[identity(row)].append(index)
     in_train = defaultdict(list)
     for index, key in enumerate(train_keys):
         if key in in_val:
@@ -80,6 +82,13 @@ def _identity(row: Prompt | Group) -> Hashable:
     if isinstance(row, Prompt):
         return _digest(row), row.agent
     return frozenset(_digest(trajectory) for episode in row.episodes for trajectory in episode.trajectories)
+
+
+def _text_identity(row: Prompt | Group) -> Hashable:
+    """Return a key that is equal for rows whose texts differ at most in white space."""
+    if isinstance(row, Prompt):
+        return text_digest([row.messages or row.content, row.tools]), row.agent
+    return getattr(row, "text_digests", None) or _identity(row)
 
 
 def _digest(text: Prompt | Trajectory) -> bytes:

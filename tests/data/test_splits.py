@@ -110,3 +110,26 @@ def test_demonstrations_and_pairs_are_compared_whole(trained):
 
 def test_quickstart_validates_on_other_rows(trained):
     assert len(trained(word_problems.train(), word_problems.validation())) == 2000
+
+
+@pytest.mark.parametrize("load", [load_prompts, load_demonstrations])
+def test_white_space_does_not_hide_an_overlap(trained, load):
+    val = [{name: f"{value} " for name, value in ROWS[0].items()}, ROWS[1] | {"question": "What is  1 + 1?\r\n"}]
+    assert trained(ROWS, val, "drop", load) == ROWS[2:]
+
+
+@pytest.mark.parametrize("name", ["held_out", "held-out", "HoldOut", "tests", "validate"])
+def test_file_named_for_a_held_out_split_is_refused(trained, tmp_path, name):
+    jsonl(tmp_path / "train.jsonl", ROWS[:1])
+    jsonl(tmp_path / f"{name}.jsonl", ROWS[1:2])
+    with pytest.raises(UsageError, match="spans several splits"):
+        trained(str(tmp_path), ROWS[2:])
+
+
+@pytest.mark.parametrize("load", [load_prompts, load_demonstrations])
+def test_rows_marked_as_held_out_are_refused_unless_their_file_is_named_so(trained, tmp_path, load):
+    test = [ROWS[0] | {"split": "test"}]
+    for rows in (test, [ROWS[1] | {"split": "train"}, *test], [ROWS[1], ROWS[0] | {"extra_info": {"split": "dev"}}]):
+        with pytest.raises(UsageError, match=r"held-out split .*ignore_columns=\[(extra_info.)?split\]"):
+            trained(rows, ROWS[2:], load=load)
+    assert trained(jsonl(tmp_path / "test.jsonl", test), ROWS[2:], load=load) == test
