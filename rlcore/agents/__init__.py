@@ -1,4 +1,4 @@
-"""From a prompt to an episode: the handles with which an agent samples."""
+"""The handles with which an agent samples from the policy and turns a prompt into an episode."""
 
 from rlcore.agents.conversation import Conversation, History
 from rlcore.agents.policy import Policy

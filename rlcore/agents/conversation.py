@@ -1,4 +1,4 @@
-"""A chat as exact tokens: sampled turns stay as they were sampled, and the template supplies what lies between."""
+"""Keeps a chat as exact tokens: sampled turns stay as they were sampled, and the template supplies the rest."""
 
 import json
 import re
@@ -20,11 +20,11 @@ _STRUCTURED = ("tool_calls", "reasoning_content", "reasoning", "thinking")
 
 
 class Conversation:
-    """Call `reply` and `add` in turn, and `episode` at the end.
+    """A multi-turn chat with the policy. Call `reply` and `add` in turn, and `episode` at the end.
 
-    Where the template rewrites earlier turns, as those do that drop their reasoning, the next turn begins a new
-    trajectory, so that the model trains on what it will see in use. With history="append" nothing is ever rewritten.
-    Special tokens that a later message spells out stay text.
+    If the template rewrites earlier turns, for example by dropping their reasoning, the next turn begins a new
+    trajectory, so that the model trains on the context that it will be served. With history="append" nothing is ever
+    rewritten. Special tokens that a later message spells out stay text.
     """
 
     def __init__(
@@ -35,47 +35,60 @@ class Conversation:
         options: dict[str, Any] | None = None,
         history: History = "template",
     ) -> None:
-        """`options` are for the chat template. ValueError if it refuses the messages, or an image is broken."""
+        """Start from `messages`, with `options` as the chat template's variables.
+
+        Raise ValueError if the template refuses the messages, or if an image is broken.
+        """
         if policy.chat is None:
             raise RunError("A Conversation needs a Policy with a chat, as a run gives to its agents.")
-        self.policy, self.history, self.finish_reason = policy, history, "stop"
+        self.policy = policy
+        self.history = history
+        self.finish_reason = "stop"
         self._chat: Chat = policy.chat
         self._options = {**(options or {}), "tools": tools}
-        self._ending_ids = self._chat.special_among(policy.sampling.stop_token_ids)  # not one such as </tool_call>
+        # A stop token that is not special, such as </tool_call>, is part of the reply.
+        self._ending_ids = self._chat.special_among(policy.sampling.stop_token_ids)
         self._endings = self._chat.pattern_of(self._ending_ids)
         self.messages: list[Message] = []
         self.trajectories: list[Trajectory] = []
-        self._shown: list[Message] = []  # the messages as the template gets them
-        self._first_reply = 0  # the index in `messages` at which the prompt ends
-        self._readings: dict[str, Reading] = {}  # by each reply's sampled text
-        self._text, self._turn, self._ending = "", "", ""  # the context, the reply to it, and that reply's end token
+        self._shown: list[Message] = []  # These are the messages as the template gets them.
+        self._first_reply = 0  # The prompt ends at this index in `messages`.
+        self._readings: dict[str, Reading] = {}  # The key is a reply's sampled text.
+        self._text = ""  # This is the rendered context.
+        self._turn = ""  # This is the reply to that context.
+        self._ending = ""  # This is the token that ended that reply.
         if messages:
             self.rewrite(messages)
 
     @classmethod
     def of(cls, prompt: Prompt, policy: Policy, history: History = "template") -> "Conversation":
-        """One that begins with the prompt's own tokens."""
+        """Return a conversation that begins with the prompt's own tokens."""
         if prompt.messages is None:
             raise RunError(f"{prompt.origin} is plain text, and this agent chats. Set data.prompt_format=chat.")
         self = cls(policy, [], prompt.tools, template_options(prompt.row), history)
-        self.messages, self.trajectories = list(prompt.messages), [Trajectory(prompt.token_ids, prompt.media)]
+        self.messages = list(prompt.messages)
+        self.trajectories = [Trajectory(prompt.token_ids, prompt.media)]
         self._shown = list(prompt.messages)
-        if self.messages[-1]["role"] == "assistant":  # which the first reply goes on with
-            self._turn, _ = self.messages.pop()["content"], self._shown.pop()
+        if self.messages[-1]["role"] == "assistant":  # The first reply continues this message.
+            self._turn = self.messages.pop()["content"]
+            self._shown.pop()
         return self
 
     @property
     def trajectory(self) -> Trajectory:
+        """The trajectory that the next reply extends."""
         return self.trajectories[-1]
 
     async def reply(self, max_new_tokens: int | None = None, stop: Sequence[str] = (), branch: int = 0) -> str:
-        """Samples a turn, and appends it to `messages`. Its text has its special tokens, but for the one that ends it.
+        """Sample a turn, append it to `messages` and return its text.
 
-        Before the next `add`, that message may be replaced by one with `tool_calls` or `reasoning_content`.
+        The text keeps its special tokens, except the one that ends the turn. Before the next `add`, you may replace the
+        message with one that has `tool_calls` or `reasoning_content`.
         """
         if len(self.messages) > len(self._shown):
             raise RunError("A Conversation replies once to a context. Call add or rewrite first.")
-        start, tokenizer = len(self.trajectory), self.policy.tokenizer
+        start = len(self.trajectory)
+        tokenizer = self.policy.tokenizer
         _, self.finish_reason = await self.policy.generate(self.trajectory, max_new_tokens, stop, branch)
         ids = self.trajectory.token_ids[start:].tolist()
         has_ended = ids and ids[-1] in self._ending_ids
@@ -87,9 +100,11 @@ class Conversation:
         return self._turn
 
     def add(self, *messages: Message) -> bool:
-        """Appends the answers to a reply. False, with nothing changed, if no token could be sampled after them.
+        """Append the messages that answer a reply.
 
-        A content part may be {"type": "image", "image": a PIL image, bytes or a path}. ValueError as for a new one.
+        Return False, and change nothing, if no token could be sampled after them. A content part may be {"type":
+        "image", "image": a PIL image, bytes or a path}. Raise ValueError if the template refuses the messages, or if an
+        image is broken.
         """
         if len(self.messages) != len(self._shown) + 1:
             raise RunError("A Conversation takes messages only after a reply. Pass them all to one call of add.")
@@ -106,23 +121,32 @@ class Conversation:
                 return False
             self.trajectory.add_tokens(ids, media=media)
         self.messages += added
-        self._shown, self._text, self._turn = shown, text, ""
+        self._shown = shown
+        self._text = text
+        self._turn = ""
         return True
 
     def rewrite(self, messages: Sequence[Message]) -> bool:
-        """Goes on from another context, such as a summary, in a new trajectory. False as for `add`."""
+        """Continue from another context, such as a summary, in a new trajectory.
+
+        Return False if no token could be sampled after it.
+        """
         given = with_media(list(messages), self._chat.vision)
         shown = [self._chat.escaped(each, self._endings if each["role"] == "assistant" else None) for each in given]
-        if not self._begin(text := self._render(shown), shown) and self.trajectories:
+        text = self._render(shown)
+        if not self._begin(text, shown) and self.trajectories:
             return False
-        if not self.trajectories:  # its reply is then empty, and says that it ran out of room
+        if not self.trajectories:  # The reply will be empty, with the finish reason "length".
             self.trajectories.append(Trajectory(*self._chat.encode_escaped(text, media_in(shown))))
-        self.messages, self._shown, self._text, self._turn = given, shown, text, ""
+        self.messages = given
+        self._shown = shown
+        self._text = text
+        self._turn = ""
         self._first_reply = 0
         return True
 
     def episode(self, response: str | None = None) -> Episode:
-        """Rewards judge `response`, or else the last reply."""
+        """Return the finished episode. Rewards judge `response` if it is given, and otherwise the last reply."""
         completion = [self._for_rewards(each) for each in self.messages[self._first_reply :]]
         replies = [each for each in self.messages if each["role"] == "assistant"]
         if response is None:
@@ -151,16 +175,17 @@ class Conversation:
         try:
             calling = [_with_arguments(message, as_text=False) for message in messages]
             return self._chat.render(calling, **self._options, add_generation_prompt=True)
-        except ValueError:  # most templates take a call's arguments as an object, and some as JSON text
+        except ValueError:  # Most templates take a call's arguments as an object, and some as JSON text.
             calling = [_with_arguments(message, as_text=True) for message in messages]
             return self._chat.render(calling, **self._options, add_generation_prompt=True)
 
     def _continuation(self, before: str, text: str, reply: Message) -> int | None:
-        """Where in `text` the tokens that follow the trajectory begin. None if the template has rewritten it."""
+        """Return where the text after the current trajectory begins, or None if the template has rewritten history."""
         if text.startswith(before):
             end = self._endings.search(text, len(before))
-        elif self.history == "append":  # templates change turns, but not their number
-            ends, count = list(self._endings.finditer(text)), len(self._endings.findall(before))
+        elif self.history == "append":  # Templates may change turns, but not their number.
+            ends = list(self._endings.finditer(text))
+            count = len(self._endings.findall(before))
             end = ends[count] if count < len(ends) else None
         else:
             return None
@@ -168,7 +193,7 @@ class Conversation:
             return None
         if self.history == "template":
             kept = _squeezed(text[len(before) : end.start()])
-            if any(reply.get(key) for key in _STRUCTURED):  # which the template spells in its own way
+            if any(reply.get(key) for key in _STRUCTURED):  # The template spells these in its own way.
                 parts = [reply.get(key) for key in ("content", *_STRUCTURED[1:])]
                 is_kept = all(_squeezed(part) in kept for part in parts if isinstance(part, str))
             else:
@@ -185,7 +210,8 @@ class Conversation:
 
     def _has_room(self, length: int) -> bool:
         policy = self.policy
-        if not (has_room := length < policy.context_length and policy.spent < policy.sampling.max_new_tokens):
+        has_room = length < policy.context_length and policy.spent < policy.sampling.max_new_tokens
+        if not has_room:
             self.finish_reason = "length"
         return has_room
 

@@ -1,4 +1,4 @@
-"""A run's agents: its own, and those that rows choose."""
+"""Builds a run's agents: the default one, and those that rows choose by name."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,21 +13,30 @@ from rlcore.runtime.concurrency import resolved
 
 
 class Agents:
+    """A run's agents by name. The name None stands for the run's default agent."""
+
     def __init__(self, config: Config, model: Model) -> None:
-        self._config, self._model, self._installed = config, model, Registry().names("agent")
+        self._config = config
+        self._model = model
+        self._installed = Registry().names("agent")
         self.by_name: dict[str | None, Any] = {}
-        self._meanings: dict[str, str | None] = {}  # of the rows' names
+        self._meanings: dict[str, str | None] = {}  # This maps a name in a row to a key of `by_name`.
 
     def prepare(self) -> None:
+        """Prepare the default agent, and build and prepare those in data.agents."""
         self._add(None, self._config.components.agent)
         for name, entry in self._config.data.agents.items():
-            if not isinstance(options := {"name": entry} if isinstance(entry, str) else entry or {}, Mapping):
+            options = {"name": entry} if isinstance(entry, str) else entry or {}
+            if not isinstance(options, Mapping):
                 raise UsageError(f"data.agents.{name} must be an agent's name, or {{name: ..., option: ...}}.")
             own = {key: value for key, value in options.items() if key != "name"}
             self._add(name, build_component("agent", options.get("name", name), own, f"data.agents.{name}"))
 
     def named_by(self, prompt: Prompt) -> str | None:
-        """None is the run's own. A row can name what is installed or configured, but never a file."""
+        """Return the name of the agent that the prompt's row chooses, or None for the default agent.
+
+        A row can name an installed or configured agent, but never a file.
+        """
         key = self._config.data.agent_key
         if not (key and (name := str(prompt.row.get(key) or "").strip())):
             return None
@@ -36,18 +45,24 @@ class Agents:
         return self._meanings[name]
 
     def of(self, prompt: Prompt) -> Agent:
+        """Return the agent that plays the prompt's episodes."""
         return self.by_name[prompt.agent]
 
     def state(self) -> Any:
-        """The run's own is saved as any component is."""
+        """Return the state of the named agents for a checkpoint.
+
+        The default agent is saved like any other component.
+        """
         named = {name: agent for name, agent in self.by_name.items() if name is not None}
         return {name: agent.state() for name, agent in named.items() if callable(getattr(agent, "state", None))}
 
     async def restore(self, state: Any) -> None:
+        """Give each named agent its part of what `state` returned."""
         for name in state.keys() & self.by_name.keys():
             await resolved(self.by_name[name].restore(state[name]))
 
     async def close(self) -> None:
+        """Close every agent that has a lifecycle."""
         for agent in self.by_name.values():
             if supports(agent, AgentCapability.LIFECYCLE):
                 await agent.close()

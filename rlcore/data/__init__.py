@@ -1,1 +1,1 @@
-"""From files to prompts."""
+"""Reads data files and turns their rows into prompts, demonstrations and preference pairs."""

@@ -29,7 +29,7 @@ _PROMPTS = (
 )
 _ANSWERS = ("reward_model.ground_truth", "ground_truth", "answer", "solution", "completion", "output", "response")
 _COMPLETIONS = ("completion", "response", "solution", "answer", "output")
-_SYSTEM_PROMPTS = ("system", "system_prompt", "system_message", "system_instruction", "sys_prompt")
+SYSTEM_PROMPTS = ("system", "system_prompt", "system_message", "system_instruction", "sys_prompt")
 _HISTORIES = ("history", "chat_history", "conversation_history")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 
@@ -105,7 +105,7 @@ class Columns:
         is_alpaca = prompt.strip().lower() == "instruction"
         history = _find(dataset, data, None, _HISTORIES)
         others = [
-            _find(dataset, data, None, _SYSTEM_PROMPTS),
+            _find(dataset, data, None, SYSTEM_PROMPTS),
             _find(dataset, data, None, ["input"]) if is_alpaca else None,
             history if history and (is_alpaca or _holds_earlier_turns(dataset, history, prompt)) else None,
             reasoning,

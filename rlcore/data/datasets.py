@@ -27,24 +27,26 @@ PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "query")
 _ROW_COLUMNS = {*PROMPT_COLUMNS, "instruction", "conversations", "text", "chosen", "rejected"}
 _SPLITS = {"train": ["train"], "val": ["validation", "val", "dev", "test"]}
 _ENTRY_KEYS = {"path", "name", "split", "weight"}
-_MEDIA_FEATURES = {"Image", "Video", "Audio", "Pdf"}  # of the `datasets` library
+_MEDIA_FEATURES = {"Image", "Video", "Audio", "Pdf"}  # These are feature types of the `datasets` library.
 
 
 @dataclass
 class Dataset:
+    """The rows of one entry of data.train_files or data.val_files, each with its place in its file."""
+
     name: str
     origins: list[str]
-    rows: list[dict[str, Any]]  # each has every column, if only as None
+    rows: list[dict[str, Any]]  # Every row has every column, with None for a missing value.
     index: int = 0
     weight: float | None = None
-    text_origins: set[str] = field(default_factory=set)  # of the rows from CSV, TSV and .xlsx files
+    text_origins: set[str] = field(default_factory=set)  # These rows are from CSV, TSV and .xlsx files.
 
     def has_text_cells(self, origin: str) -> bool:
-        """Whether the row comes from a format that stores numbers and lists as text."""
+        """Return whether the row comes from a format that stores numbers and lists as text."""
         return origin in self.text_origins
 
     def prompt(self, origin: str, row: dict[str, Any]) -> Prompt:
-        """With no tokens yet."""
+        """Return a Prompt for the row. Its content and tokens are filled in later."""
         source = str(row.get("data_source") or self.name)
         return Prompt(np.zeros(0, np.int32), row, origin, data_source=source, dataset=self.index, weight=self.weight)
 
@@ -87,13 +89,13 @@ def read_datasets(spec: Any, split: str, key: str | None = None) -> list[Dataset
 
 
 def entries_of(spec: Any) -> list[Any]:
-    """What `data.train_files` or `data.val_files` lists. A list of rows is one entry."""
+    """Return the entries of `data.train_files` or `data.val_files`. A list of rows is one entry."""
     is_list_of_entries = isinstance(spec, list | tuple) and spec and not _is_row(spec[0])
     return list(spec) if is_list_of_entries else [spec]
 
 
 def location_of(entry: Any) -> Any:
-    """An entry's path, hub name, function or rows, without its options."""
+    """Return an entry's path, hub name, function or rows, without its options."""
     return entry["path"] if _is_entry(entry) else entry
 
 
@@ -102,7 +104,7 @@ def _is_row(value: Any) -> bool:
 
 
 def _is_entry(value: Any) -> bool:
-    """A row may have a column named path too, but then also one with its text."""
+    """Tell {path: ...} from a row that has a column named path. Such a row also has a column with its text."""
     return isinstance(value, Mapping) and "path" in value and not _ROW_COLUMNS & {str(name).lower() for name in value}
 
 
@@ -124,7 +126,7 @@ def _fill(dataset: Dataset, located: Iterable[Located]) -> None:
 
 
 def _options(entry: Any, key: str) -> dict[str, Any]:
-    """The subset and the split that an entry chooses."""
+    """Return the subset and the split that an entry chooses."""
     if not _is_entry(entry):
         return {}
     if unknown := sorted(set(entry) - _ENTRY_KEYS):
@@ -133,8 +135,9 @@ def _options(entry: Any, key: str) -> dict[str, Any]:
 
 
 def _files_of(entry: Any, split: str, key: str) -> list[DataFile]:
-    """The files to read. There are none for rows, a function, or a data set that `datasets` loads."""
-    location, options = location_of(entry), _options(entry, key)
+    """Return an entry's files. There are none for rows, a function, or a data set that `datasets` loads."""
+    location = location_of(entry)
+    options = _options(entry, key)
     if not isinstance(location, str | PathLike):
         return []
     text = str(fspath(location))
@@ -142,7 +145,7 @@ def _files_of(entry: Any, split: str, key: str) -> list[DataFile]:
     if (path.is_dir() and (options or is_for_datasets(path))) or _is_hub_name(text, path):
         return []
     if options:
-        raise UsageError(f"{key}: name and split choose within a hub data set, and {text} is none. Remove them.")
+        raise UsageError(f"{key}: name and split choose within a hub data set, and {text} is not one. Remove them.")
     if is_target(text):
         return []
     files = find_files(path)
@@ -159,7 +162,7 @@ def _is_hub_name(text: str, path: Path) -> bool:
 
 
 def _from_files(files: list[DataFile], dataset: Dataset) -> Iterator[Located]:
-    """Also notes in `dataset` which rows have only text cells."""
+    """Yield the rows of the files, and note in `dataset` which of them have only text cells."""
     for file in files:
         has_text_cells = format_of(file.path) in TEXT_CELL_FORMATS
         is_empty = True
@@ -173,7 +176,8 @@ def _from_files(files: list[DataFile], dataset: Dataset) -> Iterator[Located]:
 
 
 def _from_elsewhere(entry: Any, split: str, key: str) -> Iterator[Located]:
-    location, options = location_of(entry), _options(entry, key)
+    location = location_of(entry)
+    options = _options(entry, key)
     if not isinstance(location, str | PathLike):
         return _from_object(location, key)
     text = str(fspath(location))
@@ -183,12 +187,15 @@ def _from_elsewhere(entry: Any, split: str, key: str) -> Iterator[Located]:
 
 
 def _undecoded(dataset: Any) -> Any:
-    """A `datasets` set that gives its images as bytes or paths. Decoding would fetch addresses and keep every pixel."""
-    if hasattr(dataset, "decode"):  # a streamed one
+    """Make a `datasets` data set give its images as bytes or paths.
+
+    Decoding them would fetch URLs and keep every pixel in memory.
+    """
+    if hasattr(dataset, "decode"):  # It is a streamed data set.
         return dataset.decode(False) if dataset.features else dataset
-    if not hasattr(dataset, "info") or dataset.format["type"] == "custom":  # the user's transform expects pixels
+    if not hasattr(dataset, "info") or dataset.format["type"] == "custom":  # A user's transform needs pixels.
         return dataset
-    dataset = copy.deepcopy(dataset)  # which shares the Arrow table
+    dataset = copy.deepcopy(dataset)  # The copy shares the Arrow table.
     features = [dataset.info.features]
     for feature in features:
         if isinstance(feature, Mapping):

@@ -17,11 +17,12 @@ _NOT_WESTERN = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\xbf]{2}|\xef\xbb\
 
 
 def is_compressed(path: Path) -> bool:
+    """Return whether the file's name ends in the suffix of a compression format."""
     return path.suffix.lower() in COMPRESSIONS
 
 
 def read_bytes(path: Path) -> bytes:
-    """The file's contents, decompressed if its name says so."""
+    """Return the file's contents, decompressed if its name says so."""
     from fsspec.implementations.local import LocalFileSystem
 
     try:
@@ -33,7 +34,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with every line ending as "\\n"."""
+    """Return the file's text, with every line ending turned into a newline."""
     from charset_normalizer import from_bytes
 
     data = read_bytes(path)

@@ -1,4 +1,4 @@
-"""Makes every row an episode whose trained tokens are the assistant's, under any chat template."""
+"""Turns every supervised row into an episode in which the assistant's tokens are trained, under any chat template."""
 
 import logging
 import re
@@ -67,20 +67,22 @@ def demonstrations_of(datasets: list[Dataset], data: DataConfig, model: Model) -
 def load_examples(
     datasets: list[Dataset], data: DataConfig, model: Model, open_dataset: Callable[[Dataset], tuple[Columns, Reader]]
 ) -> Kept[Group]:
-    """A group for each row, with an episode for each of its examples."""
+    """Return a group for each row, with an episode for each of the row's examples."""
     writer = _ExampleWriter(data, model)
     groups = Kept[Group]()
     for dataset in datasets:
         columns, read = open_dataset(dataset)
         found = [group for part in in_parts(dataset) for group in writer.groups(dataset, part, columns, read)]
         refuse_unused_columns([group.prompt for group in found], data, columns.names)
-        fitting = _fit(found, model.context_length, data, dataset.name)
+        fitting = _within_limit(found, model.context_length, data, dataset.name)
         groups += fitting
         groups.dropped += len(found) - len(fitting)
     return groups
 
 
 class _ExampleWriter:
+    """Renders and tokenises the examples of rows."""
+
     def __init__(self, data: DataConfig, model: Model) -> None:
         self._chat = Chat(model.tokenizer, data, model.vision)
         self._limit = model.context_length
@@ -164,13 +166,13 @@ class _ExampleWriter:
         return shared_texts(turns)
 
     def _renderings(self, messages: list[Message], options: Options) -> list[tuple[str, int]]:
-        """Each prompt holds all earlier messages, and with its turn it holds one more."""
+        """Return the prompt of each trained turn, alone and with the turn, and how many messages each text holds."""
         turns = self._writer.turns(messages, options)
         prompts = [(turn.text[: turn.start], turn.index) for turn in turns]
         return prompts + [(turn.text[: turn.end], turn.index + 1) for turn in turns]
 
     def _with_endings_as_text(self, message: Message) -> Message:
-        """An end token that an answer only quotes must not teach the model to stop there."""
+        """Escape any end token that an answer only quotes, so that the model does not learn to stop there."""
         is_answer = message["role"] == "assistant" and isinstance(message["content"], str)
         if is_answer and self._early_ending.search(message["content"]):
             return self._chat.escaped(message, self._early_ending)
@@ -178,7 +180,7 @@ class _ExampleWriter:
 
 
 def _with_completion(prompt: list[Message], completion: Any) -> list[Message]:
-    """Where the completion stands apart, the prompt's assistant turns are only context."""
+    """Append the completion to the prompt, whose own assistant turns then become context only."""
     if completion is None:
         return prompt
     if isinstance(completion, str):
@@ -192,33 +194,42 @@ def _with_completion(prompt: list[Message], completion: Any) -> list[Message]:
     return context + (turns[len(asked) :] if turns[: len(asked)] == asked else turns)
 
 
-def _fit(groups: list[Group], limit: int, data: DataConfig, name: str) -> list[Group]:
+def _within_limit(groups: list[Group], limit: int, data: DataConfig, name: str) -> list[Group]:
+    """Refuse, drop or truncate the groups that exceed `limit` tokens, as data.truncation says."""
     lengths = [_longest(group) for group in groups]
     prompts: list[Prompt] = [group.prompt for group in groups]
     if not keeps_overlong(prompts, lengths, limit, data, f"rows in {name}", "model.max_length"):
         groups = [group for group, length in zip(groups, lengths, strict=True) if length <= limit]
-    idle = []
+    kept = []
+    untrained = []
     for group in groups:
-        # Episodes that are compared lose the same tokens on the left, so that their context stays the same.
-        shared = _longest(group) if len(group.episodes) > 1 else 0
-        for t in (t for episode in group.episodes for t in episode.trajectories):
-            start = max((shared or len(t)) - limit, 0) if data.truncation == "left" else 0
-            kept, t.media = whole_media(t.media, start, start + limit)
-            t.token_ids, t.trained = t.token_ids[kept], t.trained[kept]
-            t.trained[:1] = False  # nothing predicts the first token
-        if not all(any(t.trained.any() for t in episode.trajectories) for episode in group.episodes):
-            idle.append(group.prompt.origin)
-            if shared:  # half a pair would teach something else
-                group.episodes = []
+        _truncate(group, limit, on_left=data.truncation == "left")
+        if not all(any(each.trained.any() for each in episode.trajectories) for episode in group.episodes):
+            untrained.append(group.prompt.origin)
+            if len(group.episodes) > 1:  # Half a pair would teach something else.
                 continue
         first = group.episodes[0].trajectories[0]
         group.prompt.token_ids = first.token_ids[: first.trained.argmax() or len(first)]
         group.prompt.media = tuple(each for each in first.media if each.end <= len(group.prompt.token_ids))
-    if len(idle) == len(groups):
+        kept.append(group)
+    if len(untrained) == len(groups):
         raise UsageError(f"Truncation leaves {name} no assistant token. Raise model.max_length, or cut on the left.")
-    if idle:
-        log.warning("Truncation leaves %d rows of %s no assistant token (first %s).", len(idle), name, idle[0])
-    return [group for group in groups if group.episodes]
+    if untrained:
+        count = len(untrained)
+        log.warning("Truncation leaves %d rows of %s no assistant token (first %s).", count, name, untrained[0])
+    return kept
+
+
+def _truncate(group: Group, limit: int, on_left: bool) -> None:
+    # Both sides of a pair lose the same tokens on the left, so that their context stays the same.
+    shared_length = _longest(group) if len(group.episodes) > 1 else 0
+    for episode in group.episodes:
+        for trajectory in episode.trajectories:
+            start = max((shared_length or len(trajectory)) - limit, 0) if on_left else 0
+            kept, trajectory.media = whole_media(trajectory.media, start, start + limit)
+            trajectory.token_ids = trajectory.token_ids[kept]
+            trajectory.trained = trajectory.trained[kept]
+            trajectory.trained[:1] = False  # Nothing predicts the first token.
 
 
 def _longest(group: Group) -> int:

@@ -1,4 +1,4 @@
-"""Whole episodes in parquet: a file a step, and a row a group."""
+"""Stores whole episodes in parquet files, with one file for each step and one row for each group."""
 
 import hashlib
 import json
@@ -16,7 +16,8 @@ from rlcore.episodes import Call, Episode, Group, Media, Prompt, Reply, Score, T
 from rlcore.errors import UsageError
 from rlcore.runtime.redaction import without_known
 
-_VERSIONS = (b"1", b"2", b"3")  # 1 lacks experts, details, occurrence and media_files, and 2 lacks the split reply
+# Version 1 lacks experts, details, occurrence and media_files, and version 2 lacks the split reply.
+_VERSIONS = (b"1", b"2", b"3")
 _IDS = pa.list_(pa.int32())
 _ARRAYS = {"token_ids": np.int32, "trained": bool, "logprobs": np.float32, "versions": np.int32}
 _TRAJECTORY = pa.struct(
@@ -33,23 +34,28 @@ _SCHEMA = pa.schema(
 
 
 def write_episodes(folder: Path, step: int, groups: list[Group], tokenizer: Any) -> None:
+    """Write a step's groups to step_N.parquet in the folder. The file appears only once it is complete."""
     folder.mkdir(exist_ok=True)
-    (partial := folder / f"step_{step}.partial").write_bytes(pack_groups(groups, _vocabulary(tokenizer)))
+    partial = folder / f"step_{step}.partial"
+    partial.write_bytes(pack_groups(groups, _vocabulary(tokenizer)))
     partial.replace(partial.with_suffix(".parquet"))
 
 
 def pack_groups(groups: Sequence[Group], vocabulary: bytes = b"") -> bytes:
+    """Return the groups as the bytes of a parquet file, whose metadata holds the `vocabulary` fingerprint."""
     schema = _SCHEMA.with_metadata({"rlcore_episodes": _VERSIONS[-1], "vocabulary": vocabulary})
-    parquet.write_table(pa.Table.from_pylist(list(map(_stored, groups)), schema), buffer := pa.BufferOutputStream())
+    buffer = pa.BufferOutputStream()
+    parquet.write_table(pa.Table.from_pylist(list(map(_stored, groups)), schema), buffer)
     return buffer.getvalue().to_pybytes()
 
 
 def unpack_groups(contents: bytes) -> list[Group]:
+    """Return the groups that `pack_groups` has turned into bytes."""
     return read_episodes(pa.BufferReader(contents), 0)
 
 
 def find_episodes(path: Path, tokenizer: Any) -> list[Path]:
-    """In the order of their steps, each checked to be readable with this tokenizer."""
+    """Return the episode files at `path` in the order of their steps. Refuse any that another tokenizer wrote."""
     found = [path] if path.is_file() else [*path.glob("step_*.parquet"), *path.glob("episodes/step_*.parquet")]
     if not found:
         raise UsageError(f"source.path: {path} holds no episodes. Store some with trainer.save_episodes=true.")
@@ -68,10 +74,12 @@ def find_episodes(path: Path, tokenizer: Any) -> list[Path]:
 
 
 def read_prompts(file: Path) -> list[Prompt]:
+    """Read only the prompts of an episode file, which is much faster than reading its episodes."""
     return [_prompt(row) for row in parquet.read_table(file, columns=["prompt_ids", "prompt"]).to_pylist()]
 
 
 def read_episodes(file: Any, step: int) -> list[Group]:
+    """Read the groups of an episode file, as if they had been drawn for `step`."""
     rows = (row for batch in parquet.ParquetFile(file).iter_batches(16) for row in batch.to_pylist())
     return [
         Group(
@@ -86,7 +94,7 @@ def read_episodes(file: Any, step: int) -> list[Group]:
 
 
 def plain(value: Any) -> Any:
-    """For json.dumps. The contents of files are left out."""
+    """Convert a value that json.dumps cannot serialise, as its `default`. The contents of files are left out."""
     if isinstance(value, Media):
         return asdict(replace(value, files=()))
     if isinstance(value, bytes):
@@ -128,7 +136,8 @@ def _details(episode: Episode) -> dict[str, Any]:
 
 
 def _stored_trajectory(trajectory: Trajectory) -> dict[str, Any]:
-    experts, details = trajectory.experts, {"media": trajectory.media, "turn_rewards": trajectory.turn_rewards}
+    experts = trajectory.experts
+    details = {"media": trajectory.media, "turn_rewards": trajectory.turn_rewards}
     return {name: getattr(trajectory, name) for name in (*_ARRAYS, "kept_ids")} | {
         "experts": None if experts is None else experts.astype("<i2").tobytes(),
         "details": json.dumps(details | {"experts_shape": None if experts is None else experts.shape}, default=plain),
@@ -144,13 +153,15 @@ def _episode(stored: dict[str, Any], row: dict[str, Any]) -> Episode:
     trajectories = []
     for arrays in stored["trajectories"]:
         details = json.loads(arrays.get("details", "{}"))
-        trajectories.append(trajectory := Trajectory([], _media(details.get("media", ()), row)))
+        trajectory = Trajectory([], _media(details.get("media", ()), row))
+        trajectories.append(trajectory)
         vars(trajectory).update({name: np.array(arrays[name], dtype) for name, dtype in _ARRAYS.items()})
         trajectory.kept_ids = [np.array(ids, np.int32) for ids in arrays["kept_ids"]]
         trajectory.turn_rewards = tuple(map(tuple, details.get("turn_rewards", ())))
         if shape := details.get("experts_shape"):
             trajectory.experts = np.frombuffer(arrays["experts"], "<i2").reshape(shape)
-    score, details = Score(**json.loads(stored["score"])), json.loads(stored.get("details", "{}"))
+    score = Score(**json.loads(stored["score"]))
+    details = json.loads(stored.get("details", "{}"))
     if reply := details.get("reply"):
         details["reply"] = Reply(**reply | {"calls": [Call(**call) for call in reply["calls"]]})
     return Episode(trajectories, stored["response"], stored["finish_reason"], score, **details)
@@ -164,6 +175,6 @@ def _media(stored: Sequence[dict[str, Any]], row: dict[str, Any]) -> tuple[Media
 
 
 def _vocabulary(tokenizer: Any) -> bytes:
-    """A fingerprint, from a sample of the tokens."""
+    """Return a fingerprint of the tokenizer, computed from a sample of its tokens."""
     tokens = tokenizer.convert_ids_to_tokens(list(range(0, tokenizer.vocab_size, 61)))
     return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:16].encode()

@@ -13,21 +13,22 @@ from rlcore.data.decoding import COMPRESSIONS, is_compressed, read_bytes, read_t
 from rlcore.data.workbooks import sheet_records
 from rlcore.errors import UsageError
 
-Located = tuple[str, Any]  # where a row is, and the row
+Located = tuple[str, Any]  # This is a row's place, and the row.
 
-_MOST_LEVELS = 100  # of nesting
-_MOST_CHARACTERS = 2**28  # of a row
+_MOST_LEVELS = 100  # A row may be nested this deeply.
+_MOST_CHARACTERS = 2**28  # A row may be this long.
 
-TEXT_CELL_FORMATS = (".csv", ".tsv", ".xlsx")  # which give every cell as text
+TEXT_CELL_FORMATS = (".csv", ".tsv", ".xlsx")  # These give every cell as text.
 
 
 def format_of(path: Path) -> str | None:
-    """The key in READERS for a name such as a.jsonl or a.jsonl.gz, or None if there is none."""
+    """Return the key in READERS for a name such as a.jsonl or a.jsonl.gz, or None if there is none."""
     suffix = Path(path.stem if is_compressed(path) else path.name).suffix.lower()
     return suffix if suffix in READERS else None
 
 
 def read_file(path: Path) -> Iterator[Located]:
+    """Yield each row of a data file with its place, such as "a.jsonl, line 3"."""
     if not (suffix := format_of(path)):
         raise UsageError(
             f"{path} is of no known format. Name it for what it holds: {', '.join(READERS)}, "
@@ -49,7 +50,10 @@ def _is_too_deep(value: Any) -> bool:
 
 
 def without_borrowed_nulls(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives a nested object every key that any row has, as null. A chat template would render those."""
+    """Remove null keys from the nested objects that a chat template renders.
+
+    Arrow gives a nested object every key that any row has, with null as the value.
+    """
     rendered = [column for column, value in row.items() if isinstance(value, list) or column == "chat_template_kwargs"]
     return row | {column: _without_nulls(row[column]) for column in rendered}
 
@@ -95,7 +99,7 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
 
 
 def _json(path: Path) -> Iterator[Located]:
-    """An array of rows or a row a line, whichever the file holds: names do not tell them apart reliably."""
+    """Read an array of rows, or one row on each line. The content decides, since the suffix is often wrong."""
     text = read_text(path)
     if re.match(r"\s*\[", text):
         for number, row in enumerate(_parse_json(text, path, 1), 1):
@@ -105,14 +109,16 @@ def _json(path: Path) -> Iterator[Located]:
     else:
         for number, line in enumerate(text.split("\n"), 1):
             if len(line) > _MOST_CHARACTERS:
-                raise UsageError(f"{path}, line {number} has above {_MOST_CHARACTERS:,} characters. Shorten that row.")
+                raise UsageError(
+                    f"{path}, line {number} has more than {_MOST_CHARACTERS:,} characters. Shorten that row."
+                )
             if line.strip():
                 yield f"{path}, line {number}", _parse_json(line, path, number)
 
 
 def _csv(path: Path) -> Iterator[Located]:
     text = read_text(path)
-    if hint := re.match(r"sep=(.)\n", text):  # Excel's
+    if hint := re.match(r"sep=(.)\n", text):  # Excel writes this line.
         text = "\n" + text[hint.end() :]
     csv.field_size_limit(_MOST_CHARACTERS)
     return _under_header(_records(text, hint[1] if hint else _delimiter(text, path), path), path, "line")
@@ -123,7 +129,7 @@ def _xlsx(path: Path) -> Iterator[Located]:
 
 
 def _under_header(records: Iterator[tuple[int, list[str]]], path: Path, unit: str) -> Iterator[Located]:
-    """The rows of a table whose first record names its columns. `unit` is what the records' numbers count."""
+    """Yield the rows of a table whose first record names its columns. `unit` is "line" or "row", for messages."""
     first, header = next(records, (1, []))
     header = [name.strip() for name in header]
     if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
@@ -142,7 +148,7 @@ def _under_header(records: Iterator[tuple[int, list[str]]], path: Path, unit: st
                 f"{where} has a value in column {stray[0] + 1}, which has no name in the header on {unit} {first}. "
                 "Name that column, or remove any title above the header."
             )
-        if [cell.strip() for cell in cells] != header:  # files that were joined repeat it
+        if [cell.strip() for cell in cells] != header:  # Concatenated files repeat the header.
             yield where, {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
 
 
@@ -155,7 +161,7 @@ def _first_line(text: str) -> str:
 
 
 def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Rows that are not blank, each with its first line."""
+    """Yield the rows that are not blank, each with the number of its first line."""
     # People type a space after the separator. In a program's file it belongs to the cell, as in the completion " blue".
     is_spaced = f"{delimiter} " in _first_line(text) or bool(re.search(rf'{re.escape(delimiter)} +"[^"\n]', text))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)

@@ -30,20 +30,24 @@ _UNREAD_DATA = {
 
 @dataclass(frozen=True)
 class DataFile:
+    """A data file, with the folder that holds the file, folder or glob that the user named."""
+
     path: Path
-    root: Path  # the folder that holds what the user named
+    root: Path
 
 
 def find_files(path: Path) -> list[DataFile]:
-    """The file at `path`, or the data files in that folder and its subfolders, or those that match that glob."""
+    """Return the file at `path`, the data files under that folder, or those that match that glob."""
     if path.exists() and not path.is_dir():
         return [DataFile(path, path.parent)]
     if path.is_dir():
-        root, matches = path.absolute().parent, _children(path)
+        root = path.absolute().parent
+        matches = _children(path)
     else:
         root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    files, unknown = [], []
+    files = []
+    unknown = []
     for file in _walk(matches, {path.resolve()}):
         if format_of(file):
             files.append(DataFile(file, root))
@@ -62,13 +66,13 @@ def find_files(path: Path) -> list[DataFile]:
 
 
 def is_for_datasets(folder: Path) -> bool:
-    """Whether the folder has a layout of the `datasets` library, which then chooses among its files."""
+    """Return whether the folder has a layout of the `datasets` library, which then chooses among its files."""
     if is_saved_dataset(folder):
         return True
     files = list(_walk(_children(folder), {folder.resolve()}))
     data = [file for file in files if format_of(file)]
     if not data:
-        return bool(files)  # such as Arrow shards, or images in a folder for each class
+        return bool(files)  # They may be Arrow shards, or images in a folder for each class.
     if any(file.parent == folder for file in data):
         return False
     card = folder / "README.md"
@@ -78,7 +82,7 @@ def is_for_datasets(folder: Path) -> bool:
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote it."""
+    """Return whether `datasets` wrote the folder with `save_to_disk`."""
     return (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
 
 
@@ -90,7 +94,7 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _walk(paths: list[Path], seen: set[Path]) -> Iterator[Path]:
-    """Each file among or under `paths` once, although `**` matches a folder and its files, and links may loop."""
+    """Yield each file among or under `paths` once, although `**` matches a folder and its files, and links may loop."""
     for path in paths:
         # A hub's cache links equal files to one blob, so only folders are resolved.
         place = path.resolve() if path.is_dir() else path

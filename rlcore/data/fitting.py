@@ -26,8 +26,8 @@ from rlcore.data.repairs import (
 from rlcore.episodes import Message
 from rlcore.model.chat.template import REASONING_KEYS
 
-Options = dict[str, Any]  # of the chat template, `tools` among them
-# Gives each text that the model will see, with the number of messages that it must hold.
+Options = dict[str, Any]  # These are the chat template's variables, including `tools`.
+# A renderer gives each text that the model will see, with the number of messages that it must hold.
 Renderer = Callable[[list[Message], Options], Iterable[tuple[str, int]]]
 
 _MARK = re.compile(r"qz(text|note|call|tool|name)(\d+)x\d+zq")
@@ -43,6 +43,8 @@ _SAMPLED_WORDS = 32  # This many words of a schema or of a call's arguments are 
 
 
 class _Way(NamedTuple):
+    """One combination of repairs to try."""
+
     explains_tools: bool
     wraps_schemas: bool
     repair: Repair
@@ -50,13 +52,15 @@ class _Way(NamedTuple):
 
 
 class Fitter:
+    """Finds, for each shape of conversation, the least repair with which the chat template renders all of it."""
+
     def __init__(self, chat: Chat, render: Renderer) -> None:
         self._chat = chat
         self._render = render
-        self._ways: dict[Any, _Way] = {}  # by shape
+        self._ways: dict[Any, _Way] = {}  # The key is a conversation's shape.
 
     def fit(self, messages: list[Message], options: Options) -> tuple[list[Message], Options]:
-        """The messages and options for the template. ValueError, with the cause, if no repair helps."""
+        """Return the messages and options to render. Raise ValueError, with the cause, if no repair helps."""
         if ignored := set(self._chat.data.ignore_columns) - _ESSENTIAL_KEYS:
             messages = [{key: value for key, value in each.items() if key not in ignored} for each in messages]
         refuse_unread_keys(messages, self._chat.tokenizer.chat_template)
@@ -114,7 +118,10 @@ class Fitter:
 
 
 def require_kept(text: str, messages: list[Message], tools: Any = None) -> None:
-    """ValueError if the text lacks some of what the messages say. Templates may drop earlier turns' reasoning."""
+    """Raise ValueError if the rendered text lacks part of the messages or tools.
+
+    Reasoning is not checked, since templates may drop that of earlier turns.
+    """
     for message in messages:
         _require_message_kept(text, message)
     for tool in _schemas(tools):
@@ -139,7 +146,7 @@ def _require_message_kept(text: str, message: Message) -> None:
 
 
 def _lost_word(value: Any, text: str, every: bool = False) -> str | None:
-    """Templates may put a text into quotes or JSON, so only its words are sure to stay as they are."""
+    """Return a word of the value that the text lacks. Only words are compared, since templates may quote or escape."""
     words = [word for piece in _strings(value) for word in re.findall(r"[^\W_]+", piece)]
     if not every:
         words = words[:: len(words) // _SAMPLED_WORDS + 1]
@@ -162,7 +169,7 @@ def _require_each_once(text: str, given: str) -> None:
         subject = _SUBJECTS[mark[1]].format(mark[2])
         if not counts[mark[0]]:
             raise ValueError(_lost(subject))
-        if counts[mark[0]] > 1 and mark[1] != "name":  # templates may list the names of tools again
+        if counts[mark[0]] > 1 and mark[1] != "name":  # Templates may list the names of tools again.
             raise ValueError(f"the chat template repeats {subject}. Set data.chat_template to one that does not")
 
 
@@ -171,7 +178,7 @@ def _lost(subject: str) -> str:
 
 
 def _schemas(tools: Any) -> list[Any]:
-    """transformers also takes Python functions, and makes their schemas itself."""
+    """Return the tools that are schemas. transformers also takes Python functions, and makes their schemas itself."""
     return [tool for tool in tools or () if isinstance(tool, Mapping)]
 
 
@@ -193,7 +200,8 @@ def _marked(message: Message, number: int) -> Message:
     kind = "note" if message.get("tool_calls") else "text"
     if isinstance(content, str):
         is_inline = "reasoning_content" not in message and said(message)[0]
-        marked: Any = "<think>\nthought\n</think>\n\n" * bool(is_inline) + f"qz{kind}{number}x0zq" * bool(content)
+        thought = "<think>\nthought\n</think>\n\n" if is_inline else ""
+        marked: Any = thought + (f"qz{kind}{number}x0zq" if content else "")
     else:
         marked = [
             part | {"text": f"qz{kind}{number}x{index}zq"} if part["type"] == "text" else part

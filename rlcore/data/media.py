@@ -10,13 +10,13 @@ from typing import Any
 from rlcore.episodes import Media, Message
 from rlcore.model.vision import IMAGE_TYPES, Vision, is_multimodal, takes_media
 
-KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}  # by a content part's type
-_IDLE = ("text", "index")  # keys that some data sets give every part
+KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}  # The key is a part's type.
+_IDLE = ("text", "index")  # Some data sets give every part these keys.
 _TAG = re.compile(r"(<image>|<video>)")
 
 
 def row_media(row: Mapping[str, Any], vision: Vision | None, ignored: Collection[str] = ()) -> dict[str, list[Any]]:
-    """From the columns images and videos, or image and video, unless those are `ignored`."""
+    """Return a row's images and videos, by kind, from the columns images and videos, or image and video."""
     row = {name: value for name, value in row.items() if name not in ignored} if ignored else row
     if not (vision and takes_media(vision.config)):
         if isinstance(images := row.get("images"), list) and images:
@@ -43,37 +43,38 @@ def row_media(row: Mapping[str, Any], vision: Vision | None, ignored: Collection
 def with_media(
     messages: list[Message], vision: Vision | None, given: Mapping[str, list[Any]] | None = None, origin: str = ""
 ) -> list[Message]:
-    """Each image or video as a part {"type": kind, kind: Media}. ValueError if one is broken, or has no place.
+    """Return the messages with each image or video read into a part {"type": kind, kind: Media}.
 
-    Those `given` beside the messages go to empty parts and to the tags <image> and <video>, or else come first.
+    Those that are `given` beside the messages fill the empty parts and the tags <image> and <video>, or else begin the
+    first user message. Raise ValueError if one is broken or has no place.
     """
     left = {kind: list(values) for kind, values in (given or {}).items() if values}
-    for message in messages if given else ():
-        tags = (
-            _TAG.findall(text) if isinstance(text := message.get("content"), str) and message["role"] == "user" else []
-        )
-        for kind in {tag[1:-1] for tag in tags} - left.keys():
-            raise ValueError(f"it has the tag <{kind}>, and nothing in a column named {kind}s")
-        if message.get("images"):
-            raise ValueError("a message has its own key images. Give those as content parts, or in the row's column")
+    if given:
+        for message in messages:
+            _check_places(message, left)
     if not left and all(not isinstance(message.get("content"), list) for message in messages):
         return messages
     contents = [_parts(message, left) for message in messages]
     for kind in left:
-        own = [part for parts in contents for part in parts if _kind(part) == kind]
-        places = sum(len(part) == 1 for part in own)
-        if not own and (first := next((i for i, m in enumerate(messages) if m["role"] == "user"), None)) is not None:
-            contents[first] = [{"type": kind}] * len(left[kind]) + contents[first]
-        elif places != len(left[kind]):
-            raise ValueError(f"its messages have {places} places for the {len(left[kind])} in its column of {kind}s")
+        _make_places(kind, len(left[kind]), messages, contents)
     folder = Path(origin.rpartition(", ")[0]).parent
 
     def read(part: Any) -> Any:
         if not (kind := _kind(part)):
             return part
         if vision is None or (len(part) == 1 and not left.get(kind)):
-            raise ValueError(f"a message has a place for an {kind}, which is not given".replace("an v", "a v"))
-        value = left[kind].pop(0) if len(part) == 1 else part[kind] if isinstance(part.get(kind), Media) else part
+            article = "an" if kind == "image" else "a"
+            raise ValueError(f"a message has a place for {article} {kind}, which is not given")
+        if len(part) == 1:
+            value = left[kind].pop(0)
+        else:
+            value = (
+                part[kind]
+                if isinstance(part.get(kind), Media)
+                else part[kind]
+                if isinstance(part.get(kind), Media)
+                else part
+            )
         return {"type": kind, kind: vision.read(kind, value, folder)}
 
     return [
@@ -83,16 +84,38 @@ def with_media(
 
 
 def media_in(messages: Sequence[Message]) -> list[Media]:
+    """Return the images and videos of messages that `with_media` has read, in order."""
     parts = (part for each in messages if isinstance(each.get("content"), list) for part in each["content"])
     return [part[kind] for part in parts if (kind := _kind(part))]
 
 
 def whole_media(media: Sequence[Media], start: int, stop: int) -> tuple[slice, tuple[Media, ...]]:
-    """The tokens from `start` to `stop`, less any image that either end would cut, and the media among them."""
+    """Narrow the token range from `start` to `stop` so that it cuts no image, and return it with its media."""
     start = next((each.end for each in media if each.start < start < each.end), start)
     stop = next((each.start for each in media if each.start < stop < each.end), stop)
     kept = [each for each in media if start <= each.start and each.end <= stop]
     return slice(start, stop), tuple(replace(each, start=each.start - start) for each in kept)
+
+
+def _check_places(message: Message, given: Mapping[str, list[Any]]) -> None:
+    text = message.get("content")
+    tags = _TAG.findall(text) if isinstance(text, str) and message["role"] == "user" else []
+    if missing := {tag[1:-1] for tag in tags} - given.keys():
+        kind = min(missing)
+        raise ValueError(f"it has the tag <{kind}>, and nothing in a column named {kind}s")
+    if message.get("images"):
+        raise ValueError("a message has its own key images. Give those as content parts, or in the row's column")
+
+
+def _make_places(kind: str, count: int, messages: list[Message], contents: list[list[Any]]) -> None:
+    """Make sure that `contents` have `count` empty parts of that kind. If they have no such part, add them."""
+    own = [part for parts in contents for part in parts if _kind(part) == kind]
+    places = sum(len(part) == 1 for part in own)
+    first_user = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
+    if not own and first_user is not None:
+        contents[first_user] = [{"type": kind}] * count + contents[first_user]
+    elif places != count:
+        raise ValueError(f"its messages have {places} places for the {count} in its column of {kind}s")
 
 
 def _kind(part: Any) -> str | None:
@@ -100,8 +123,9 @@ def _kind(part: Any) -> str | None:
 
 
 def _parts(message: Message, tagged: Mapping[str, Any]) -> list[Any]:
-    """Without null keys, and with a part for each tag of a kind in `tagged`."""
-    content, parts = message.get("content") or [], list[Any]()
+    """Return a message's content as parts without null keys. Each tag of a kind in `tagged` becomes a part."""
+    content = message.get("content") or []
+    parts = list[Any]()
     for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
         if _kind(part):
             parts.append({key: value for key, value in part.items() if value is not None and key not in _IDLE})

@@ -82,7 +82,7 @@ def is_broken_chat(value: Any) -> bool:
 
 
 def row_tools(row: Mapping[str, Any]) -> list[Any] | None:
-    """The row's `tools`, or its `functions`, which is OpenAI's older name for them."""
+    """Return the schemas in the row's `tools`, or in `functions`, which is OpenAI's older name for them."""
     tools = decoded(row.get("tools"))
     if not tools and _are_functions(row.get("functions")):
         return list(map(as_schema, decoded(row["functions"])))
@@ -96,14 +96,17 @@ def row_tools(row: Mapping[str, Any]) -> list[Any] | None:
 
 
 def as_schema(tool: Any) -> Any:
-    """As OpenAI's chat API has it: {"type": "function", "function": {"name": ...}}."""
+    """Wrap a bare function schema as OpenAI's chat API does: {"type": "function", "function": {"name": ...}}."""
     if not isinstance(tool, Mapping) or "function" in tool:
         return tool
     return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
 
 
 def decoded(value: Any) -> Any:
-    """A list or an object that was stored as an array, or as text in JSON's or Python's notation."""
+    """Return a list or an object that was stored as an array, or as text in JSON or Python notation.
+
+    Any other value is returned unchanged. Raise ValueError for text that begins like JSON and cannot be parsed.
+    """
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return _without_array(value)
     with suppress(ValueError):
@@ -118,7 +121,7 @@ def _without_array(value: Any) -> Any:
 
 
 def _are_functions(value: Any) -> bool:
-    """A column of that name may also hold something else, such as source code."""
+    """Return whether a `functions` column holds schemas. It may also hold something else, such as source code."""
     with suppress(ValueError):
         listed = decoded(value)
         return bool(listed) and isinstance(listed, list) and all(isinstance(f, Mapping) and "name" in f for f in listed)
@@ -196,13 +199,13 @@ def _unwrapped_results(message: Message) -> list[Message]:
 
 
 def _content(content: Any, role: str, column: str) -> tuple[Any, list[str]]:
-    """Also the reasoning among its parts."""
+    """Return a message's content in the standard form, and the reasoning among its parts."""
     if content is None or isinstance(content, str):
         return content or "", []
     parts = content if isinstance(content, list) else [content]
     kinds = list(map(_kind, parts))
     if isinstance(content, int | float) or (role == "tool" and (None in kinds or not _has_objects(parts))):
-        return json.dumps(content, ensure_ascii=False, default=str), []  # a number, or a tool's result as data
+        return json.dumps(content, ensure_ascii=False, default=str), []  # It is a number, or a tool's data.
     if None in kinds:
         strange = parts[kinds.index(None)]
         raise ValueError(f"a message in {column} has a part that is not text, an image or a video: {strange!r:.80}")
@@ -250,7 +253,7 @@ def _call(given: Any, column: str) -> dict[str, Any]:
             f"the call of {function['name']} in {column} has the key {unread[0]}, which the model would not see. "
             "Put the call's arguments under `arguments`, and remove other keys"
         )
-    if isinstance(arguments, str) and arguments.startswith('"'):  # encoded twice
+    if isinstance(arguments, str) and arguments.startswith('"'):  # They were encoded twice.
         arguments = json.loads(arguments)
     arguments = decoded(arguments)
     if not isinstance(arguments, Mapping):

@@ -1,4 +1,4 @@
-"""Makes every row a pair: a chosen episode that scores 1 and a rejected one that scores 0."""
+"""Turns every row into a preference pair: a chosen episode that scores 1 and a rejected one that scores 0."""
 
 import logging
 import re
@@ -44,23 +44,27 @@ def preferences_of(datasets: list[Dataset], data: DataConfig, model: Model) -> K
 
 
 def _pair(row: dict[str, Any], sides: Sequence[Columns], chat: Chat, is_implicit: bool) -> list[Example]:
-    columns, (chosen, rejected) = sides[0], (side.completion(row) for side in sides)
+    columns = sides[0]
+    chosen, rejected = (side.completion(row) for side in sides)
     is_text = isinstance(chosen, str) and isinstance(rejected, str)
     if not is_text:
-        chosen, rejected = as_messages(chosen, "chosen"), as_messages(rejected, "rejected")
+        chosen = as_messages(chosen, "chosen")
+        rejected = as_messages(rejected, "rejected")
     # Many data sets have a prompt column, and whole conversations on both sides too.
     if is_implicit or not (is_text or chosen[0]["role"] == "assistant"):
         if is_text and (chat.data.prompt_format == "chat" or chat.data.system_prompt is not None or columns.system):
             raise ValueError("it has no prompt, and text alone does not tell where the user's turn ends")
         if not (start := _shared_text(chosen, rejected) if is_text else _shared_turns(chosen, rejected)):
             raise ValueError("it has no prompt, and chosen and rejected do not begin with the same one")
-        row, chosen, rejected = row | {columns.prompt: chosen[:start]}, chosen[start:], rejected[start:]
+        row = row | {columns.prompt: chosen[:start]}
+        chosen = chosen[start:]
+        rejected = rejected[start:]
     prompt = columns.content(row, chat.data.prompt_template)
     return [(prompt, chosen, 1.0), (prompt, rejected, 0.0)]
 
 
 def _shared_text(chosen: str, rejected: str) -> int:
-    """Up to the space before the word in which they differ, since that space is part of the word's token."""
+    """Return the length of the common prompt. It ends before the space that is part of the first differing token."""
     same = chosen[: _shared(chosen, rejected)]
     return len(re.sub(r" \S*\Z", "", same) or same)
 

@@ -1,4 +1,4 @@
-"""Makes every row a prompt of tokens, so that a bad or overlong one shows before the first step."""
+"""Turns every row into a tokenised prompt, so that a bad or overlong row is found before the first step."""
 
 from __future__ import annotations
 
@@ -53,6 +53,8 @@ def prompts_of(datasets: list[Dataset], chat: Chat, model: Model, agents: Agents
 
 
 class _PromptWriter:
+    """Renders and tokenises the prompts of a data set."""
+
     def __init__(self, chat: Chat, agents: Agents | None, limit: int) -> None:
         self._chat = chat
         self._agents = agents
@@ -63,10 +65,12 @@ class _PromptWriter:
         chat = self._chat
         read = functools.partial(self._read, dataset=dataset, columns=Columns.for_prompts(dataset, chat.data))
         prompts = []
-        with ThreadPoolExecutor() as decoders, ThreadPoolExecutor(1) as tokenising:  # beside the next part's rendering
+        # Each part is tokenised in a thread while the next part is rendered.
+        with ThreadPoolExecutor() as decoders, ThreadPoolExecutor(1) as tokenising:
             pending: list[Future[None]] = []
             for part in in_parts(dataset):
-                prompts += (made := [dataset.prompt(origin, row) for origin, row in part])
+                made = [dataset.prompt(origin, row) for origin, row in part]
+                prompts += made
                 for prompt in made:
                     prompt.agent = self._agents.named_by(prompt) if self._agents else None
                 whole = self._texts(made, list((decoders.map if chat.takes_media else map)(read, made)))
@@ -78,8 +82,9 @@ class _PromptWriter:
         return prompts
 
     def _read(self, prompt: Prompt, dataset: Dataset, columns: Columns) -> Options | None:
-        """Fills in all of the prompt but its tokens. Returns its chat template's options, or None for plain text."""
-        chat, row = self._chat, prompt.row
+        """Fill in all of the prompt but its tokens. Return its chat template's options, or None for plain text."""
+        chat = self._chat
+        row = prompt.row
         with row_errors(prompt.origin):
             content, prompt.answer = columns.read(row, chat.data.prompt_template, dataset.has_text_cells(prompt.origin))
             prompt.content = content
@@ -94,7 +99,7 @@ class _PromptWriter:
             messages = with_media(messages, chat.vision, media, prompt.origin)
             if frames:
                 messages, options["tools"] = agent.frame(row, messages, options["tools"])
-            # The model goes on with a last message that is its own, so that one stays as it is.
+            # The model continues a final assistant message, so that message is not repaired.
             start = [messages.pop()] if len(messages) > 1 and messages[-1]["role"] == "assistant" else []
             messages, options = self._fitter.fit(messages, options)
             prompt.messages = messages + start
@@ -107,7 +112,7 @@ class _PromptWriter:
     def _texts(self, prompts: list[Prompt], options: list[Options | None]) -> list[str]:
         texts = None
         if options[0] and not options[0]["tools"] and options.count(options[0]) == len(options):
-            with suppress(ValueError):  # a row at a time is slower, but names the bad one
+            with suppress(ValueError):  # Rendering row by row is slower, but names the bad one.
                 texts = self._chat.render_all([prompt.messages or [] for prompt in prompts], **options[0])
         found = []
         for index, (prompt, own) in enumerate(zip(prompts, options, strict=True)):

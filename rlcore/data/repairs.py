@@ -1,4 +1,4 @@
-"""Other ways to say the same conversation, for a chat template that cannot render it as it is."""
+"""Rewrites a conversation, without changing what it says, for a chat template that cannot render it as it is."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _TOOL_NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']+)["']""")
 
 
 def said(message: Message) -> tuple[str, Any]:
-    """A message's reasoning, and its content without that."""
+    """Return a message's reasoning, and its content without that reasoning."""
     content = message.get("content") or ""
     reasoning = message.get("reasoning_content") or ""
     if message["role"] != "assistant" or reasoning or not isinstance(content, str) or THINK.closing not in content:
@@ -32,7 +32,7 @@ def said(message: Message) -> tuple[str, Any]:
 
 
 def with_reasoning_placed(message: Message, template: Template) -> Message:
-    """With its reasoning where the template looks for it: in a field, or else in <think> tags before the content."""
+    """Move a message's reasoning to where the template looks for it: a field, or else leading <think> tags."""
     if message["role"] != "assistant":
         return message
     reasoning, content = said(message)
@@ -52,7 +52,7 @@ def with_reasoning_placed(message: Message, template: Template) -> Message:
 def with_tools_explained(
     messages: list[Message], tools: Any, tool_format: ToolFormat
 ) -> tuple[list[Message], list[Any] | None]:
-    """With the calls, their results and the schemas in the format that `agent=tool` uses for this template."""
+    """Put the calls, their results and the schemas into the format that `agent=tool` uses for this template."""
     messages = tool_format.translate(messages)
     framed, listed = tool_format.frame(messages, [as_schema(tool) for tool in tools or ()])
     return framed, listed and tools
@@ -101,7 +101,7 @@ def _as_given(messages: list[Message]) -> list[Message]:
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
-    """Messages of one role in a row become one, and a system message after the start becomes part of a user's."""
+    """Merge consecutive messages of one role. A system message after the start becomes part of a user message."""
     merged: list[Message] = []
     for message in messages:
         if message["role"] == "system" and merged and merged[-1]["role"] != "system":

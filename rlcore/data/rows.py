@@ -1,4 +1,4 @@
-"""What prompts, demonstrations and pairs have in common on their way from rows to tokens."""
+"""The steps from rows to tokens that prompts, demonstrations and pairs share."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ from rlcore.errors import UsageError
 
 log = logging.getLogger("rlcore")
 
-_ROWS_AT_A_TIME = 4096  # tokenised together, in parallel
+_ROWS_AT_A_TIME = 4096  # These are tokenised together, in parallel.
 
 Row = TypeVar("Row")
 
@@ -51,12 +51,14 @@ def _evenly_spaced(value: Any) -> Any:
 
 
 def in_parts(dataset: Dataset) -> Iterator[list[tuple[str, dict[str, Any]]]]:
+    """Yield the rows with their origins, in batches of the size that is tokenised at once."""
     located = list(zip(dataset.origins, dataset.rows, strict=True))
     return (located[start : start + _ROWS_AT_A_TIME] for start in range(0, len(located), _ROWS_AT_A_TIME))
 
 
 @contextmanager
 def row_errors(origin: str) -> Iterator[None]:
+    """Turn a ValueError about a row into a UsageError that names the row's file and line."""
     try:
         yield
     except ValueError as error:
@@ -64,7 +66,7 @@ def row_errors(origin: str) -> Iterator[None]:
 
 
 def text_is_chat(text: str, columns: Columns, chat: Chat) -> bool:
-    """Whether a prompt that is text becomes a user's message. Otherwise the model continues it as it is."""
+    """Return whether a text prompt becomes a user message. Otherwise the model continues it as it is."""
     data = chat.data
     has_system_prompt = data.system_prompt is not None or bool(columns.system)
     asks_for_chat = has_system_prompt or bool(data.chat_template or data.chat_template_kwargs)
@@ -92,7 +94,7 @@ def text_is_chat(text: str, columns: Columns, chat: Chat) -> bool:
 def keeps_overlong(
     prompts: list[Prompt], lengths: list[int], limit: int, data: DataConfig, what: str, key: str
 ) -> bool:
-    """Reports the rows above `limit`, or refuses them. Returns whether they are truncated, not dropped."""
+    """Report or refuse the rows above `limit` tokens. Return True if they are to be truncated, and False if dropped."""
     if overlong := [index for index, length in enumerate(lengths) if length > limit]:
         first = f"first {prompts[overlong[0]].origin}, with {lengths[overlong[0]]}"
         found = f"{len(overlong)} of {len(prompts)} {what} exceed {limit} tokens ({first})"

@@ -26,7 +26,7 @@ _ROW_NUMBERS = {"id", "idx", "index", "uid", "uuid", "unnamed: 0", "__index_leve
 
 
 def without_overlap(train: Kept[Row], val: Sequence[Row], data: DataConfig) -> Kept[Row]:
-    """The rows to train on. Those that are validation rows too are refused, dropped or kept."""
+    """Return the rows to train on. Those that are validation rows too are refused, dropped or kept."""
     if data.val_overlap == "keep" or not train or not val:
         return train
     twins = _twins(train, val, data, _text_identity) | _twins(train, val, data, _identity)
@@ -52,7 +52,7 @@ def without_overlap(train: Kept[Row], val: Sequence[Row], data: DataConfig) -> K
 def _twins(
     train: Sequence[Row], val: Sequence[Row], data: DataConfig, identity: Callable[[Row], Hashable]
 ) -> dict[int, int]:
-    """For the index of each training row that is validated on, the index of that validation row."""
+    """Map the index of each training row that is a validation row too to the index of that validation row."""
     train_keys = [identity(row) for row in train]
     meant = _given_for_both(train, val, data)
     in_val = defaultdict(list)
@@ -78,7 +78,7 @@ def _prompt(row: Prompt | Group) -> Prompt:
 
 
 def _identity(row: Prompt | Group) -> Hashable:
-    """What the model sees of a row: a prompt, or the whole text of a demonstration or a pair."""
+    """Return a key for the tokens of a row: those of a prompt, or all those of a demonstration or a pair."""
     if isinstance(row, Prompt):
         return _digest(row), row.agent
     return frozenset(_digest(trajectory) for episode in row.episodes for trajectory in episode.trajectories)
@@ -96,7 +96,10 @@ def _digest(text: Prompt | Trajectory) -> bytes:
 
 
 def _tasks(train: Sequence[Row], val: Sequence[Row], ignored: set[str]) -> list[Hashable]:
-    """For rows of one identity, `train` and then `val`: a value that is equal where they set the same task."""
+    """Return a key for each row of `train` and then of `val`, which is equal for rows that set the same task.
+
+    All the rows have the same identity.
+    """
     rows = [*train, *val]
     if isinstance(rows[0], Group):
         return [None] * len(rows)
@@ -121,12 +124,12 @@ def _leaves(row: Mapping[Any, Any], ignored: set[str], prefix: str = "") -> Iter
 
 
 def _spelled(value: Any) -> str:
-    """The same for 4, 4.0 and "4", and for a list and an array, since the two sides' formats may differ."""
+    """Return the same text for 4, 4.0 and "4", and for a list and an array, since the two files' formats may differ."""
     return str(value.tolist() if hasattr(value, "tolist") else value).strip().removesuffix(".0")
 
 
 def _given_for_both(train: Sequence[Row], val: Sequence[Row], data: DataConfig) -> set[int]:
-    """The entries of data.val_files that are entries of data.train_files too, and so are meant to be trained on."""
+    """Return the indices of the entries of data.val_files that the user has also listed in data.train_files."""
     train_entries = _entries(train, data.train_files)
     meant = set()
     for index, (place, rows) in _entries(val, data.val_files).items():
@@ -134,13 +137,13 @@ def _given_for_both(train: Sequence[Row], val: Sequence[Row], data: DataConfig) 
         alike = [own for other, own in train_entries.values() if other == place and len(own) == len(rows)]
         if any(all(map(_is_same_row, own, rows)) for own in alike):
             meant.add(index)
-    if data.val_overlap == "drop" and len(meant) < len(train_entries):  # other entries are left to train on
+    if data.val_overlap == "drop" and len(meant) < len(train_entries):  # Other entries are left to train on.
         return set()
     return meant
 
 
 def _entries(rows: Sequence[Row], spec: Any) -> dict[int, tuple[Path | None, list[Row]]]:
-    """Each entry's place and rows, by its index."""
+    """Return each entry's path and rows, by the entry's index."""
     entries: dict[int, tuple[Path | None, list[Row]]] = {
         index: (_place(entry), []) for index, entry in enumerate(entries_of(spec))
     }
@@ -155,6 +158,6 @@ def _is_same_row(first: Row, second: Row) -> bool:
 
 
 def _place(entry: Any) -> Path | None:
-    """None for rows from Python."""
+    """Return an entry's resolved path, or None for rows from Python."""
     location = location_of(entry)
     return Path(location).expanduser().resolve() if isinstance(location, str | PathLike) else None

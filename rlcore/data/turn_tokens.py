@@ -15,16 +15,19 @@ from rlcore.episodes import Media, Trajectory
 
 @dataclass
 class Text:
-    """A text, and the turns that it begins with or holds."""
+    """A text to tokenise, with the trained turns that lie in it."""
 
     text: str
     turns: list[Turn]
-    is_rendered: bool = True  # by a chat template, which writes its own BOS
+    is_rendered: bool = True  # A chat template rendered it, and wrote its own BOS token.
     media: list[Media] = field(default_factory=list)
 
 
 def shared_texts(turns: list[Turn]) -> list[Text]:
-    """That is one text, unless the template rewrites earlier turns, as those do that drop their reasoning."""
+    """Group turns into as few texts as possible.
+
+    That is one text, unless the template rewrites earlier turns, for example by dropping their reasoning.
+    """
     texts: list[Text] = []
     for turn in reversed(turns):
         own = turn.text[: turn.end]
@@ -37,13 +40,13 @@ def shared_texts(turns: list[Turn]) -> list[Text]:
 
 
 def shortened(text: Text, chat: Chat, limit: int) -> Text:
-    """Without most of what lies beyond `limit` tokens, if it is so long that tokenising it could exhaust memory."""
+    """Cut off most of what lies beyond `limit` tokens, if the text is so long that tokenising could exhaust memory."""
     first, last = chat.window(text.text, limit)
     if last - first == len(text.text) or text.media:
         return text
     kept = text.text[first:last]
     turns = [Turn(kept, max(turn.start - first, 0), min(turn.end, last) - first) for turn in text.turns]
-    # A turn of no length keeps the text's length in sight.
+    # If no turn is left, an empty one still lets the length check see the text.
     turns = [turn for turn in turns if turn.start < turn.end] or [Turn(kept, len(kept), len(kept))]
     return Text(kept, turns, text.is_rendered)
 
@@ -67,6 +70,7 @@ class TokenisedTexts:
         self._tails = dict(zip(tails, chat.encode(*map(list, zip(*tails, strict=True))), strict=True))
 
     def trajectories(self, text: Text) -> list[Trajectory]:
+        """Return the sequences to train on for one of the texts, with the tokens of its turns marked as trained."""
         ids, spans, starts = self._encoded[id(text)]
         if self._chat.is_escaped(text.text):
             return [self._apart(self._chat.encode_apart(text.text[: turn.start]), turn) for turn in text.turns]
@@ -96,12 +100,12 @@ class TokenisedTexts:
 
 
 def _tail_start(turn: Turn, anchors: np.ndarray, spans: np.ndarray) -> tuple[int, int]:
-    """The last added token of the turn's prompt, as an index and as a position in the text. Both are 0 without one."""
+    """Return the token index and text position of the last added token in the turn's prompt, or (0, 0) if none."""
     earlier = anchors[spans[anchors, 1] <= turn.start]
     return (int(earlier[-1]), int(spans[earlier[-1], 0])) if len(earlier) else (0, 0)
 
 
 def _tail(text: Text, turn: Turn, start: tuple[int, int]) -> tuple[str, bool]:
-    """The end of the turn's prompt, and whether it must get no BOS."""
+    """Return the end of the turn's prompt, and whether it is to be tokenised without a BOS token."""
     index, position = start
     return text.text[position : turn.start], text.is_rendered or index > 0

@@ -12,29 +12,31 @@ from rlcore.data.repairs import said
 from rlcore.episodes import Media, Message
 from rlcore.replies import THINK
 
-_MARK = "\0"  # stands for a message's content
-_ANCHOR = 8  # characters at the end of a prompt, by which its place in another rendering is found
-_HEADER = 80  # characters that may stand between that place and a turn's content
+_MARK = "\0"  # This stands in for a message's content.
+_ANCHOR = 8  # A prompt's end is found in another rendering by this many of its last characters.
+_HEADER = 80  # Up to this many characters may stand between that place and a turn's content.
 
 
 @dataclass
 class Turn:
-    text: str  # the prompt, the turn, and whatever the template writes after it
+    """One trained assistant turn, as a range of characters in a rendered text."""
+
+    text: str  # It holds the prompt, the turn, and whatever the template writes after the turn.
     start: int
     end: int
-    index: int = 0  # of its message
-    media: list[Media] = field(default_factory=list)  # up to its end
+    index: int = 0  # This is the index of its message.
+    media: list[Media] = field(default_factory=list)  # These are the images and videos up to its end.
 
 
 class TurnWriter:
-    """`endings` are the model's end tokens."""
+    """Renders the trained turns of conversations. `endings` are the texts of the model's end tokens."""
 
     def __init__(self, chat: Chat, endings: list[str]) -> None:
         self._chat = chat
         self._endings = endings
 
     def turns(self, messages: list[Message], options: Options) -> list[Turn]:
-        """Those that are trained. A turn that opens the conversation has no prompt, so it is only context."""
+        """Return the trained turns. A turn that opens the conversation has no prompt, so it is only context."""
         trained = [
             index
             for index, message in enumerate(messages)
@@ -61,7 +63,7 @@ class TurnWriter:
         return Turn(text, len(prompt), end, len(history), media_in(messages))
 
     def _body_in(self, whole: str, stem: str, history: list[Message], options: Options) -> str:
-        """The turn, from a rendering whose history differs from the prompt's, as when the system prompt has moved."""
+        """Find the turn in a rendering whose history differs from the prompt's, as when the system prompt moves."""
         other = self._chat.render([*history, {"role": "assistant", "content": _MARK}], **options)
         content_start = len(commonprefix([whole, other]))  # noqa: RUF071
         anchor = stem.rstrip()[-_ANCHOR:]
@@ -72,7 +74,7 @@ class TurnWriter:
         return body if stem == stem.rstrip() else body.lstrip()
 
     def _after_thought_start(self, body: str, thought_start: str, reasoning: str) -> str:
-        """The turn as it must follow a prompt that opens the reasoning, has skipped it, or leaves that to the model."""
+        """Adapt the turn to its prompt, which opens the reasoning, skips it, or leaves that to the model."""
         opening, closing, _ = markers = self._chat.template.markers
         is_skipped = closing in thought_start
         if is_skipped and reasoning:
@@ -101,7 +103,7 @@ class TurnWriter:
         return f"{opening}\n{reasoning}\n{closing}{gap}{answer.lstrip() if has_thought else body}"
 
     def _borrowed_ending(self, messages: list[Message], options: Options, endings: list[str]) -> str:
-        """Some models end a turn with the token that opens the next one."""
+        """Return the end token that opens the next turn, for models that end a turn with such a token."""
         role = "tool" if messages[-1].get("tool_calls") else "user"
         with suppress(ValueError):
             opening = self._chat.render([*messages, {"role": role, "content": _MARK}], **options)
@@ -111,7 +113,7 @@ class TurnWriter:
 
 
 def _end(text: str, start: int, endings: list[str]) -> int | None:
-    """After the turn's end token. What follows, a newline or a second end token, is never sampled."""
+    """Return the position after the turn's end token. A newline or a second end token after it is never sampled."""
     ending = "|".join(map(re.escape, endings)) or "(?!)"
     runs = list(re.compile(rf"({ending})(?:\s*(?:{ending}))*").finditer(text, start))
     return runs[-1].end(1) if runs else None

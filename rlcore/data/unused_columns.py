@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from rlcore.config import DataConfig
+from rlcore.data.columns import SYSTEM_PROMPTS
 from rlcore.data.messages import decoded
 from rlcore.data.prompt_template import template_columns
 from rlcore.data.words import contains_phrase, name_words, strings_in
@@ -34,14 +35,17 @@ _BEFORE_A_CHOICE = rf"""(?:(?:^|\n)[ \t]*[-*•]?|(?<!\w){_LABEL}\**|[\[,]\s*['"
 def refuse_unused_columns(prompts: Sequence[Prompt], data: DataConfig, used: Collection[str]) -> None:
     """Refuse a row whose context, choices or the like are neither in its prompt nor among the `used` columns."""
     known = {*used, *data.ignore_columns, *template_columns(data.prompt_template)}
+    read_system_columns = known.intersection(SYSTEM_PROMPTS)
     by_columns: dict[tuple[str, ...], dict[str, _Kind]] = {}
     for prompt in prompts:
         if (columns := tuple(prompt.row)) not in by_columns:
             by_columns[columns] = {name: kind for name, kind in _task_columns(columns).items() if name not in known}
         for name, kind in by_columns[columns].items():
             value = prompt.row[name]
-            is_setting = isinstance(value, int | float) and kind != "choice" and len(name_words(name)) > 1  # max_input
-            if not (value is None or is_setting or _is_in_prompt(value, kind, prompt)):
+            # A number under a name such as max_input is a setting.
+            is_setting = isinstance(value, int | float) and kind != "choice" and len(name_words(name)) > 1
+            is_copy = isinstance(value, str) and any(prompt.row.get(each) == value for each in read_system_columns)
+            if not (value is None or is_setting or is_copy or _is_in_prompt(value, kind, prompt)):
                 raise UsageError(
                     f"{prompt.origin}: the model would not see the column {name}. Put it into the prompt, as with "
                     f'data.prompt_template="{{prompt}} {{{name}}}", or set data.ignore_columns=[{name}].'
@@ -61,6 +65,8 @@ def _task_columns(names: Sequence[str]) -> dict[str, _Kind]:
 def _kind_of(name: str) -> _Kind | None:
     if name.lower() == "text":
         return "text"
+    if name.lower() in SYSTEM_PROMPTS:  # Only the first of several such columns is read.
+        return "material"
     if _ONE_CHOICE.fullmatch(name.lower()):
         return "choice"
     words = [word for word in name_words(name) if word not in _FORMAT_WORDS]
@@ -74,7 +80,7 @@ def _kind_of(name: str) -> _Kind | None:
 
 def _is_in_prompt(value: Any, kind: _Kind, prompt: Prompt) -> bool:
     shown = "\n".join(strings_in([prompt.content, prompt.messages]))
-    if isinstance(value, str) and kind != "choice" and value.strip() and contains_phrase(shown, value):
+    if isinstance(value, str) and kind in ("material", "text") and contains_phrase(shown, value):
         return True
     with suppress(ValueError):  # A CSV cell may hold a list as JSON.
         value = value if kind == "choice" else decoded(value)
@@ -98,7 +104,7 @@ def _is_rendered_row(text: str, prompt: Prompt) -> bool:
 def _is_listed(choice: str, shown: str) -> bool:
     """Return whether the prompt presents the text as a choice. A question that only mentions it does not."""
     words = r"\s+".join(map(re.escape, choice.split()))
-    has_own_label = re.match(rf"{_LABEL}(?!\d)\s*\S", choice.strip())
+    has_own_label = re.match(rf"(?!\d+\.\d){_LABEL}\s*\S", choice.strip())
     before = "" if has_own_label else _BEFORE_A_CHOICE
     return bool(re.search(before + words, shown))
 

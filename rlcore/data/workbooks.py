@@ -12,21 +12,21 @@ from typing import Any
 from rlcore.data.decoding import read_bytes
 from rlcore.errors import UsageError
 
-_EXACT_DIGITS = 15  # that Excel keeps of a number
+_EXACT_DIGITS = 15  # Excel keeps this many digits of a number.
 
 
 def sheet_records(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The rows of the workbook's one sheet that are not blank, each with its number."""
+    """Yield the rows of the workbook's only sheet that are not blank, each with its row number."""
     from openpyxl import load_workbook
 
     data = read_bytes(path)
     try:
-        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no cells
+        with warnings.catch_warnings(action="ignore"):  # The warnings are about styles and extensions, not cells.
             results = load_workbook(io.BytesIO(data), data_only=True)
             formulas = load_workbook(io.BytesIO(data))
         # Programs that write formulas without computing them store 0 as the result, and ask for a recalculation.
         is_uncalculated = b'fullCalcOnLoad="1"' in zipfile.ZipFile(io.BytesIO(data)).read("xl/workbook.xml")
-    except Exception as error:  # of the zip, XML or workbook layer
+    except Exception as error:  # The zip, XML and workbook layers each have their own exceptions.
         raise UsageError(f"{path} is not a readable .xlsx file. Save it again, without a password: {error}") from error
     sheets = [sheet for sheet in formulas.worksheets if any(value is not None for row in sheet.values for value in row)]
     if len(sheets) > 1:

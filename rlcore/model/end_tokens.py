@@ -1,4 +1,4 @@
-"""The tokens with which a model ends its turn."""
+"""Finds the token with which a model ends its turn, and checks whether that token was ever trained."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -9,15 +9,15 @@ import torch
 from rlcore.weights.tensor_files import StoredTensor, slabs
 
 _ANSWER = "Seven"
-_ALIKE = 0.02  # of a typical row's norm. Trained rows differ by far more.
+_ALIKE = 0.02  # This is a share of the median row norm. Trained rows differ by far more.
 
 
 def end_of_turn(tokenizer: Any) -> int | None:
-    """The special token that the chat template writes straight after the assistant's last words, if it writes one."""
+    """Return the special token that the chat template writes directly after an assistant's text, or None."""
     chat = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": _ANSWER}]
     in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in chat]
     for messages in (chat, in_parts):
-        with suppress(Exception):  # there is no template, or it takes only the other form
+        with suppress(Exception):  # There is no template, or it takes only the other form.
             _, answer, rest = tokenizer.apply_chat_template(messages, tokenize=False).rpartition(_ANSWER)
             if answer:
                 added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
@@ -27,12 +27,13 @@ def end_of_turn(tokenizer: Any) -> int | None:
 
 
 def count_twins(output_layer: StoredTensor, ids: Collection[int]) -> dict[int, int]:
-    """For each token, how many others have nearly its row of the output layer, as tokens that were never trained do.
+    """Count, for each token, the others with nearly the same row in the output layer, as untrained tokens have.
 
-    No hidden state can make such a token likelier than its twins.
+    No hidden state can make such a token more likely than its twins.
     """
     rows = torch.cat([output_layer.rows(index, index + 1) for index in ids]).float()
-    distances, norms = [], []
+    distances = []
+    norms = []
     for slab in slabs(output_layer):
         distances.append(torch.cdist(rows, slab.float(), compute_mode="donot_use_mm_for_euclid_dist"))
         norms.append(slab.float().norm(dim=1))

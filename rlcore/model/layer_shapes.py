@@ -1,4 +1,4 @@
-"""The sizes of each of a model's layers, from its config alone. The counts of FLOPs and of memory start from these."""
+"""Derives the sizes of a model's layers from its config alone, for the estimates of FLOPs and memory."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,26 +9,26 @@ _RECURRENT = {"linear_attention", "mamba"}
 
 @dataclass
 class LayerShape:
-    """Widths are values for each token, over all heads."""
+    """The sizes of one layer. Each width is the number of values for one token, summed over all heads."""
 
-    weights: int = 0  # those that multiply each token
+    weights: int = 0  # This many parameters multiply each token.
     queries: int = 0
     keys: int = 0
     values: int = 0
-    outputs: int = 0  # of its attention or recurrence
-    inner: int = 0  # of its feed-forward part, or of the experts that a token goes to
+    outputs: int = 0  # This is the output width of its attention or recurrence.
+    inner: int = 0  # This is the width of its MLP, or of the experts that a token is routed to.
     attends: bool = False
-    window: int = 0  # tokens that it attends to; 0 is all
-    is_chunked: bool = False  # the window does not slide
-    shares_keys: bool = False  # it reads an earlier layer's keys and values
-    state: int = 0  # values of a sequence's recurrent state, in fp32
-    state_products: int = 0  # matrix products with that state, for each token
-    convolved: int = 0  # channels of its short convolution
+    window: int = 0  # It attends to this many tokens, and 0 means all.
+    is_chunked: bool = False  # The window does not slide.
+    shares_keys: bool = False  # It reads an earlier layer's KV cache.
+    state: int = 0  # A sequence's recurrent state has this many fp32 values.
+    state_products: int = 0  # Each token takes this many matrix products with that state.
+    convolved: int = 0  # Its short convolution has this many channels.
     convolution_width: int = 0
 
 
 def layer_shapes(model_config: Any) -> list[LayerShape]:
-    """A kind of layer that is not known here counts as attention."""
+    """Return the shape of each layer of the language model. An unknown kind of layer counts as attention."""
     config = model_config.get_text_config()
     count = _get(config, "num_hidden_layers") or 1
     kinds = getattr(config, "layer_types", None) or [None] * count
@@ -44,7 +44,7 @@ def layer_shapes(model_config: Any) -> list[LayerShape]:
             _add_mamba2(shape, own)
         elif kind not in ("moe", "mlp"):
             _add_attention(shape, own, kind)
-        if config.model_type != "nemotron_h" or kind in ("moe", "mlp"):  # each of its layers has a single part
+        if config.model_type != "nemotron_h" or kind in ("moe", "mlp"):  # Nemotron-H has one part a layer.
             _add_feed_forward(shape, own, kind != "mlp" and _has_experts(own, index))
         shape.weights += 3 * _get(own, "hidden_size") * _get(own, "hidden_size_per_layer_input")
         shapes.append(shape)
@@ -52,7 +52,10 @@ def layer_shapes(model_config: Any) -> list[LayerShape]:
 
 
 def _get(config: Any, *names: str) -> int:
-    """The first of these settings that the config has. Of a list with a value for each layer, the largest."""
+    """Return the first of these settings that the config has, or 0.
+
+    A list with a value for each layer gives its maximum.
+    """
     for name in names:
         value = getattr(config, name, None)
         if isinstance(value, list | tuple):
@@ -70,7 +73,8 @@ def _add_attention(shape: LayerShape, config: Any, kind: str | None) -> None:
     if kind != "full_attention":
         shape.window = _get(config, "attention_chunk_size" if shape.is_chunked else "sliding_window")
     if latent := _get(config, "kv_lora_rank"):
-        rotary, plain = _get(config, "qk_rope_head_dim"), _get(config, "qk_nope_head_dim")
+        rotary = _get(config, "qk_rope_head_dim")
+        plain = _get(config, "qk_nope_head_dim")
         shape.queries = shape.keys = heads * (rotary + plain)
         shape.values = shape.outputs = heads * _get(config, "v_head_dim")
         low_rank = _get(config, "q_lora_rank")
@@ -80,13 +84,14 @@ def _add_attention(shape: LayerShape, config: Any, kind: str | None) -> None:
     size = _get(config, "head_dim") or hidden // heads
     shape.queries = shape.outputs = heads * size
     shape.keys = shape.values = (_get(config, "num_key_value_heads") or heads) * size
-    gate = shape.outputs if _get(config, "linear_num_value_heads") else 0  # as Qwen's hybrids have
+    gate = shape.outputs if _get(config, "linear_num_value_heads") else 0  # Qwen's hybrid models have this gate.
     projections = 1 if _get(config, "attention_k_eq_v") and not shape.window else 2
     shape.weights += hidden * (2 * shape.queries + gate + (0 if shape.shares_keys else projections * shape.keys))
 
 
 def _add_gated_delta_net(shape: LayerShape, config: Any) -> None:
-    heads, key_size = config.linear_num_value_heads, config.linear_key_head_dim
+    heads = config.linear_num_value_heads
+    key_size = config.linear_key_head_dim
     shape.queries = shape.keys = config.linear_num_key_heads * key_size
     shape.values = shape.outputs = heads * config.linear_value_head_dim
     shape.state = key_size * shape.values
@@ -95,7 +100,8 @@ def _add_gated_delta_net(shape: LayerShape, config: Any) -> None:
 
 
 def _add_mamba2(shape: LayerShape, config: Any) -> None:
-    heads, key_size = _get(config, "mamba_num_heads", "mamba_n_heads"), _get(config, "ssm_state_size", "mamba_d_state")
+    heads = _get(config, "mamba_num_heads", "mamba_n_heads")
+    key_size = _get(config, "ssm_state_size", "mamba_d_state")
     shape.queries = shape.keys = _get(config, "n_groups", "mamba_n_groups") * key_size
     shape.values = shape.outputs = heads * _get(config, "mamba_head_dim", "mamba_d_head")
     shape.state = key_size * shape.values
@@ -104,7 +110,7 @@ def _add_mamba2(shape: LayerShape, config: Any) -> None:
 
 
 def _add_recurrent_projections(shape: LayerShape, config: Any, scalars: int, width: int) -> None:
-    """Into what is convolved, the output's gate and each head's scalars, and out again."""
+    """Count the projections to the convolution's input, the output gate and each head's scalars, and the output's."""
     shape.convolved = shape.queries + shape.keys + shape.values
     shape.convolution_width = width
     shape.weights += config.hidden_size * (shape.convolved + 2 * shape.outputs + scalars) + shape.convolved * width
@@ -137,7 +143,7 @@ def _add_feed_forward(shape: LayerShape, config: Any, may_have_experts: bool) ->
     width = _get(config, "moe_intermediate_size") or inner
     shared = _get(config, "moe_shared_expert_intermediate_size", "shared_expert_intermediate_size")
     shared = shared or _get(config, "n_shared_experts") * width
-    if _get(config, "enable_moe_block") or _get(config, "intermediate_size_mlp"):  # beside the experts, a dense part
+    if _get(config, "enable_moe_block") or _get(config, "intermediate_size_mlp"):  # A dense MLP runs too.
         shared = inner
     shape.inner = chosen * (width + hidden) + max(shared, width) + hidden
     gates = experts + bool(_get(config, "shared_expert_intermediate_size"))  # Qwen's shared expert has one too
@@ -145,7 +151,7 @@ def _add_feed_forward(shape: LayerShape, config: Any, may_have_experts: bool) ->
 
 
 def _dense_width(config: Any, inner: int, shares_keys: bool) -> int:
-    if _get(config, "block_auto_adjust_ff_dim"):  # as LFM2 derives it
+    if _get(config, "block_auto_adjust_ff_dim"):  # LFM2 derives the width like this.
         inner = int((config.block_ffn_dim_multiplier or 1) * int(2 * inner / 3))
         return -(-inner // config.block_multiple_of) * config.block_multiple_of
     if shares_keys and _get(config, "use_double_wide_mlp"):

@@ -17,7 +17,7 @@ _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  #
 
 
 def lora_config(settings: ModelConfig, model: Any) -> Any:
-    """peft's, for a transformers model that has no adapters yet."""
+    """Return peft's LoraConfig for a transformers model that has no adapters yet."""
     from peft import LoraConfig
 
     linear = _adaptable(model)
@@ -46,7 +46,7 @@ def lora_config(settings: ModelConfig, model: Any) -> Any:
 
 
 def _adaptable(model: Any) -> dict[str, nn.Module]:
-    """The language tower's linear layers whose adapters peft can load and rlcore can merge."""
+    """Return the language model's linear layers whose adapters peft can load and rlcore can merge."""
     language = set(language_tower(model).modules()) - {model.get_output_embeddings()}
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
@@ -65,8 +65,8 @@ def _adaptable(model: Any) -> dict[str, nn.Module]:
 
 
 def _short_names(chosen: set[str], model: Any) -> list[str]:
-    """peft adapts every module whose name ends in one of these."""
-    # It would take a bare up_proj to mean the fused experts too, which are no linear layers.
+    """Return the shortest `target_modules` that select the chosen layers. peft matches the ends of module names."""
+    # peft would take a bare up_proj to mean the fused experts too, which are not linear layers.
     parts = 2 if any(parameter.ndim > 2 for parameter in model.parameters()) else 1
     endings = {".".join(name.split(".")[-parts:]) for name in chosen}
     matched = {name for name, _ in model.named_modules() if ".".join(name.split(".")[-parts:]) in endings}

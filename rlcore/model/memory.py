@@ -1,4 +1,4 @@
-"""What a model takes on a device, from its config alone, and what to change when memory runs out."""
+"""Estimates a model's device memory from its config alone, and explains out-of-memory errors."""
 
 import math
 from collections.abc import Iterator
@@ -11,18 +11,20 @@ import torch
 from rlcore.errors import RunError
 from rlcore.model.layer_shapes import LayerShape, layer_shapes
 
-Parts = dict[str, float]  # bytes, by what they hold
+Parts = dict[str, float]  # This maps what the memory holds to its bytes.
 
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 16384  # a micro-batch; more would be no faster
+# A larger micro-batch would be no faster.
+_CPU_TOKENS = 2048
+_ACCELERATOR_TOKENS = 16384
 
 
 class OutOfMemory(RunError, torch.OutOfMemoryError):
-    pass
+    """An out-of-memory error whose message says which settings to change."""
 
 
 @dataclass(frozen=True)
 class Widths:
-    """A model's values for each token."""
+    """The sizes from which a model's activation and KV cache memory follow."""
 
     hidden: int
     vocabulary: int
@@ -30,15 +32,17 @@ class Widths:
 
     @classmethod
     def of(cls, model_config: Any) -> "Widths":
+        """Read the sizes from a transformers config."""
         config = model_config.get_text_config()
         return cls(getattr(config, "hidden_size", 1), getattr(config, "vocab_size", 1), layer_shapes(model_config))
 
     @property
     def layers(self) -> int:
+        """The number of layers in the language model."""
         return len(self.shapes)
 
     def cache_bytes(self, tokens: float, itemsize: int) -> float:
-        """Of a rollout's KV cache and recurrent state, for one prompt or one sample of that many tokens."""
+        """Return the bytes of KV cache and recurrent state that a rollout needs for one sequence of that length."""
         total = 0.0
         for layer in self.shapes:
             if layer.attends and not layer.shares_keys:
@@ -49,31 +53,32 @@ class Widths:
 
 @dataclass(frozen=True)
 class Job:
-    """What an engine is asked to estimate."""
+    """The model, devices and batch for which an engine is asked to estimate its memory."""
 
-    model: Any  # an rlcore.model.Model
+    model: Any  # This is an rlcore.model.Model.
     workers: int
     dtype: torch.dtype
     is_cpu: bool
     trains: bool
-    free: float  # bytes on a device, before this model
-    longest: int  # tokens of a sequence
-    tokens: int  # of a mini-batch, with shared prompts counted once
-    budget: int | None  # engine.max_tokens_per_micro_batch, unless that is auto
+    free: float  # A device has this many free bytes before the model loads.
+    longest: int  # The longest sequence has this many tokens.
+    tokens: int  # A mini-batch has this many tokens, with shared prompts counted once.
+    budget: int | None  # This is engine.max_tokens_per_micro_batch, or None if that is auto.
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Of one device."""
+    """The memory that a job needs on one device."""
 
-    resident: Parts  # held throughout
-    working: Parts  # and beside that, at the peak of a forward or backward pass
+    resident: Parts  # This is held throughout the run.
+    working: Parts  # This is needed in addition, at the peak of a forward or backward pass.
 
 
 def token_budget(free_bytes: float, token_bytes: float, is_cpu: bool, steps: int = 1) -> int:
-    """In `steps` from one power of two to the next, so that free memory seldom changes how a run is rounded.
+    """Return how many tokens of a micro-batch fit into the free memory.
 
-    More steps leave less room for what the caller has not counted.
+    The result is rounded down to one of `steps` values between two powers of two, so that a change in free memory
+    seldom changes a run's floating-point rounding. More steps leave less room for what the caller has not counted.
     """
     tokens = max(int(0.6 * free_bytes / token_bytes), 256)
     step = 2 ** int(math.log2(tokens)) // steps
@@ -82,6 +87,7 @@ def token_budget(free_bytes: float, token_bytes: float, is_cpu: bool, steps: int
 
 @contextmanager
 def explaining(what: str, remedy: str) -> Iterator[None]:
+    """Turn an out-of-memory error into an OutOfMemory that says `what` was running and gives the `remedy`."""
     try:
         yield
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""All that a run knows of its model without loading a weight."""
+"""Opens a model's config, tokenizer and files, without loading its weights."""
 
 import copy
 import hashlib
@@ -36,30 +36,35 @@ from rlcore.weights.tensor_names import FileLayout, tied_names
 
 log = logging.getLogger("rlcore")
 
-_UNSTATED_CONTEXT = 32768  # for architectures without a limit of their own
-_PROCESSORS_TEMPLATE = "chat_template.json"  # where older multimodal models keep theirs, which no tokenizer reads
+_UNSTATED_CONTEXT = 32768  # This applies to architectures without a limit of their own.
+# Older multimodal models keep their chat template in this file, which no tokenizer reads.
+_PROCESSORS_TEMPLATE = "chat_template.json"
 
 
 @dataclass
 class Model:
+    """All that a run knows of a model without loading its weights."""
+
     settings: ModelConfig
-    config: Any  # transformers'
+    config: Any  # This is the transformers config.
     tokenizer: Any
     generation_config: Any = None
-    value_head: bool = False  # in place of its output layer
-    # Those of a checkpoint or a merged adapter, until the run has written them as a Hugging Face folder.
+    value_head: bool = False  # A value head takes the place of the output layer.
+    # These are the weights of a checkpoint or a merged adapter, until the run writes them as a Hugging Face folder.
     unwritten_weights: dict[str, StoredTensor] | None = field(default=None, repr=False)
     _side_files: dict[str, bytes] | None = field(default=None, init=False, repr=False)
 
     @classmethod
     def open(cls, settings: ModelConfig) -> "Model":
-        path, trust = settings.path, settings.trust_remote_code
+        """Read the config and the tokenizer at `settings.path`. Raise UsageError if they cannot be opened."""
+        path = settings.path
+        trust = settings.trust_remote_code
         if not Path(path).is_dir() and (path.startswith((".", "/")) or path.count("/") > 1):
             raise UsageError(f"model.path: there is no folder {path}. Give a model's folder or hub name.")
         options = {"revision": settings.revision, "trust_remote_code": trust}
         try:
             config = AutoConfig.from_pretrained(path, **options)
-            config.get_text_config()  # raises for a model with several text configs
+            config.get_text_config()  # This raises for a model with several text configs.
             model = cls(settings, config, AutoTokenizer.from_pretrained(path, **options))
         except Exception as error:
             remedy = (
@@ -75,32 +80,34 @@ class Model:
             if template.exists():
                 model.tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
         if takes_media(config) and settings.processor_kwargs:
-            _ = model.vision.processor  # loading it checks those options
+            _ = model.vision.processor  # Loading the processor checks those options.
         with suppress(OSError):
             model.generation_config = GenerationConfig.from_pretrained(path, revision=settings.revision)
         return model
 
     def files(self, *patterns: str) -> Path:
-        """A folder with those of its files that match. From the hub, they are of the run's revision."""
+        """Return a local folder with the model's files that match, downloading them at the run's revision if needed."""
         return model_folder(self.settings.path, *patterns, revision=self.settings.revision)
 
     def read_weights(self) -> dict[str, StoredTensor]:
+        """Return the stored tensors by their Hugging Face names. Their values are read only on demand."""
         return self.unwritten_weights or read_weights(self.settings.path, self.settings.revision)
 
     def move_to(self, folder: Path) -> None:
-        """Its unwritten weights are now in that folder."""
+        """Record that the unwritten weights are now in that folder, which becomes the model's path."""
         self.settings.path = str(folder)
         self.unwritten_weights = None
-        vars(self).pop("adapter_config", None)  # which names its base
+        vars(self).pop("adapter_config", None)  # The cached config names the old base path.
 
     @property
     def context_length(self) -> int:
+        """The most tokens in a sequence: model.max_length, or else the model's own limit."""
         stated = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return self.settings.max_length or (stated if stated and stated > 0 else _UNSTATED_CONTEXT)
 
     @property
     def end_token_ids(self) -> set[int]:
-        """Those that its files name, and the one with which its chat template ends a turn."""
+        """The EOS tokens that the model's files name, and the token with which its chat template ends a turn."""
         holders = (self.tokenizer, self.generation_config, self.config.get_text_config())
         stated = [end_of_turn(self.tokenizer), *(getattr(holder, "eos_token_id", None) for holder in holders)]
         return {i for ids in stated for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
@@ -112,16 +119,17 @@ class Model:
 
     @cached_property
     def vision(self) -> Vision:
+        """The processor for images and videos. A text model has one too, which refuses them."""
         return Vision(self.settings, self.config)
 
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
-        """Of its parameters in memory, tied ones once."""
+        """The shapes of the parameters in memory, by name. Tied parameters appear once."""
         return {name: parameter.shape for name, parameter in self._shell().named_parameters()}
 
     @cached_property
     def parameters(self) -> tuple[int, int]:
-        """How many it has, and how many train."""
+        """The total number of parameters, and the number that are trained."""
         total = sum(shape.numel() for shape in self.shapes.values())
         if rank := self.settings.lora_rank:
             endings = tuple(f".{target}.weight" for target in self.adapter_config.target_modules)
@@ -133,7 +141,10 @@ class Model:
 
     @cached_property
     def base_fingerprint(self) -> str:
-        """Of the weights under an adapter. Empty without one, and for files that only transformers can read."""
+        """A fingerprint of the base weights under a LoRA adapter.
+
+        It is empty without an adapter, and for files that only transformers can read.
+        """
         if self.settings.lora_rank:
             with suppress(Exception):
                 return fingerprint(self.unwritten_weights or read_model(Folder(self.files(*WEIGHT_FILES))))
@@ -141,12 +152,12 @@ class Model:
 
     @cached_property
     def adapter_config(self) -> Any:
-        """peft's."""
+        """The peft LoraConfig for the run's LoRA settings."""
         return lora_config(self.settings, self._shell())
 
     @cached_property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tensors in its files that the model is known to use, tied ones once."""
+        """The shapes of the stored tensors that the model is known to use, by name. Tied tensors appear once."""
         try:
             layout = FileLayout.of(self._shell(), self.read_weights())
             return {name: view.shape for views in layout.views.values() for name, view in views.items()}
@@ -155,23 +166,28 @@ class Model:
             return {}
 
     def twins_of(self, ids: Collection[int]) -> dict[int, int]:
-        """For each token, how many others its output layer cannot tell from it. Empty if that cannot be read."""
-        with suppress(Exception):  # the engine reports a model without weights, or with damaged ones
-            files, shell = self.read_weights(), self._shell()
+        """Count, for each token, the others that the output layer cannot tell from it.
+
+        The result is empty if that layer cannot be read.
+        """
+        with suppress(Exception):  # The engine reports missing or damaged weights.
+            files = self.read_weights()
+            shell = self._shell()
             weight = shell.get_output_embeddings().weight
-            state, layout = shell.state_dict(keep_vars=True), FileLayout.of(shell, files)
+            state = shell.state_dict(keep_vars=True)
+            layout = FileLayout.of(shell, files)
             (file,) = next(layout.views[name] for name, *_ in tied_names(shell) if state[name] is weight)
             return count_twins(files[file], [index for index in ids if index < len(weight)])
         return {}
 
     def read_side_files(self) -> dict[str, bytes]:
-        """Those beside its weights. They are kept, so that a save does not depend on the folder or the hub."""
+        """Return the files beside the weights. They are cached, so that saving does not depend on the folder or hub."""
         if self._side_files is None:
             self._side_files = side_files(Folder(self.files(*SIDE_FILES)))
         return self._side_files
 
     def save_metadata(self, folder: Path, dtype: torch.dtype) -> None:
-        """Writes every file of a model folder but the weights: the original's, updated where the run changed them."""
+        """Write every file of a model folder except the weights: the original files, with the run's changes."""
         self.config.dtype = dtype
         for name, data in self.read_side_files().items():
             if name == _PROCESSORS_TEMPLATE:
@@ -182,7 +198,7 @@ class Model:
             processor = self.vision.processor
             processor.chat_template = self.tokenizer.chat_template
             (folder / _PROCESSORS_TEMPLATE).unlink(missing_ok=True)
-            for part in (processor, processor.image_processor):  # which older readers take from a file of its own
+            for part in (processor, processor.image_processor):  # Older readers need the second file.
                 part.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         self.save_config(folder)
@@ -191,13 +207,15 @@ class Model:
             self._stopping_config().to_json_file(folder / "generation_config.json")
 
     def save_config(self, folder: Path) -> None:
+        """Write the adapter's config under LoRA, and otherwise config.json and any remote code."""
         if self.settings.lora_rank:
             self.adapter_config.save_pretrained(folder)
             return
         config = copy.deepcopy(self.config)
-        vars(config).pop("quantization_config", None)  # an engine trains, and so saves, what it has dequantised
+        vars(config).pop("quantization_config", None)  # An engine trains and saves dequantised weights.
         if self.value_head:
-            config.num_labels, (name, *_) = 1, config.architectures or [""]
+            config.num_labels = 1
+            name = config.architectures[0] if config.architectures else ""
             config.architectures = [re.sub(r"For[A-Z]\w*$|LMHeadModel$", "ForTokenClassification", name)]
         config.save_pretrained(folder)
         if self.settings.trust_remote_code:
@@ -205,12 +223,12 @@ class Model:
                 shutil.copyfile(code, folder / code.name)
 
     def _leaves_out(self, side_file: str) -> bool:
-        if self.settings.lora_rank:  # loaders would take the folder for a whole model
+        if self.settings.lora_rank:  # With these files, loaders would take the folder for a whole model.
             return side_file in ("config.json", "README.md")
         return side_file == "adapter_config.json" or (self.value_head and side_file == "generation_config.json")
 
     def _stopping_config(self) -> Any:
-        """Its generation config, such that `generate` stops on every token that the run did."""
+        """Return the generation config, extended so that `generate` stops on every token that the run stopped on."""
         config = copy.deepcopy(self.generation_config) or GenerationConfig.from_model_config(self.config)
         stated = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
         if more := sorted(self.end_token_ids - set(stated)):
@@ -219,6 +237,7 @@ class Model:
         return config
 
     def _shell(self) -> Any:
+        """Build the model on the meta device, which gives its structure without any weights."""
         trust = self.settings.trust_remote_code
         try:
             with torch.device("meta"):

@@ -90,6 +90,7 @@ READ = [
     (qa(id="x", source="web", category="a b", context_length=9, max_input=9, correct_option="B", split="train"), PLAIN),
     (qa(text="### Question: Q ### Answer: A", label=3), PLAIN),
     ({"instruction": "Q", "input": NAN, "system": NAN, "output": "A"}, PLAIN),
+    (qa(question="Q A)1 B)1.5", options=["A)1", "B)1.5"]), "[user]Q A)1 B)1.5[assistant]|A"),
     (qa(question="Q A) + B) -", choices=["+", "-"]), "[user]Q A) + B) -[assistant]|A"),
     *(
         (chat(user("P"), reply("B", **{key: value}), user(), reply()), EARLIER)
@@ -128,6 +129,8 @@ def test_arguments_under_input_are_trained():
         {"choices": ["+", "-"]},
         {"choices": ["1", "2"], "question": "Which of 1, 2 is even?"},
         {"A": 1, "B": 2, "C": 3, "D": 4, "question": "Which of 1, 2, 3, 4 is least?"},
+        {"choices": '["1", "2"]', "question": "Which of 1, 2 is even?"},
+        {"system_prompt": "Be brief.", "system": "Be kind."},
         {"Complex_CoT": "Because."},
     ],
 )

@@ -1,1 +1,1 @@
-"""What a chat template does with reasoning and tools, and how a reply in its format is read."""
+"""Learns how a chat template handles reasoning and tools, and parses replies in its format."""

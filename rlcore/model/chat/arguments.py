@@ -28,7 +28,7 @@ class Unquoted(str):
 
 
 def typed_arguments(arguments: dict[str, Any], parameters: Any) -> dict[str, Any]:
-    """Converts a value only if the schema does not allow it as it is. One that fits no type is left for the tool."""
+    """Convert each argument that the schema does not allow as it is. One that fits no type is left for the tool."""
     schema = _Schema(parameters)
     return schema.typed_object(arguments, schema.alternatives(parameters))
 
@@ -38,7 +38,7 @@ class _Schema:
         self._root = root
 
     def alternatives(self, schema: Any, references: tuple[str, ...] = ()) -> list[_Alternative]:
-        """Expands $ref, allOf, anyOf and oneOf. `references` are those being expanded, which ends a cycle."""
+        """Expand $ref, allOf, anyOf and oneOf. `references` are those being expanded, so that a cycle ends."""
         if not isinstance(schema, dict):
             return [] if schema is False else [[]]
         factors = [[[schema]]]
@@ -68,7 +68,7 @@ class _Schema:
         return {key: self.typed(item, self._inside(alternatives, key)) for key, item in value.items()}
 
     def _describes(self, alternative: _Alternative, value: dict[str, Any]) -> bool:
-        """Tells the objects of a union apart, by their required keys and by tags such as {"kind": "circle"}."""
+        """Tell the objects of a union apart, by their required keys and by tags such as {"kind": "circle"}."""
         required = [part["required"] for part in alternative if isinstance(part.get("required"), list)]
         if any(key not in value for keys in required for key in keys):
             return False
@@ -79,15 +79,15 @@ class _Schema:
         return True
 
     def _inside(self, alternatives: list[_Alternative], key: str | int) -> list[_Alternative]:
-        """The alternatives for an object's property or an array's item."""
-        found: dict[tuple[int, ...], _Alternative] = {}  # without repeats, which a recursive schema would multiply
+        """Return the alternatives for an object's property or an array's item."""
+        found: dict[tuple[int, ...], _Alternative] = {}  # A recursive schema would multiply any repeats.
         for alternative in alternatives:
             for each in _combined([self.alternatives(_child(part, key)) for part in alternative]):
                 found[tuple(map(id, each))] = each
         return list(found.values())
 
     def _target(self, reference: str) -> Any:
-        """None, which allows any value, for a reference that leads nowhere or outside this schema."""
+        """Resolve a $ref. One that leads nowhere or outside this schema gives None, which allows any value."""
         document, *path = reference.split("/")
         target = self._root if document == "#" else None
         with suppress(LookupError, TypeError, ValueError):
@@ -123,7 +123,7 @@ def _types(schema: dict[str, Any]) -> set[str]:
 
 
 def _allows(alternative: _Alternative, value: Any) -> bool:
-    """By type, enum and const. Limits such as `minimum` are for the tool to check."""
+    """Check a value against type, enum and const. Limits such as `minimum` are for the tool to check."""
     for part in alternative:
         if (types := _types(part)) and types.isdisjoint(_TYPE_NAMES[type(value)]):
             return False
@@ -134,7 +134,7 @@ def _allows(alternative: _Alternative, value: Any) -> bool:
 
 
 def _readings(value: Any, alternatives: list[_Alternative]) -> list[Any]:
-    """What the model may have meant, with the most likely first."""
+    """Return the values that the model may have meant, with the most likely first."""
     if type(value) is int:
         return [value, str(value)]
     if isinstance(value, float) and value.is_integer():
@@ -154,7 +154,7 @@ def _readings(value: Any, alternatives: list[_Alternative]) -> list[Any]:
 
 
 def _literals(text: str) -> list[Any]:
-    """The value that the text spells in JSON or, as some templates write it, in Python. Empty if there is none."""
+    """Return a list of the one value that the text spells in JSON or in Python, or an empty list if it spells none."""
     for read in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return [json.loads(json.dumps(read(text), allow_nan=False))]

@@ -17,16 +17,17 @@ from rlcore.episodes import Call
 from rlcore.model.chat.arguments import Unquoted
 from rlcore.replies import is_in_prose, is_quoted
 
-Schemas = Mapping[str, dict[str, Any]]  # by function
+Schemas = Mapping[str, dict[str, Any]]  # The key is a function's name.
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+OPEN = "<tool_call>"
+CLOSE = "</tool_call>"
 
-Parser = Callable[[str, Schemas], tuple[str, list[Call]]]  # gives the text before the calls, and those
-_Reader = Callable[[str, int], tuple[Any, int]]  # gives the value at a position, and the position after it
+Parser = Callable[[str, Schemas], tuple[str, list[Call]]]  # It returns the text before the calls, and the calls.
+_Reader = Callable[[str, int], tuple[Any, int]]  # It returns the value at a position, and the position after it.
 
 
 def _match(pattern: str, text: str, position: int) -> re.Match[str] | None:
-    """After any white space."""
+    """Match the pattern at a position, after any white space."""
     return re.compile(rf"\s*(?:{pattern})", re.S).match(text, position)
 
 
@@ -35,12 +36,14 @@ def _json(text: str, position: int) -> tuple[Any, int]:
 
 
 def _pairs(pattern: str, text: str, position: int) -> tuple[Any, int]:
-    """Arguments as tags, each of which matches `pattern`. DeepSeek's also say whether they hold a string."""
+    """Read arguments written as tags, each of which matches `pattern`. DeepSeek's tags also mark strings."""
     arguments: dict[str, Any] = {}
     while pair := _match(pattern, text, position):
         is_string = pair.groupdict().get("is_string")
-        read: Callable[[str], Any] = Unquoted if is_string is None else str if is_string == "true" else json.loads
-        arguments[pair["key"]] = read(pair["value"])
+        if is_string is None:
+            arguments[pair["key"]] = Unquoted(pair["value"])
+        else:
+            arguments[pair["key"]] = pair["value"] if is_string == "true" else json.loads(pair["value"])
         position = pair.end()
     return arguments, position
 
@@ -50,7 +53,7 @@ _GEMMA_WORD = re.compile(rf'{_GEMMA_STRING}|(?<=[{{,])\s*(?P<key>[^\s"<:,{{}}\[\
 
 
 def _gemma_object(text: str, position: int) -> tuple[Any, int]:
-    """JSON, except that keys are bare and strings stand unescaped between <|"|> tokens."""
+    """Read Gemma's objects, which are JSON with bare keys and with unescaped strings between <|"|> tokens."""
 
     def as_json(word: re.Match[str]) -> str:
         if word["string"] is not None:
@@ -75,8 +78,8 @@ class _Marked:
     header: str
     body: _Reader
     closing: str
-    form: str  # what a model is shown after a malformed call
-    is_list: bool = False  # whether the body is a list of calls
+    form: str  # The model is shown this after a malformed call.
+    is_list: bool = False  # The body is a list of calls.
 
     def __call__(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
         marker = re.compile(self.marker)
@@ -94,7 +97,7 @@ class _Marked:
             if not calls:
                 before = text[: found.start()]
             calls += more
-            position = end  # the call's own strings may hold markers
+            position = end  # The call's own strings may hold markers.
         return before, calls
 
     def _read(self, text: str, start: int) -> tuple[list[Call], int]:
@@ -185,7 +188,7 @@ _deepseek_dsml = _Marked(
 
 
 def harmony(text: str, schemas: Schemas) -> tuple[str, list[Call]]:
-    """gpt-oss's: a reply is a series of messages, and a call is one with a recipient, as in to=functions.NAME.
+    """Parse gpt-oss's format, in which a reply is a series of messages and a call has a recipient (to=functions.NAME).
 
     The template writes the recipient before the channel. The models also write it after the channel.
     """
@@ -209,7 +212,7 @@ _LLAMA_JSON = r'(?=\{\s*"(?:name|type)".*"(?:parameters|arguments)")'
 
 
 def _llama(text: str, schemas: Schemas) -> tuple[str, list[Call]]:
-    """The reply is {"name": ..., "parameters": {...}} for each call, or a Python list such as [add(a=1, b=2)].
+    """Parse Llama's format: {"name": ..., "parameters": {...}} for each call, or a list such as [add(a=1, b=2)].
 
     Llama 4's template writes any text first, between <|python_start|> and <|python_end|>.
     """
@@ -231,7 +234,7 @@ def _llama(text: str, schemas: Schemas) -> tuple[str, list[Call]]:
 
 
 def _python_calls(text: str, schemas: Schemas) -> list[Call]:
-    """Empty unless the list begins with a call of a known tool, since an answer may be a list too."""
+    """Parse a Python list of calls. It must begin with a call of a known tool, since an answer may be a list too."""
     if not (first := _match(r"\[\s*([\w.]+)\(", text, 0)) or first[1] not in schemas:
         return []
     with suppress(ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError):
@@ -243,7 +246,7 @@ def _python_calls(text: str, schemas: Schemas) -> list[Call]:
 
 
 def _python_value(node: ast.expr) -> Any:
-    """As JSON would hold it. Models also write true, false and null."""
+    """Return a literal as JSON would hold it. Models also write true, false and null."""
     with suppress(ValueError):
         return json.loads(json.dumps(ast.literal_eval(node)))
     if isinstance(node, ast.List):
@@ -255,11 +258,11 @@ def _python_value(node: ast.expr) -> Any:
 
 
 def response_parser(response_template: dict[str, Any]) -> Parser:
-    """transformers' own parsing, for a tokenizer that has a `response_template`."""
+    """Return a parser that uses transformers' own parsing, for a tokenizer that has a `response_template`."""
     has_tags = "xml-inline" in json.dumps(response_template, default=str)
 
     def parse(text: str, schemas: Schemas) -> tuple[str, list[Call]]:
-        try:  # without `tools`, since transformers' casts follow neither $ref nor nested schemas
+        try:  # `tools` is not passed, since transformers' casts follow neither $ref nor nested schemas.
             message = parse_response(text, response_template, prefix="")
             calls = [_call({**each, **each.get("function", {})}) for each in message.get("tool_calls") or ()]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -288,7 +291,7 @@ PARSERS: tuple[Parser, ...] = (
 
 
 def _call(found: Any) -> Call:
-    """From a JSON object that holds the name too."""
+    """Make a Call from a JSON object that holds both the name and the arguments."""
     if not isinstance(found, dict) or not isinstance(found.get("name"), str):
         return Call(fault="a call must be a JSON object with a name and an object of arguments.")
     return _named_call(found["name"], found.get("arguments", found.get("parameters", {})), str(found.get("id") or ""))

@@ -1,4 +1,4 @@
-"""The one place where a sampled reply is split into reasoning, calls and answer."""
+"""Splits a sampled reply into reasoning, tool calls and answer. No other place does this."""
 
 import re
 from collections.abc import Callable
@@ -19,20 +19,22 @@ from rlcore.replies import (
     without_headers,
 )
 
-CallParser = Callable[[str], tuple[str, list[Call]]]  # gives the text before the calls, and those
+CallParser = Callable[[str], tuple[str, list[Call]]]  # It returns the text before the calls, and the calls.
 
-_CONTEXT_TOKENS = 1024  # in which a prompt may have opened the reasoning
+_CONTEXT_TOKENS = 1024  # This many of a prompt's last tokens are searched for open reasoning.
 
 
 @dataclass
 class Reading:
+    """A sampled reply, split into its parts and also kept as text."""
+
     reply: Reply
-    response: str  # all of the reply, for a reward or a client
-    preamble: str  # the part of that before the calls
-    sampled_preamble: str  # that part with every special token, for the chat template
+    response: str  # This is the whole reply, for a reward or a client.
+    preamble: str  # This is the part of `response` before the calls.
+    sampled_preamble: str  # This is the same part with all its special tokens, for the chat template.
 
     def message(self) -> Message:
-        """In OpenAI's form, as TRL gives it to rewards."""
+        """Return the reply as an OpenAI-style message, which is how TRL gives it to rewards."""
         return as_message(self.preamble, self.reply)
 
 
@@ -51,10 +53,13 @@ class ReplyReader:
         named = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token}
         self._framing = _any_of([token for token in special if token in named or token in template.frame])
         self._special = _any_of(special)
-        self._opening = lru_cache(maxsize=4096)(self._opening_in)  # a group's episodes share their prompt
+        self._opening = lru_cache(maxsize=4096)(self._opening_in)  # A group's episodes share their prompt.
 
     def read(self, text: str, context: Ids, parse: CallParser | None = None) -> Reading:
-        """`text` was sampled after `context`. It has its special tokens, but for the one that ended it."""
+        """Split the `text` that was sampled after `context`.
+
+        The text must keep its special tokens, except the one that ended it.
+        """
         opening = self._opening(context[-_CONTEXT_TOKENS:].astype(np.int32).tobytes())
         first_thought, rest = leading_reasoning(text, opening, self._markers)
         before, calls = parse(rest) if parse else (rest, [])
@@ -71,7 +76,7 @@ class ReplyReader:
         return self._framing.sub("", without_headers(text, self._markers))
 
     def _opening_in(self, context: bytes) -> str:
-        """The marker of the reasoning that the context leaves open, or nothing."""
+        """Return the marker of the reasoning that the context leaves open, or an empty string."""
         text = text_of(np.frombuffer(context, np.int32), self._tokenizer)
         for markers in (self._markers, *KNOWN_MARKERS):
             if text.rstrip().endswith(markers.opening):
@@ -81,7 +86,7 @@ class ReplyReader:
 
 
 def as_message(content: str, reply: Reply) -> Message:
-    """An assistant's message with the reply's reasoning, and with those of its calls that can be read."""
+    """Return an assistant message with the reply's reasoning and its well-formed calls."""
     message: Message = {"role": "assistant", "content": content}
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning

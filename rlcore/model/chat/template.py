@@ -18,19 +18,19 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class Template:
-    """The tokenizer's chat template, with the run's `options`."""
+    """The tokenizer's chat template with the run's `options`, and what probing shows about it."""
 
     def __init__(self, tokenizer: Any, options: dict[str, Any]) -> None:
         self.tokenizer = tokenizer
         self._options = options
 
     def trial(self, messages: list[Any], **options: Any) -> str:
-        """The rendering, which is empty if the template refuses the messages."""
+        """Render the messages, or return an empty string if the template refuses them."""
         return self._trial(with_parts(messages) if self.needs_parts else messages, **options)
 
     @cached_property
     def needs_parts(self) -> bool:
-        """Some multimodal models' templates drop a content that is no list of parts."""
+        """Whether contents must be lists of parts, since some multimodal models' templates drop plain text."""
         chat = [USER, REPLY]
         as_text = self._trial(chat)
         if QUESTION in as_text and ANSWER in as_text:
@@ -40,7 +40,7 @@ class Template:
 
     @cached_property
     def markers(self) -> Markers:
-        """Those around the model's reasoning. A template that has none gets <think> tags."""
+        """The markers around the model's reasoning. A template that has none gets <think> tags."""
         source = str(self.tokenizer.chat_template)
         opening, _, rest = self._turn(self._thinking).partition(THOUGHT)
         if not rest:
@@ -49,7 +49,7 @@ class Template:
         if known := [each for each in KNOWN_MARKERS if closing.lstrip().startswith(each.closing)]:
             return known[0]
         header = self._turn(REPLY).partition(ANSWER)[0].strip()
-        if header.endswith(closing.strip()):  # an empty thought, which is no header
+        if header.endswith(closing.strip()):  # This is an empty thought, not a header.
             header = ""
         markers = Markers(opening.strip(), closing.rstrip().removesuffix(header).strip(), header)
         return markers if markers.opening and markers.closing else THINK
@@ -60,12 +60,12 @@ class Template:
         return THOUGHT in self._turn(self._thinking) or self.markers != THINK
 
     def split_prompt(self, prompt: str) -> tuple[str, str]:
-        """A rendered prompt, and apart from it the ending with which it opens the reasoning or skips it."""
+        """Split a rendered prompt before the ending, if any, with which it opens or skips the reasoning."""
         found = self._thought_start.search(prompt, max(len(prompt) - 100, 0))
         return (prompt[: found.start()], found[0]) if found else (prompt, "")
 
     def has_rendered(self, text: str, may_go_on: bool) -> bool:
-        """Whether the text ends as this template's prompts do. With `may_go_on`, words of the reply may follow."""
+        """Return whether the text ends as this template's prompts do. With `may_go_on`, part of a reply may follow."""
         if not (ending := self._prompt_ending):
             return False
         return ending in text if may_go_on else self.split_prompt(text)[0].rstrip().endswith(ending)
@@ -83,7 +83,7 @@ class Template:
 
     @cached_property
     def frame(self) -> str:
-        """A plain chat, whose special tokens are those that open and end turns."""
+        """A rendered plain chat, whose special tokens are those that open and end turns."""
         chat = [USER, REPLY, USER]
         system = {"role": "system", "content": "probe_rule"}
         return self.trial([system, *chat], add_generation_prompt=True) + self.trial(chat) + self.trial(chat[:2])
@@ -93,7 +93,7 @@ class Template:
         return REPLY | dict.fromkeys(REASONING_KEYS, THOUGHT)
 
     def _turn(self, reply: Message) -> str:
-        """The reply's rendering, from where it leaves the prompt."""
+        """Return the reply's rendering, from the point where it departs from the generation prompt."""
         text = self.trial([USER, reply])
         return text[len(commonprefix([text, self.trial([USER], add_generation_prompt=True)])) :]  # noqa: RUF071
 
@@ -104,12 +104,12 @@ class Template:
 
 
 def with_parts(messages: list[Message]) -> list[Message]:
-    """With each content as a list of parts."""
+    """Return the messages with each content as a list of parts."""
     return [message | {"content": _parts(message.get("content"))} for message in messages]
 
 
 def joined(contents: list[Any]) -> Any:
-    """One content from several, each of which is text or a list of parts."""
+    """Concatenate contents, each of which is text or a list of parts, into one."""
     if all(isinstance(content, str) for content in contents):
         return "".join(contents)
     return [part for content in contents for part in _parts(content)]

@@ -1,4 +1,4 @@
-"""How a model is told of tools, calls them and hears back, in the way of its chat template."""
+"""Writes tool schemas, calls and results in the format of a model's chat template, and parses its calls."""
 
 import json
 import re
@@ -31,13 +31,16 @@ Its result then comes between <tool_response> tags."""
 _OWN_INSTRUCTIONS = "To use one, write a call in this form, and end your turn:\n"
 _SAFE_NAME = re.compile(r"[\w.-]{1,128}")
 
-Sampled = Callable[[Message], tuple[Message, list[Call]] | None]  # the message for the template, and its calls
+# For a message that the model wrote, this returns the message to render and its calls.
+Sampled = Callable[[Message], tuple[Message, list[Call]] | None]
 
 
 class ToolFormat:
-    """The template's own format if it writes calls that can be read. Otherwise Hermes', which a system prompt explains.
+    """The format of a model's tool calls.
 
-    Supervised rows and agents share it, so a model is trained on the format in which it will be asked.
+    This is the template's own format if rlcore can parse the calls that it writes. Otherwise it is the Hermes format,
+    which a system prompt explains. Supervised rows and agents share it, so a model is trained on the format in which it
+    will be asked.
     """
 
     def __init__(self, template: Template, choice: Choice = "auto") -> None:
@@ -45,7 +48,7 @@ class ToolFormat:
         own = probe.parser if choice == "auto" else None
         self.is_own = own is not None
         self.is_unreadable = choice == "auto" and not own and probe.lists_tools and probe.writes_calls
-        self.end_token = probe.end_token if own else None  # of a turn with calls
+        self.end_token = probe.end_token if own else None  # This token ends a turn with calls.
         self._parser = own or hermes
         # Calls that cannot be read can still be written, which is all that supervised training needs.
         self._writes_calls = self.is_own or self.is_unreadable
@@ -53,6 +56,7 @@ class ToolFormat:
         self._how_to_call = _OWN_INSTRUCTIONS + probe.example() if own else _HERMES_INSTRUCTIONS
 
     def require_readable(self) -> None:
+        """Raise UsageError if the template writes calls in a form that no parser reads."""
         if self.is_unreadable:
             raise UsageError(
                 "The model's chat template writes tool calls in a form that rlcore cannot parse: "
@@ -61,7 +65,7 @@ class ToolFormat:
             )
 
     def frame(self, messages: list[Message], schemas: list[dict[str, Any]]) -> tuple[list[Message], Any]:
-        """The messages and the tools for the template."""
+        """Return the messages and tools to render. If the template cannot list tools, the system prompt does."""
         if not schemas:
             return messages, None
         if self._writes_calls and self.probe.lists_tools:
@@ -76,10 +80,13 @@ class ToolFormat:
         return [first | {"content": joined([text, "\n\n", first["content"]])}, *rest], None
 
     def parse(self, text: str, schemas: Schemas, first_number: int = 0) -> tuple[str, list[Call]]:
-        """The text before the calls, and those, with typed arguments and ids. `text` follows the leading reasoning."""
+        """Return the text before the calls, and the calls with typed arguments and ids.
+
+        `text` is the reply after its leading reasoning.
+        """
         rest = text
         before, calls = self._parser(rest, schemas)
-        while calls and rest.startswith(before) and is_reasoning(before):  # the model has begun to reason again
+        while calls and rest.startswith(before) and is_reasoning(before):  # The model has begun to reason again.
             rest = leading_reasoning(rest[later_reasoning(before) :], "")[1]
             before, calls = self._parser(rest, schemas)
         if not calls:
@@ -88,7 +95,7 @@ class ToolFormat:
         return text.removesuffix(rest) + before, completed
 
     def results(self, calls: Sequence[Call], contents: Sequence[Any]) -> list[Message]:
-        """The messages that answer the calls."""
+        """Return the messages that give the model the results of the calls."""
         if self._has_tool_role:
             pairs = zip(calls, contents, strict=True)
             return [result_message(replace(call, name=shown_name(call)), content) for call, content in pairs]
@@ -96,9 +103,9 @@ class ToolFormat:
         return [{"role": "user", "content": joined(pieces[1:])}]
 
     def translate(self, messages: Sequence[Message], sampled: Sampled = lambda message: None) -> list[Message]:
-        """A history in OpenAI's form, for the template. `sampled` knows the messages that the model has written."""
+        """Convert an OpenAI-style history for the template. `sampled` recognises the messages that the model wrote."""
         translated: list[Message] = []
-        waiting: list[tuple[Any, Call]] = []  # the latest calls, each with its id in `messages`
+        waiting: list[tuple[Any, Call]] = []  # These are the latest calls, each with its id in `messages`.
         count = 0
         for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
             if is_result:
@@ -117,7 +124,7 @@ class ToolFormat:
         return translated
 
     def _completed(self, call: Call, schemas: Schemas, number: int) -> Call:
-        """With typed arguments and an id."""
+        """Give the call typed arguments and an id."""
         parameters = schemas.get(call.name, {}).get("function", {}).get("parameters")
         id = self.probe.call_id(replace(call, name=shown_name(call)), number)
         try:
@@ -134,17 +141,21 @@ class ToolFormat:
         return call if call.id and self.probe.takes_any_id else replace(call, id=self.probe.call_id(call, number))
 
     def with_calls(self, message: Message, calls: list[Call]) -> Message:
-        """The message with these calls, as the template takes them."""
+        """Return the message with these calls, in the form that the template takes."""
         if not self._writes_calls:
             return _with_calls_as_text(message)
         return message | {"content": message.get("content") or "", "tool_calls": list(map(self.probe.tool_call, calls))}
 
     def _matched(self, results: list[Message], waiting: list[tuple[Any, Call]]) -> list[Message]:
-        """In the order of their calls, since most templates show no ids. Without known ids, they keep their order."""
+        """Return the results in the order of their calls, since most templates show no ids.
+
+        Results whose ids are unknown keep their order.
+        """
         ids = [id for id, _ in waiting]
         places = [ids.index(id) if (id := each.get("tool_call_id")) in ids else None for each in results]
         order = list(range(len(results))) if None in places or len(set(places)) < len(places) else places
-        calls, contents = [], []
+        calls = []
+        contents = []
         for place, result in sorted(zip(order, results, strict=True), key=lambda pair: pair[0] or 0):
             unasked = Call(result.get("name") or "", id=result.get("tool_call_id") or "")
             calls.append(waiting[place][1] if place is not None and place < len(waiting) else unasked)
@@ -153,7 +164,7 @@ class ToolFormat:
 
 
 def shown_name(call: Call) -> str:
-    """Templates write a name as it is, so it must not be empty or hold a special token."""
+    """Return a call's name, or "unknown" if it is empty or could hold a special token, which a template would copy."""
     return call.name if _SAFE_NAME.fullmatch(call.name) else "unknown"
 
 

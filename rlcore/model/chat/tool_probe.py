@@ -13,7 +13,7 @@ from rlcore.replies import leading_reasoning
 
 _TEXT = "probe_text"
 _RESULT = "probe_result"
-_LAST = "probe_last"  # ends the last argument of each call
+_LAST = "probe_last"  # This ends the last argument of each call.
 
 # A parser that strips strings, takes "1.10" for a number or knows no hyphen in a name misreads these.
 _ARGUMENTS = {"code": "1.10", "count": 3, "flags": {"a": [True]}, "text": f' a "b"\n{_LAST}'}
@@ -41,7 +41,7 @@ class ToolProbe:
 
         self._names_in_ids = False
         self.arguments_as_text = False
-        self.arguments_as_text = not self._turn(_CALLS[:1])  # most templates take an object, and some JSON text
+        self.arguments_as_text = not self._turn(_CALLS[:1])  # Most templates take an object, and some JSON text.
         self.writes_calls = _LAST in self._turn(_CALLS[:1])
         self._names_in_ids = _CALLS[0].name not in self._turn(_CALLS[:1])
         self._calls = _CALLS if self._turn(_CALLS).count(_LAST) == 2 else _CALLS[:1]
@@ -64,18 +64,18 @@ class ToolProbe:
         self.takes_sampled_text = not self.has_tool_role or self._takes_sampled_text()
 
     def call_id(self, call: Call, number: int) -> str:
-        """The call's own id if it has the form that the template needs, or else one that has."""
+        """Return the call's own id if it has the form that the template needs, and otherwise make one that has."""
         if self._names_in_ids:
             return call.id if _KIMI_ID.fullmatch(call.id) else f"functions.{call.name}:{number}"
         return call.id if _PLAIN_ID.fullmatch(call.id) else f"call{number:05}"
 
     def tool_call(self, call: Call) -> dict[str, Any]:
-        """An item of a message's `tool_calls`."""
+        """Return the call as an item of a message's `tool_calls`."""
         arguments = json.dumps(call.arguments, ensure_ascii=False) if self.arguments_as_text else call.arguments
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def example(self) -> str:
-        """A call as the template writes it, for a system prompt."""
+        """Return a sample call as the template writes it, for use in a system prompt."""
         assert self.parser
         reply = self._context_and_reply([Call("tool_name", {"parameter": "value"})])[1]
         return reply.removeprefix(self.parser(reply, {})[0])
@@ -87,7 +87,7 @@ class ToolProbe:
         return next(filter(self._reads_back, (harmony, *own, *PARSERS)), None)
 
     def _reads_back(self, parser: Parser) -> bool:
-        """Whether it finds the calls that the template wrote, and no call that stands in the reasoning."""
+        """Return whether the parser finds the calls that the template wrote, and none inside the reasoning."""
         context, reply = self._context_and_reply(self._calls, **self._thinking)
         for text, before in ((self.sample, ""), (reply.replace(THOUGHT, self.sample), context)):
             found = parser(leading_reasoning(text, before or None)[1], _SCHEMAS)[1]
@@ -100,13 +100,13 @@ class ToolProbe:
         return True
 
     def _end_token(self) -> str | None:
-        """The special token that ends a turn with calls. Some templates write it only once a result follows."""
+        """Return the special token that ends a turn with calls. Some templates write it only once a result follows."""
         turn = self._turn(self._calls)
         after = self._answered(self._calls).partition(_RESULT)[0].rpartition(_LAST)[2]
         shared = len(commonprefix([turn.rpartition(_LAST)[2], after]).rstrip())  # noqa: RUF071
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         single = self._turn(_CALLS[:1])
-        # One that comes with each call closes only that call.
+        # A token that comes once for each call closes only that call.
         found = [
             (after.find(token), token)
             for token in special
@@ -115,7 +115,7 @@ class ToolProbe:
         return min(((at, token) for at, token in found if at + len(token) >= shared), default=(0, None))[1]
 
     def _takes_sampled_text(self) -> bool:
-        """Whether a reply's own text, as a message's content, renders as the message with `tool_calls` does."""
+        """Return whether a reply's raw text, given as content, renders like the same message with `tool_calls`."""
         may_think = self._context_and_reply(self._calls, **self._thinking)[0] == self._prompt
         fields = self._thinking if may_think else {}
         as_text = {"role": "assistant", "content": self._context_and_reply(self._calls, **fields)[1]}
@@ -126,11 +126,11 @@ class ToolProbe:
         return renderings[0] == renderings[1]
 
     def _context_and_reply(self, calls: list[Call], **fields: Any) -> tuple[str, str]:
-        """Splits the rendering where it leaves the prompt. The reply lacks the token that ends the turn."""
+        """Split the rendering where it departs from the prompt. The reply lacks the token that ends the turn."""
         text = self._render([USER, self._calling(calls, **fields)])
         context = commonprefix([text, self._prompt])  # noqa: RUF071
         if context != self._prompt:
-            context = re.sub(r"<[^<>]*$", "", context)  # two markers may begin alike
+            context = re.sub(r"<[^<>]*$", "", context)  # Two markers may begin alike.
         reply = text[len(context) :].rstrip()
         for token in filter(None, (self._tokenizer.eos_token, self.end_token)):
             reply = reply.removesuffix(token)
@@ -157,9 +157,13 @@ class ToolProbe:
         return [result_message(call, _RESULT) for call in self._numbered(calls)]
 
     def _render(self, messages: list[Any], **options: Any) -> str:
-        """Empty if the template refuses. The tools also select a separate `tool_use` template, such as Hermes'."""
+        """Render the messages, or return an empty string if the template refuses them.
+
+        Passing tools also selects a separate `tool_use` template, such as Hermes has.
+        """
         return self._template.trial(messages, **{"tools": list(_SCHEMAS.values())} | options)
 
 
 def result_message(call: Call, content: Any) -> Message:
+    """Return the tool message that answers a call with `content`."""
     return {"role": "tool", "name": call.name, "tool_call_id": call.id, "content": content}

@@ -1,4 +1,4 @@
-"""Images and videos: from a row's files to tokens, and to the tensors that a model takes."""
+"""Turns a row's images and videos into tokens, and into the tensors that a model takes."""
 
 from rlcore.model.vision.processing import Vision
 from rlcore.model.vision.serving import ServedImages

@@ -1,9 +1,7 @@
-"""Reads images and videos in the forms that data sets and tools give them. ValueError says what is wrong with one."""
+"""Reads images and videos in the forms that data sets and tools give them. A bad one raises ValueError."""
 
 import base64
-import functools
 import io
-import logging
 import math
 import warnings
 from collections.abc import Mapping
@@ -17,13 +15,17 @@ import xxhash
 from rlcore.config import ModelConfig
 from rlcore.episodes import Media
 
-_HOLDERS = ("bytes", "image", "video", "image_url", "video_url", "url", "path")  # the keys of an object around a file
-_SIZES = ("max_pixels", "min_pixels", "resized_height", "resized_width")  # that such an object may ask for
-_RATES = ("fps", "nframes", "min_frames", "max_frames", "total_pixels", "video_start", "video_end")  # likewise
+# An object may wrap a file under one of the first keys, and ask for a size or a frame rate with the others.
+_HOLDERS = ("bytes", "image", "video", "image_url", "video_url", "url", "path")
+_SIZES = ("max_pixels", "min_pixels", "resized_height", "resized_width")
+_RATES = ("fps", "nframes", "min_frames", "max_frames", "total_pixels", "video_start", "video_end")
 
 
 def read_media(kind: Literal["image", "video"], value: Any, settings: ModelConfig, folder: Path) -> Media:
-    """Decodes it once, so that a broken one shows now. A relative path is tried in `folder` first."""
+    """Read an image or video, and decode it once so that a broken one fails now.
+
+    A relative path is tried in `folder` first.
+    """
     value, asked = _unwrapped(value)
     is_frames = kind == "video" and (isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 4)
     if kind == "image":
@@ -34,7 +36,7 @@ def read_media(kind: Literal["image", "video"], value: Any, settings: ModelConfi
         files = tuple(_file(each, folder) for each, _ in parts)
     if not files:
         raise ValueError("a video has no frames")
-    files = files * 2 if is_frames and len(files) == 1 else files  # since a single file is a video file
+    files = files * 2 if is_frames and len(files) == 1 else files  # One file would be taken for a video file.
     frames, _ = decode(kind, files, settings)
     if len({frame.size for frame in frames}) > 1:
         raise ValueError("the frames of a video differ in size")
@@ -42,6 +44,7 @@ def read_media(kind: Literal["image", "video"], value: Any, settings: ModelConfi
 
 
 def key_of(kind: str, files: tuple[bytes | str, ...]) -> str:
+    """Return a hash of the files' contents, which identifies an image or video."""
     digest = xxhash.xxh3_128(kind.encode())
     for file in files:
         try:
@@ -51,20 +54,15 @@ def key_of(kind: str, files: tuple[bytes | str, ...]) -> str:
     return digest.hexdigest()
 
 
-@functools.cache
-def warn_once(message: str) -> None:
-    logging.getLogger("rlcore").warning("%s", message)
-
-
 def decode(kind: str, files: tuple[bytes | str, ...], settings: ModelConfig) -> tuple[list[Any], float]:
-    """PIL images in RGB, and how many of them make a second."""
+    """Return the frames as RGB PIL images, and their rate in frames a second."""
     if kind == "video" and len(files) == 1:
         return _video(files[0], settings)
     return [_image(file, settings.max_image_pixels) for file in files], settings.video_fps
 
 
 def _unwrapped(value: Any) -> tuple[Any, dict[str, Any]]:
-    """The file within its objects, and the size and rate that they ask for."""
+    """Return the file inside any wrapping objects, and the size and rate that those ask for."""
     asked: dict[str, Any] = {}
     while isinstance(value, Mapping):
         asked |= {key: value[key] for key in (*_SIZES, *_RATES) if value.get(key)}
@@ -75,7 +73,7 @@ def _unwrapped(value: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _resized(file: bytes | str, asked: dict[str, Any], limit: int) -> bytes | str:
-    """The image at the size that its row asks for. The processor's own limits apply afterwards."""
+    """Return the image at the size that its row asks for. The processor's own limits apply afterwards."""
     from PIL import Image
 
     sizes = {key: asked[key] for key in _SIZES if key in asked}
@@ -86,7 +84,8 @@ def _resized(file: bytes | str, asked: dict[str, Any], limit: int) -> bytes | st
     if ("resized_width" in sizes) != ("resized_height" in sizes):
         raise ValueError("an image needs both of resized_width and resized_height, or neither")
     image = _image(file, limit)
-    width, height = sizes.get("resized_width", image.width), sizes.get("resized_height", image.height)
+    width = sizes.get("resized_width", image.width)
+    height = sizes.get("resized_height", image.height)
     pixels = min(max(width * height, sizes.get("min_pixels", 0)), sizes.get("max_pixels", math.inf))
     scale = math.sqrt(pixels / (width * height))
     rounded = math.ceil if scale > 1 else math.floor
@@ -96,7 +95,7 @@ def _resized(file: bytes | str, asked: dict[str, Any], limit: int) -> bytes | st
 
 
 def _refuse_own_settings(asked: dict[str, Any], settings: ModelConfig) -> None:
-    """Every video of a run is read in the same way, so a row may only repeat the run's settings."""
+    """Refuse a video with settings other than the run's, since all of a run's videos are read in the same way."""
     in_effect = {"fps": settings.video_fps, "max_frames": settings.max_video_frames}
     if own := [f"{key}={value}" for key, value in asked.items() if value != in_effect.get(key)]:
         raise ValueError(
@@ -118,8 +117,9 @@ def _file(value: Any, folder: Path) -> bytes | str:
     ):
         value = Image.fromarray(value)
     if isinstance(value, Image.Image):
+        buffer = io.BytesIO()
         try:
-            _as_rgb(value).save(buffer := io.BytesIO(), "png", compress_level=1)
+            _as_rgb(value).save(buffer, "png", compress_level=1)
         except OSError as error:
             raise ValueError(f"an image is broken: {error}") from None
         return buffer.getvalue()
@@ -151,7 +151,7 @@ def _image(file: bytes | str, limit: int) -> Any:
 
 
 def _as_rgb(image: Any) -> Any:
-    """Upright, and on white, since black lines on a transparent ground would otherwise vanish."""
+    """Turn the image upright and put it on white, since black lines on a transparent background would vanish."""
     from PIL import Image, ImageOps
 
     image = ImageOps.exif_transpose(image)
@@ -167,7 +167,7 @@ def _as_rgb(image: Any) -> Any:
 def _video(file: bytes | str, settings: ModelConfig) -> tuple[list[Any], float]:
     import av
 
-    local = {"protocol_whitelist": "file"}  # a playlist could name addresses
+    local = {"protocol_whitelist": "file"}  # A playlist could name URLs.
     try:
         with av.open(_opened(file), "r", options=local) as container:
             if container.format.name == "image2" or container.format.name.endswith("_pipe"):
@@ -177,7 +177,8 @@ def _video(file: bytes | str, settings: ModelConfig) -> tuple[list[Any], float]:
                 )
             stream = container.streams.video[0]
             _check_size(file, stream.width, stream.height, settings.max_image_pixels)
-            total, rate = sum(packet.size > 0 for packet in container.demux(stream)), float(stream.average_rate or 25)
+            total = sum(packet.size > 0 for packet in container.demux(stream))
+            rate = float(stream.average_rate or 25)
         count = min(max(round(total / rate * settings.video_fps), 2), settings.max_video_frames, total)
         chosen = {index * total // count for index in range(count)}
         with av.open(_opened(file), "r", options=local) as container:

@@ -1,4 +1,4 @@
-"""A model's processor, asked about one image or video at a time."""
+"""Runs a model's processor on one image or video at a time."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ _UNDECLARED_OPTIONS = ("backend", "use_fast", "min_pixels", "max_pixels", "image
 
 
 def _check_options(processor: Any, given: Iterable[str]) -> None:
-    """A processor ignores an option that it does not know."""
+    """Refuse unknown processor options, which the processor itself would silently ignore."""
     parts = [processor, processor.image_processor, getattr(processor, "video_processor", processor)]
     options = [name for part in parts for name in getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())]
     known = {*options, *_UNDECLARED_OPTIONS, *(name for part in parts for name in dir(type(part)))}
@@ -31,20 +31,22 @@ def _check_options(processor: Any, given: Iterable[str]) -> None:
 
 @dataclass
 class Vision:
-    """A chat template writes a short marker for each image, and the processor turns that into the image's tokens."""
+    """Expands the short marker that a chat template writes for each image or video into its tokens and tensors."""
 
     settings: ModelConfig
-    config: Any  # transformers'
+    config: Any  # This is the transformers config.
 
     def __post_init__(self) -> None:
-        self._expansions: dict[tuple[Any, ...], tuple[Ids, int]] = {}  # tokens and patches, by kind, size and rate
-        self.refusal: str | None = None  # why this run can take no image, though the model can
+        # This caches the tokens and the patch count by kind, size and rate.
+        self._expansions: dict[tuple[Any, ...], tuple[Ids, int]] = {}
+        self.refusal: str | None = None  # This says why the run can take no image, although the model can.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Vision, (self.settings, self.config)
 
     @cached_property
     def processor(self) -> Any:
+        """The model's transformers processor, which is loaded and checked on first use."""
         from transformers import AutoProcessor
 
         settings = self.settings
@@ -55,7 +57,7 @@ class Vision:
                 trust_remote_code=settings.trust_remote_code,
                 **settings.processor_kwargs,
             )
-            processor.image_processor([[np.zeros((64, 64, 3), np.uint8)]])  # or else a row would be blamed
+            processor.image_processor([[np.zeros((64, 64, 3), np.uint8)]])  # Otherwise a row would be blamed.
         except Exception as error:
             raise UsageError(
                 f"model.path: the processor of {settings.path} does not load. Install rlcore's extra `vision`, and "
@@ -65,9 +67,13 @@ class Vision:
         return processor
 
     def read(self, kind: Any, value: Any, folder: Path = Path()) -> Media:
-        """From a path, bytes, a PIL image or an object that holds one. ValueError if it is broken."""
+        """Read an image or video from a path, bytes, a PIL image or an object that holds one.
+
+        Raise ValueError if it is broken, or if the model or the run cannot take it.
+        """
         if not takes_media(self.config):
-            raise ValueError(f"it has an {kind}, and model.path takes only text".replace("an video", "a video"))
+            article = "an" if kind == "image" else "a"
+            raise ValueError(f"it has {article} {kind}, and model.path takes only text")
         if self.refusal:
             raise ValueError(self.refusal)
         if kind not in self._markers:
@@ -75,28 +81,31 @@ class Vision:
         return value if isinstance(value, Media) else read_media(kind, value, self.settings, folder)
 
     def frames(self, media: Media) -> tuple[list[Any], float]:
-        """PIL images, and how many of them make a second."""
+        """Return the frames as PIL images, and their rate in frames a second."""
         paths = [file for file in media.files if isinstance(file, str)]
         if paths and key_of(media.kind, media.files) != media.key:
             raise ValueError(f"{paths[0]} has other contents now. Restore it")
         return decode(media.kind, media.files, self.settings)
 
     def tensors(self, media: Media) -> dict[str, Tensor]:
-        """What the processor gives the model for it alone, such as pixel_values and image_grid_thw."""
+        """Return the model's inputs for this image or video alone, such as pixel_values and image_grid_thw."""
         return {name: value for name, value in self._process(media).items() if name not in _TEXT_INPUTS}
 
     def marker(self, kind: str) -> list[int]:
-        """The ids that a chat template writes for one."""
+        """Return the token ids that a chat template writes for one image or video."""
         return self._markers[kind]
 
     def spaced(self, text: str) -> str:
-        """Gemma 3's processor puts blank lines around an image, which make one token with any newline beside them."""
+        """Put blank lines around Gemma 3's images as its processor does, since they merge with adjacent newlines."""
         return text.replace(_GEMMA3_MARKER, f"\n\n{_GEMMA3_MARKER}\n\n") if self.config.model_type == "gemma3" else text
 
     def expand(self, ids: Sequence[int], media: Sequence[Media]) -> tuple[Ids, tuple[Media, ...], np.ndarray]:
-        """The ids with each marker replaced, the media in their places, and for each new id, its old index."""
+        """Replace each marker with the tokens of its image or video.
+
+        Return the new ids, the media with their positions, and the old index of each new id.
+        """
         given = np.asarray(ids, np.int32)
-        if not (media or np.isin(given, self._marker_ids).any()):  # text needs no processor
+        if not (media or np.isin(given, self._marker_ids).any()):  # Text needs no processor.
             return given, (), np.arange(len(given))
         found = sorted(
             (int(start), kind)
@@ -106,19 +115,23 @@ class Vision:
         )
         if [kind for _, kind in found] != [each.kind for each in media]:
             raise ValueError(f"its text has places for {len(found)} images or videos, and it comes with {len(media)}")
-        parts, sources, placed, done = [], [], [], 0
+        parts = []
+        sources = []
+        placed = []
+        done = 0
         for (start, kind), each in zip(found, media, strict=True):
             tokens, patches = self._expansion(each)
             parts += [given[done:start], tokens]
             sources += [np.arange(done, start), np.full(len(tokens), start)]
             placed.append(replace(each, start=sum(map(len, parts[:-1])), length=len(tokens), patches=patches))
             done = start + len(self._markers[kind])
-        parts, sources = [*parts, given[done:]], [*sources, np.arange(done, len(given))]
+        parts = [*parts, given[done:]]
+        sources = [*sources, np.arange(done, len(given))]
         return np.concatenate(parts), tuple(placed), np.concatenate(sources)
 
     @cached_property
     def _marker_ids(self) -> list[int]:
-        """Every marker holds one of these."""
+        """The ids of which every marker holds at least one."""
         names = ("image_token_id", "video_token_id", "boi_token_id")
         return [index for name in names if (index := getattr(self.config, name, None)) is not None]
 
@@ -133,7 +146,11 @@ class Vision:
         return f"<|vision_start|>{token}<|vision_end|>" if hasattr(self.config, "vision_start_token_id") else token
 
     def _expansion(self, media: Media) -> tuple[Ids, int]:
-        """Pixels do not change it, so the processor runs once for each size. A video file has a rate of its own."""
+        """Return the tokens and the patch count of an image or video.
+
+        They do not depend on the pixels, so the processor runs once for each size. A video file has its own frame rate,
+        so it is processed separately.
+        """
         is_file = media.kind == "video" and len(media.files) == 1
         if (key := (media.kind, media.size, is_file and media.key)) not in self._expansions:
             inputs = self._process(media)

@@ -1,4 +1,4 @@
-"""Images for a server that has a processor of its own. It must arrive at exactly our tokens."""
+"""Prepares images for an inference server, whose own processor must arrive at exactly the trainer's tokens."""
 
 import asyncio
 import base64
@@ -18,12 +18,15 @@ log = logging.getLogger("rlcore")
 
 
 class ServedImages:
+    """Converts requests with images to the form that a server takes, and checks the server's tokens."""
+
     def __init__(self, vision: Vision) -> None:
-        self._vision, self._has_warned = vision, False
-        self._url = functools.lru_cache(64)(self._encode)  # a group's requests come together
+        self._vision = vision
+        self._has_warned = False
+        self._url = functools.lru_cache(64)(self._encode)  # A group's requests arrive together.
 
     def can_place(self, request: Request) -> bool:
-        """Not if the policy has sampled a token of a marker, which a server would take for another image's."""
+        """Return False if the policy has sampled an image token, which a server would take for another image."""
         text = np.ones(len(request.token_ids), bool)
         for each in request.media:
             text[each.start : each.end] = False
@@ -35,13 +38,14 @@ class ServedImages:
         return is_clear
 
     async def prompt(self, request: Request) -> tuple[list[int], list[str]]:
-        """The ids with a marker in place of each image's tokens, and the images as data URLs."""
+        """Return the ids with a marker in place of each image's tokens, and the images as data URLs."""
         ids = request.token_ids.tolist()
         for each in reversed(request.media):
             ids[each.start : each.end] = self._vision.marker(each.kind)
         return ids, [await asyncio.shield(self._url(replace(each, start=0))) for each in request.media]
 
     def check(self, request: Request, found: Sequence[int] | None) -> None:
+        """Raise RunError unless the prompt tokens that the server `found` are those of the request."""
         if found != request.token_ids.tolist():
             raise RunError(
                 f"The server made other tokens of a prompt with images ({len(found or ())}) than the policy is trained "
@@ -49,8 +53,10 @@ class ServedImages:
             )
 
     def _encode(self, media: Media) -> asyncio.Future[str]:
-        def url() -> str:  # of the pixels that the policy sees: upright, and on white
-            self._vision.frames(media)[0][0].save(file := io.BytesIO(), "png", compress_level=1)
+        def url() -> str:
+            frames, _ = self._vision.frames(media)  # These are the pixels that the policy sees: upright, and on white.
+            file = io.BytesIO()
+            frames[0].save(file, "png", compress_level=1)
             return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
         return asyncio.ensure_future(asyncio.to_thread(url))

@@ -1,4 +1,4 @@
-"""The parts of a multimodal model, and the class that holds them all."""
+"""Finds the towers of a multimodal model, and the transformers class that loads them all."""
 
 from functools import cache
 from typing import Any
@@ -11,7 +11,10 @@ IMAGE_TYPES = (*VIDEO_TYPES, "idefics3", "gemma3", "gemma4", "mistral3")
 
 
 def auto_class(config: Any) -> Any:
-    """The Auto class that loads the whole model. For some types, AutoModelForCausalLM loads only the language tower."""
+    """Return the Auto class that loads the whole model.
+
+    For some model types, AutoModelForCausalLM loads only the language tower.
+    """
     causal, multimodal = _classes(config.__class__)
     names_text_class = causal != multimodal and causal in (config.architectures or ())
     if multimodal and not names_text_class:
@@ -20,23 +23,23 @@ def auto_class(config: Any) -> Any:
 
 
 def is_multimodal(config: Any) -> bool:
-    """Whether it has towers for images or sound beside its language model."""
+    """Return whether the model has vision or audio towers beside its language model."""
     is_text_alone = auto_class(config) is AutoModelForCausalLM and _classes(config.__class__)[1]
     return config.get_text_config() is not config and not is_text_alone
 
 
 def takes_media(config: Any) -> bool:
-    """Whether rlcore gives it images. Any other multimodal model trains on text."""
+    """Return whether rlcore supports images for this model. Any other multimodal model trains on text alone."""
     return config.model_type in IMAGE_TYPES and is_multimodal(config) and config.vision_config is not None
 
 
 def language_tower(model: Any) -> Any:
-    """Of a model of text, all of it."""
+    """Return the language model inside a multimodal model, or a text model itself."""
     return model.get_decoder() if is_multimodal(model.config) else model
 
 
 def tower_parameters(model: Any) -> list[nn.Parameter]:
-    """Those of the other towers, and of their projections into the text's space."""
+    """Return the parameters of the vision and audio towers, and of their projections into the language model."""
     text = nn.ModuleList([language_tower(model), model.get_input_embeddings(), model.get_output_embeddings()])
     own = set(text.parameters())
     return [parameter for parameter in model.parameters() if parameter not in own]
@@ -44,6 +47,6 @@ def tower_parameters(model: Any) -> list[nn.Parameter]:
 
 @cache
 def _classes(kind: type) -> list[str | None]:
-    """The names of its causal class and its image-text class."""
+    """Return the names of the causal LM class and the image-text class for a config class."""
     mappings = AutoModelForCausalLM._model_mapping, AutoModelForImageTextToText._model_mapping
     return [mapping[kind].__name__ if kind in mapping else None for mapping in mappings]
