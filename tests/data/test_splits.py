@@ -4,7 +4,7 @@ import datasets
 import pytest
 
 from rlcore import UsageError
-from rlcore.config import DataConfig, ModelConfig, compose
+from rlcore.config import DataConfig, ModelConfig
 from rlcore.config.recipes import word_problems
 from rlcore.data.demonstrations import load_demonstrations
 from rlcore.data.preferences import load_preferences
@@ -12,6 +12,7 @@ from rlcore.data.prompts import load_prompts
 from rlcore.data.splits import without_overlap
 from rlcore.model import Model
 from rlcore.testing import tiny_model
+from rlcore.trainer import preparing
 
 ROWS = [{"question": f"What is {number} + 1?", "answer": str(number + 1)} for number in range(4)]
 
@@ -45,8 +46,8 @@ def test_run_refuses_drops_or_keeps_validation_rows(folder, tmp_path, caplog, re
         files = {"data.train_files": jsonl(tmp_path / "a.jsonl", ROWS)}
         files["data.val_files"] = jsonl(tmp_path / "b.jsonl", [{"question": "Well?", "answer": "No"}, ROWS[2]])
         reward = {"reward.function": "exact"} if recipe == "grpo" else {}
-        config = compose(recipe, {"model.path": folder} | files | reward | more)
-        return config.components.source.prepare(config, Model.open(config.model), True).rows
+        settings = {"model.path": folder, "trainer.output_dir": str(tmp_path / "run")} | files | reward | more
+        return preparing.prepare(recipe, settings, training=True).extent.rows
 
     with pytest.raises(UsageError, match=r"1 of 4 .*a.jsonl, line 3, which is .*b.jsonl, line 2.*val_overlap=drop"):
         prepare()
