@@ -1,4 +1,4 @@
-"""Tells a reply's reasoning from the rest. A tag that is merely quoted does not count."""
+"""Splits a reply into its reasoning and the rest. A tag that is only quoted or mentioned does not count."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Markers(NamedTuple):
-    """The text that a model writes around its reasoning, and before its answer."""
+    """Holds the text that a model writes around its reasoning and before its answer."""
 
     opening: str
     closing: str
@@ -27,10 +27,14 @@ _QUOTES = ('""', "''", "``", "“”", "‘’")  # noqa: RUF001
 _CODE = re.compile(r"(?P<block>```.*?```)|`[^`\n]+`", re.DOTALL)
 _WORD_BEFORE = re.compile(r"[\w,] $")
 _PROSE_AFTER = re.compile(r"[ ,.;:)]|$")
+_UNFINISHED_CLAUSE = re.compile(
+    r"(?i)\b(?:with|the|by|of|until|before|after|use|using|write|output|emit|put|add|closing|tag|token) $"
+)
+_SENTENCE_GOES_ON = re.compile(r"[,.;:)](?:\s|$)| (?!(?:the|answer|final|so|yes|no)\b)[a-z]{2,}[ ,.]\s*\S")
 
 
 def split_reasoning(reply: str, context: str | None = None, own: Markers = THINK) -> tuple[str, str]:
-    """Returns the reasoning, without its markers, and the rest of the reply.
+    """Return the reasoning, without its markers, and the rest of the reply.
 
     `context` is the text just before the reply, where the template may have opened the reasoning. If it is None,
     a closing tag alone shows that it did. Reasoning that is never closed takes up the rest of the reply.
@@ -46,7 +50,7 @@ def split_reasoning(reply: str, context: str | None = None, own: Markers = THINK
 
 
 def leading_reasoning(reply: str, context: str | None, own: Markers = THINK) -> tuple[str, str]:
-    """As `split_reasoning`, for the reasoning with which the reply begins."""
+    """Split as `split_reasoning` does, but take off only the reasoning with which the reply begins."""
     markers = opened(reply, context, own)
     thoughts = []
     while markers:
@@ -58,7 +62,7 @@ def leading_reasoning(reply: str, context: str | None, own: Markers = THINK) -> 
 
 
 def later_reasoning(text: str, start: int = 0) -> int | None:
-    """Where the model first begins to reason in the text, if it does."""
+    """Return the position at which the model first opens reasoning in the text, or None."""
     found = [
         position
         for markers in KNOWN_MARKERS
@@ -70,7 +74,7 @@ def later_reasoning(text: str, start: int = 0) -> int | None:
 
 
 def opened(reply: str, context: str | None, own: Markers = THINK) -> Markers | None:
-    """The markers of the reasoning with which the reply begins, if it begins with any."""
+    """Return the markers of the reasoning with which the reply begins, or None if it begins with none."""
     for markers in (own, *KNOWN_MARKERS):
         if reply.lstrip().startswith(markers.opening) or (context or "").rstrip().endswith(markers.opening):
             return markers
@@ -80,7 +84,7 @@ def opened(reply: str, context: str | None, own: Markers = THINK) -> Markers | N
 
 
 def is_reasoning(text: str) -> bool:
-    """Whether the text ends inside reasoning that it has opened."""
+    """Tell whether the text ends inside reasoning that it has opened."""
     while (start := later_reasoning(text)) is not None:
         markers = opened(text[start:], "")
         assert markers
@@ -91,15 +95,18 @@ def is_reasoning(text: str) -> bool:
 
 
 def without_headers(text: str, own: Markers = THINK) -> str:
-    """Without the headers that some formats write before each part of a reply."""
+    """Remove the headers that some formats write before each part of a reply."""
     if own.answer_header and text.lstrip().startswith(own.answer_header):
         text = text.lstrip().removeprefix(own.answer_header)
     return _HARMONY_HEADER.sub("", text)
 
 
 def is_quoted(text: str, start: int, end: int, since: int = 0, in_blocks: bool = True) -> bool:
-    """Whether the tag from `start` to `end` stands in quotes or in Markdown code. Code is sought from `since` on."""
-    if text[start - 1 : start] + text[end : end + 1] in _QUOTES:
+    """Tell whether the tag from `start` to `end` is in quotes or in Markdown code.
+
+    The search for code begins at `since`. Fenced blocks count only if `in_blocks` is true.
+    """
+    if text[start - 1 : start] + text[end : end + 1] in _QUOTES and _opens_quotation(text, start - 1):
         return True
     for code in _CODE.finditer(text, since):
         if code.end() > start:
@@ -108,17 +115,43 @@ def is_quoted(text: str, start: int, end: int, since: int = 0, in_blocks: bool =
 
 
 def is_in_prose(text: str, start: int, end: int) -> bool:
-    """Whether the tag stands in a sentence like a word, as in "the <think> tag"."""
+    """Tell whether the tag is used like a word of a sentence, as in "the <think> tag"."""
     return bool(_WORD_BEFORE.search(text[max(start - 2, 0) : start]) and _PROSE_AFTER.match(text, end))
 
 
+def _opens_quotation(text: str, position: int) -> bool:
+    """Tell an opening quote from one that ends an earlier quotation, as in `"yes"</think>"yes"`."""
+    quote = text[position]
+    previous = text[position - 1 : position]
+    if not quote.isascii() or not previous:
+        return True
+    if previous.isascii():
+        return previous.isspace() or previous in "([{=:,*"
+    # Some scripts put no space before a quotation, so count the quotes on the line.
+    return text.count(quote, text.rfind("\n", 0, position) + 1, position) % 2 == 0
+
+
 def _closing(text: str, markers: Markers) -> int | None:
-    for position in _positions(text, markers.closing):
+    """Return the position of the tag that ends the reasoning with which the text begins, or None."""
+    is_padded = text.lstrip().startswith(f"{markers.opening} ")
+    for start in _positions(text, markers.closing):
+        end = start + len(markers.closing)
         # Reasoning often leaves a code block open, so only the tag's own line can quote it.
-        line = text.rfind("\n", 0, position) + 1
-        if not is_quoted(text, position, position + len(markers.closing), line, in_blocks=False):
-            return position
+        line = text.rfind("\n", 0, start) + 1
+        if not is_quoted(text, start, end, line, in_blocks=False) and not _is_mentioned(text, start, end, is_padded):
+            return start
     return None
+
+
+def _is_mentioned(text: str, start: int, end: int, is_padded: bool) -> bool:
+    """Tell whether a closing tag is in the middle of a sentence, as in "close with </think> later".
+
+    Spaces around it do not show that, because some models pad their tags: "<think> It is 7 </think> 7".
+    """
+    before = text[max(start - 16, 0) : start]
+    if _UNFINISHED_CLAUSE.search(before):
+        return bool(_PROSE_AFTER.match(text, end))
+    return not is_padded and bool(re.search(r"[\w,:] $", before) and _SENTENCE_GOES_ON.match(text, end))
 
 
 def _positions(text: str, tag: str, start: int = 0) -> Iterator[int]:

@@ -1,11 +1,13 @@
-"""Whether an answer equals a reference mathematically.
+"""Decides whether an answer equals a reference mathematically.
 
 math-verify decides, with corrections for what it gets wrong:
 
 - It reads 1e-05 as e minus 5.
 - It rounds to six decimal places, so all tiny numbers are equal.
 - It reads a word as a product of letters, so anagrams are equal.
-- It drops the end of "2ab" or "north east" as a unit.
+- It drops the end of "2ab", "north east" or "5 million" as a unit.
+- It calculates with dates and times, and ignores a number's base.
+- It merges an answer with its correction, and picks one answer of a hedge.
 """
 
 import math
@@ -15,7 +17,10 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
-# A power of ten is not the previous number's own after an operator that binds more tightly, as in 6 / 2 * 10^3.
+from rlcore.rewards.final_answer import final_answers
+from rlcore.rewards.notations import compare_notations, without_scale_words
+
+# `operator` finds cases such as 6 / 2 * 10^3, where the power of ten does not belong to the number before it.
 _SCIENTIFIC = re.compile(
     r"(?P<operator>(?:[/^_]|\\(?!approx|quad|pm)[a-z]+)\s*)?(?<![\w.])"
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)"
@@ -28,23 +33,35 @@ _MAY_BE_EULERS = re.compile(r"[2-9]\d*e[-+][1-9]\d?|1\d+e[-+][1-9]\d?")  # as in
 _TEXT_COMMAND = re.compile(r"\\(?:text[a-z]*|math(?:rm|bf|it)|mbox)\b")
 _OPERATOR = re.compile(r"[-+*/^_<>|!\\]")
 _WORD = re.compile(r"(?<!\w)[A-Za-z]{2,}(?!\w)")
-# Letters that are much likelier to be variables than a word: those without a vowel, and the usual ones with "a".
+# Letters without a vowel, and a few usual products, are far more likely to be variables than a word.
 _PRODUCT = re.compile(r"[^aeiouA-Z]+|ab|ba|ac|ca|abc|abcd|ax|ay|uv")
 _ENDS_WITH_VARIABLES = re.compile(r"(?:[\d}]|[-+*=] *\d* *)(?:ab|bc|[a-z])\s*(?:\}|\$|\\\)|\\\])*\s*$")
 _ONLY_WORDS = re.compile(r"[A-Za-z\s${}]+")
 
 
 def is_equivalent(reference: str, response: str) -> bool:
-    """Raises ValueError if the reference holds no answer."""
-    from sympy import E
-
+    """Tell whether the response's final answer equals the reference. Raise ValueError if the reference holds none."""
     # Without delimiters, math-verify would not read the reference as LaTeX.
     if not any(mark in reference.replace("\\$", "") for mark in ("$", "\\boxed", "\\(", "\\[")):
         reference = f"${reference}$"
+    reference = without_scale_words(reference)
+    answers = final_answers(without_scale_words(response))
+    if all(_matches(reference, answer) for answer in answers):
+        return True
+    # Alternatives are also right if the reference lists them all, as with the roots of an equation.
+    return len(answers) > 1 and _matches(reference, ", ".join(answers))
+
+
+def _matches(reference: str, response: str) -> bool:
+    from sympy import E
+
     has_units = not (_ENDS_WITH_VARIABLES.search(reference) or _ONLY_WORDS.fullmatch(_TEXT_COMMAND.sub("", reference)))
     texts = [_with_plain_numbers(text) for text in (reference, response)]
     if not (expected := _parse(texts[0], has_units)):
         raise ValueError(f"math-verify finds no answer in the reference {reference!r:.80}")
+    wanted, given = (_source_text(_parse(text, has_units=False)) for text in texts)
+    if (verdict := compare_notations(wanted, given)) is not None:
+        return verdict
     if _are_equal(expected, _parse(texts[1], has_units)):
         return True
     with_eulers = [_with_plain_numbers(text, keeps_eulers=True) for text in (reference, response)]
@@ -67,7 +84,7 @@ def _parse(text: str, has_units: bool) -> list[Any]:
 
 
 def _are_equal(expected: list[Any], found: list[Any]) -> bool:
-    """Each list is from math-verify's `parse`: an expression, the text that it came from, or both."""
+    """Compare two results of math-verify's `parse`, which hold an expression, its source text, or both."""
     from math_verify import verify
 
     wanted = _source_text(expected)
@@ -82,7 +99,7 @@ def _are_equal(expected: list[Any], found: list[Any]) -> bool:
 
 
 def _with_plain_numbers(text: str, keeps_eulers: bool = False) -> str:
-    """Writes scientific notation out in digits."""
+    """Write scientific notation out in digits. With `keeps_eulers`, leave what may mean Euler's number, as in 2e-1."""
 
     def plain(match: re.Match[str]) -> str:
         number = match[0].removeprefix(match["operator"] or "")
@@ -100,7 +117,7 @@ def _expressions(parsed: list[Any]) -> list[Any]:
 
 
 def _source_text(parsed: list[Any]) -> str:
-    """Without text commands, and without the name in `x = ...`."""
+    """Return the text that was parsed, without text commands and without the name in `x = ...`."""
     text = next((each for each in parsed if isinstance(each, str)), "")
     text = re.sub(r"\\[ ,;]|[{}~]", " ", _TEXT_COMMAND.sub("", text))
     return re.sub(r"^\s*\w+\s*=(?=[^=]*$)", "", text)
@@ -111,13 +128,13 @@ def _spelling(text: str) -> str:
 
 
 def _letters(text: str) -> list[str]:
-    """The letters of each item of a list, in their order. math-verify checks the order of the items."""
+    """Return the letters of each item of a list, in their order. math-verify checks the order of the items."""
     items = re.split(r",|\band\b|\bor\b", re.sub(r"\\[A-Za-z]+", "", text).lower())
     return sorted(filter(None, (re.sub("[^a-z]", "", item) for item in items)))
 
 
 def _leading_zeros(expressions: list[Any]) -> int:
-    """The zeros after the point in the smallest number, if that is below 0.001, and otherwise 0."""
+    """Count the zeros after the point in the smallest number. Return 0 unless that number is below 0.001."""
     from math_verify.errors import TimeoutException
     from math_verify.utils import timeout
 

@@ -23,8 +23,19 @@ def test_only_the_answer_is_judged(name, form):
         (f"<think>{right}</think>", 7, 0),
         (f"{wrong}</think>\n\n{right}", 7, 1),
         (f"[THINK]{wrong}[/THINK]{right}", 7, 1),
+        (f"<think>I close with </think> later. {right}", 7, 0),
+        (f"<think>Remember: </think> ends this. {right}", 7, 0),
+        (f"<think>I must not forget </think>. {right}", 7, 0),
+        (f"<think>I close with </think> later. {wrong}</think>{right}", 7, 1),
+        (f"<think> Perhaps {wrong} is wrong </think> {right}", 7, 1),
+        (f'<think>I write "</think>" {right}', 7, 0),
     ]
     assert misjudged(SCORERS[name], cases) == []
+
+
+@pytest.mark.parametrize("answer", ['"yes"', "'yes'", "`a`", '"(a)."', '"是"'])
+def test_closing_tag_between_two_quotations_is_real(answer):
+    assert exact(f"<think>so {answer}</think>{answer}", answer) == 1
 
 
 def test_exact():
@@ -69,7 +80,13 @@ def test_gsm8k():
         ("#### 18/5", 1, 0),
         ("#### 4\n#### five", 4, 0),
         ("#### 3,5", 3, 0),
+        ("#### 18k", 18000, 1),
+        ("#### $1.8 million", 1800000, 1),
     ]
+    right = ["€18", "£18.", "18 €", r"\boxed{18}", r"$\boxed{\$18}$", r"\(18\)", r"18 \text{ kg}", "18km", "18 or 18.0"]
+    wrong = ["18k", "18M", "18 million", r"18\text{ thousand}", "18½", r"18\pi", "18 or 19", "18, 19", "18 to 20"]
+    wrong += ["18 eggs (or maybe 19)", "**18** or **19**", r"\boxed{18} \boxed{19}", "18\nOr 19", r"\frac{18}{5}"]
+    cases += [(f"#### {text}", 18, int(text in right)) for text in right + wrong]
     assert misjudged(gsm8k, cases) == []
 
 
@@ -141,6 +158,72 @@ def test_math_on_scientific_notation():
     ]
     unboxed = [("The answer is 1e-05", 1, 0), ("The answer is 1e-05.", 1e-5, 1), ("It is 1.5 x 10^-7", 1e-7, 0)]
     assert misjudged(math, boxed(cases) + unboxed) == []
+
+
+def test_math_on_notations_that_are_not_arithmetic():
+    cases = [
+        ("2024-01-02", "2024-02-01", 0),
+        (r"\text{2024-1-2}", "2024-01-02", 1),
+        ("2024-01-02", "2021", 0),
+        ("01/02/2024", "02/04/2024", 0),
+        ("4-6", "3-5", 0),
+        (r"3 - 5 \text{ days}", "3-5", 1),
+        ("5 - 3", "2", 1),
+        ("10:30", "5:15", 0),
+        ("2:6", "1:3", 1),
+        (r"3:00 \text{ PM}", r"3:00 \text{ AM}", 0),
+        ("3:00", r"3:00 \text{ p.m.}", 1),
+        ("101_2", "101_3", 0),
+        ("101_{2}", "101_2", 1),
+        ("101", "101_2", 1),
+        ("A1_{16}", "1A_{16}", 0),
+        (r"5\text{ million}", "5", 0),
+        ("5", "5 million", 0),
+        (r"5\text{ hundredths}", "0.05", 1),
+        ("5 billion", "5 million", 0),
+        (r"\$2.5 \text{ million dollars}", "2,500,000", 1),
+        (r"\frac{1}{2}\text{ million}", "500000", 1),
+        ("CO2", "OC2", 0),
+        (r"\text{CO}_2", "CO2", 1),
+        ("HO_2", "H_2O", 0),
+        ("OH_2", r"\mathrm{H_2O}", 0),
+        ("H2O", r"\mathrm{H_{2}O}", 1),
+        ("2B", "B2", 0),
+        ("R_2 R_1", "R_1 R_2", 1),
+        ("да", "ад", 0),
+    ]
+    unboxed = [("It was on 2024-01-02.", "2024-01-02", 1), ("The answer is 5 million.", "5", 0)]
+    assert misjudged(math, boxed(cases) + unboxed) == []
+
+
+def test_math_takes_a_correction_and_no_hedge():
+    cases = [
+        (r"\boxed{3}, wait no, \boxed{4}", 4, 1),
+        (r"\boxed{3}, wait no, \boxed{4}", 3, 0),
+        (r"\boxed{3}, or rather \boxed{4}", 4, 1),
+        (r"\boxed{3} or \boxed{4}", 4, 0),
+        (r"\boxed{3}\boxed{4}", 4, 0),
+        (r"\boxed{3}. But it could also be \boxed{4}", 4, 0),
+        (r"\boxed{3}, no, maybe \boxed{4}", 4, 0),
+        (r"\boxed{4}, or maybe 3.", 4, 0),
+        (r"\boxed{4 \text{ or 3}}", 4, 0),
+        ("The answer is 4 or 3.", 4, 0),
+        ("The answer is 3 or 4.", 4, 0),
+        (r"\boxed{0.5} or \boxed{\frac12}", "1/2", 1),
+        (r"\boxed{3} or \boxed{4}", "3, 4", 1),
+        (r"\boxed{3} and \boxed{4}", "3, 4", 1),
+        (r"One is \boxed{3} or less. Hence the total of all of them is \boxed{4}", 4, 1),
+        ("<answer>Ca(OH)_2</answer>", "Ca(OH)_2", 1),
+        ("<answer>7</answer>", 7, 1),
+        ("<answer>\n$\\frac{1}{2}$\n</answer>", 0.5, 1),
+        ("It is 3. <answer>The total is 7.</answer>", 7, 1),
+        (r"\boxed{7} <answer>3</answer>", 7, 0),
+        ("<answer>New York</answer>", "New York", 1),
+        ("<answer>3</answer><answer>7</answer>", 7, 0),
+        ("<answer>3 or 7</answer>", 7, 0),
+        ("The answer needs $2 and $3 more.\n#### 1,250", 1250, 1),
+    ]
+    assert misjudged(math, cases) == []
 
 
 def test_math_on_words():
