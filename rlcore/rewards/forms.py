@@ -1,5 +1,6 @@
-"""Calls a reward function in one of verl's forms or in TRL's, and reads what it returns."""
+"""Calls a reward function with one of verl's signatures or with TRL's, and reads what it returns."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from rlcore.episodes import Episode, Group, Message, Prompt, Score
 from rlcore.errors import UsageError, suggest
 from rlcore.registry.targets import is_target, load_target
 from rlcore.rewards.scorers import SCORERS, check_answer
+from rlcore.runtime.copying import copy_containers
 
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 _VERL_BATCH = tuple(f"{name}s" for name in _VERL)
@@ -20,6 +22,7 @@ _TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric
 
 
 def load_function(spec: Any) -> Callable[..., Any]:
+    """Return the function that an entry of reward.function names, or the entry itself if it is callable."""
     if isinstance(spec, str) and spec.endswith(".py"):
         spec += ":compute_score"  # verl's default
     if isinstance(spec, str) and spec not in SCORERS and not is_target(spec):
@@ -32,7 +35,7 @@ def load_function(spec: Any) -> Callable[..., Any]:
 
 @dataclass
 class RewardFunction:
-    """A user's function, which is given only the arguments that it takes."""
+    """Wraps a user's function, and gives it only the arguments that it takes."""
 
     function: Callable[..., Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -43,27 +46,32 @@ class RewardFunction:
 
     @property
     def name(self) -> str:
+        """The function is logged under this name. A callable object goes by its class."""
         function = getattr(self.function, "func", self.function)  # of a functools.partial
         return getattr(function, "__name__", type(function).__name__).strip("<>")
 
     @property
     def is_async(self) -> bool:
+        """This is true for a coroutine function, and for an object whose `__call__` is one."""
         return inspect.iscoroutinefunction(self.function) or inspect.iscoroutinefunction(type(self.function).__call__)
 
     @property
     def is_trl(self) -> bool:
+        """This is true if the function names one of TRL's arguments, such as `completions`."""
         return bool({"prompts", "completions", "completion_ids"} & set(self.parameters))
 
     @property
     def takes_lists(self) -> bool:
+        """This is true if one call scores several episodes."""
         return self.is_trl or "solution_strs" in self.parameters
 
     @property
     def columns(self) -> set[str]:
-        """Those of a row that it names."""
+        """These are the columns of a row that the function may read by name."""
         return set(self.parameters) if self.is_trl else set()
 
     def check(self, prompts: Sequence[Prompt]) -> None:
+        """Raise UsageError if a prompt cannot supply a required argument, or lacks a usable answer."""
         required = [
             name
             for name, parameter in self.parameters.items()
@@ -91,46 +99,57 @@ class RewardFunction:
                 ) from None
 
     def calls(self, groups: Sequence[Group], extent: Extent) -> list[dict[str, Any]]:
-        """Arguments for one call on all the episodes, or for a call an episode where it takes no lists."""
+        """Return the arguments of each call: one call if the function takes lists, and otherwise one per episode.
+
+        The values are copies, so the function cannot change what later steps and other rewards read.
+        Only reward.kwargs are passed as they are, since they may hold the function's state.
+        """
         pairs = [(group.prompt, episode) for group in groups for episode in group.episodes]
+        calls = [self._trl_arguments(pairs, groups[0].step, extent)] if self.is_trl else self._verl_arguments(pairs)
+        return [copy_containers(self.taken(arguments)) | self.taken(self.kwargs) for arguments in calls]
+
+    def __call__(self, arguments: dict[str, Any], count: int) -> list[Score]:
+        """Make one call that scores `count` episodes."""
+        logged = _Logged(count)
+        return self._scores(self.function(**arguments, **self._loggers(logged)), logged)
+
+    async def call_async(self, arguments: dict[str, Any], count: int) -> list[Score]:
+        """Await one call that scores `count` episodes."""
+        logged = _Logged(count)
+        return self._scores(await self.function(**arguments, **self._loggers(logged)), logged)
+
+    def taken(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return those of the arguments that the function accepts."""
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
+        return {name: value for name, value in arguments.items() if takes_all or name in self.parameters}
+
+    def _verl_arguments(self, pairs: list[tuple[Prompt, Episode]]) -> list[dict[str, Any]]:
         episodes = [episode for _, episode in pairs]
-        if not self.is_trl:
-            values = [(p.data_source, e.response, p.answer, p.row.get("extra_info") or {}) for p, e in pairs]
-            if self.takes_lists:
-                lists = {name: [each[i] for each in values] for i, name in enumerate(_VERL_BATCH)}
-                return [self.taken(lists | self._if_named("episodes", episodes) | self.kwargs)]
-            return [
-                self.taken(dict(zip(_VERL, each, strict=True)) | self._if_named("episode", episode) | self.kwargs)
-                for each, episode in zip(values, episodes, strict=True)
-            ]
-        done = max(groups[0].step - 1, 0)
+        values = [(p.data_source, e.response, p.answer, p.row.get("extra_info") or {}) for p, e in pairs]
+        if self.takes_lists:
+            lists = {name: [each[i] for each in values] for i, name in enumerate(_VERL_BATCH)}
+            return [lists | self._if_named("episodes", episodes)]
+        return [
+            dict(zip(_VERL, each, strict=True)) | self._if_named("episode", episode)
+            for each, episode in zip(values, episodes, strict=True)
+        ]
+
+    def _trl_arguments(self, pairs: list[tuple[Prompt, Episode]], step: int, extent: Extent) -> dict[str, Any]:
+        done = max(step - 1, 0)
         epoch = done * extent.rows_per_step / max(extent.rows, 1)
-        columns = dict.fromkeys(name for group in groups for name in group.prompt.row if name != "prompt")
-        arguments = self._if_named("episodes", episodes)
+        columns = dict.fromkeys(name for prompt, _ in pairs for name in prompt.row if name != "prompt")
+        arguments = self._if_named("episodes", [episode for _, episode in pairs])
         arguments |= {name: [p.row.get(name) for p, _ in pairs] for name in columns}
-        arguments |= {
+        return arguments | {
             "prompts": [p.content for p, _ in pairs],
             "completions": [e.response if isinstance(p.content, str) else _turns(e) for p, e in pairs],
             "completion_ids": [[i for t in e.trajectories for i in t.token_ids[t.trained].tolist()] for _, e in pairs],
             "trainer_state": SimpleNamespace(global_step=done, max_steps=extent.steps, epoch=epoch),
         }
-        return [self.taken(arguments | self.kwargs)]
-
-    def __call__(self, arguments: dict[str, Any], count: int) -> list[Score]:
-        logged = _Logged(count)
-        return self._scores(self.function(**arguments, **self._loggers(logged)), logged)
-
-    async def call_async(self, arguments: dict[str, Any], count: int) -> list[Score]:
-        logged = _Logged(count)
-        return self._scores(await self.function(**arguments, **self._loggers(logged)), logged)
-
-    def taken(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
-        return {name: value for name, value in arguments.items() if takes_all or name in self.parameters}
 
     def _if_named(self, name: str, value: Any) -> dict[str, Any]:
-        """Whole episodes are large, so **kwargs alone does not ask for them."""
-        return {name: value} if name in self.parameters else {}
+        """Copy episodes only for a function that names the argument. They are large, so **kwargs does not get them."""
+        return {name: copy.deepcopy(value)} if name in self.parameters else {}
 
     def _loggers(self, logged: "_Logged") -> dict[str, Any]:
         return self.taken({"log_metric": logged.metric, "log_extra": logged.extra}) if self.is_trl else {}
@@ -141,7 +160,8 @@ class RewardFunction:
         scores = []
         for value, fields in zip(result if self.takes_lists else [result], logged.fields, strict=True):
             if isinstance(value, Mapping) and "score" in value:
-                fields, value = fields | {k: v for k, v in value.items() if k != "score"}, value["score"]
+                fields = fields | {key: item for key, item in value.items() if key != "score"}
+                value = value["score"]
             if value is not None and not _is_number(value):
                 raise TypeError(f"{self.name} must give a number, None or a dict with a score, not {value!r:.80}")
             parts = {name: float(item) for name, item in fields.items() if _is_number(item) and math.isfinite(item)}
@@ -151,7 +171,7 @@ class RewardFunction:
 
 
 class _Logged:
-    """What a function reports through TRL's log_metric and log_extra."""
+    """Collects what a function reports through TRL's `log_metric` and `log_extra`."""
 
     def __init__(self, count: int) -> None:
         self.fields: list[dict[str, Any]] = [{} for _ in range(count)]

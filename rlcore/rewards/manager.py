@@ -1,4 +1,4 @@
-"""The reward manager that sums functions."""
+"""Defines the reward manager that adds up Python functions."""
 
 import os
 import threading
@@ -16,19 +16,21 @@ from rlcore.rewards.parts import with_part
 from rlcore.rewards.scorers import Answer, answer_of
 from rlcore.rewards.snapshot import take_snapshot
 from rlcore.rewards.workers import WorkerPool
-from rlcore.runtime.concurrency import gather
-from rlcore.runtime.time_limits import OutOfTime, run_with_limit
+from rlcore.runtime.concurrency import blocking_turn, gather
+from rlcore.runtime.time_limits import OutOfTime, keeping_clock, run_with_limit
 
 
 @dataclass
 class FunctionRewards:
-    """Functions given by name run in worker processes. Objects and async functions run in this one."""
+    """Scores episodes with Python functions. Those given by name run in worker processes, and the rest in this one."""
 
-    function: Any = None  # a shipped name, "file.py:name" or a callable, or a list of those
-    weights: list[float] | None = None  # one for each part; all 1 if unset
-    timeout_s: Positive | None = 60.0  # for each call
-    workers: Whole | Literal["auto"] = "auto"  # a number applies to objects too, and 0 uses no process
-    kwargs: dict[str, Any] = field(default_factory=dict, kw_only=True)  # for each function that takes them
+    function: Any = None  # Give a shipped name, "file.py:name", a callable, or a list of those.
+    weights: list[float] | None = None  # Give one weight for each function. They are all 1 if this is unset.
+    timeout_s: Positive | None = 60.0  # A call that takes more seconds than this fails.
+    # This many worker processes score. A number also sends callables to them, and 0 keeps every call in this process.
+    workers: Whole | Literal["auto"] = "auto"
+    # Each function gets those of these keyword arguments that it takes.
+    kwargs: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
     supports = frozenset({RewardCapability.INPUTS})
 
@@ -53,8 +55,8 @@ class FunctionRewards:
         if len(self._weights) != len(specs):
             raise UsageError(f"reward.weights needs one weight for each of the {len(specs)} functions.")
         self._functions = [RewardFunction(load_function(spec), self.kwargs) for spec in specs]
-        for unused in (name for name in self.kwargs if not any(f.taken({name: None}) for f in self._functions)):
-            raise UsageError(f"reward.kwargs: no reward function takes {unused}. Remove it, or add the parameter.")
+        if unused := [name for name in self.kwargs if not any(f.taken({name: None}) for f in self._functions)]:
+            raise UsageError(f"reward.kwargs: no reward function takes {unused[0]}. Remove it, or add the parameter.")
         names = [function.name for function in self._functions]
         self._names = [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names, 1)]
         self._remote = [self._is_remote(*pair) for pair in zip(specs, self._functions, strict=True)]
@@ -66,18 +68,20 @@ class FunctionRewards:
         self._pool = WorkerPool(remote_specs, sources, size)
 
     def code_digest(self) -> dict[str, str]:
-        """For each of the user's functions, by its name, a digest of its source as `prepare` found it."""
+        """Return a digest of each user function's source as `prepare` found it, by the function's name."""
         return dict(self._digests)
 
     def columns_read(self) -> set[str]:
-        """The columns that its functions name."""
+        """Return the columns that the functions name as parameters."""
         return {name for function in self._functions for name in function.columns}
 
     async def score(self, group: Group) -> list[Score]:
+        """Return the weighted sum of the functions' rewards for each episode."""
         by_function = await gather(self._scores(index, [group]) for index in range(len(self._functions)))
         return [self._sum(scores) for scores in zip(*by_function, strict=True)]
 
     async def close(self) -> None:
+        """Stop the worker processes."""
         if self._pool:
             self._pool.close()
 
@@ -89,7 +93,7 @@ class FunctionRewards:
         return isinstance(spec, str) if self.workers == "auto" else self.workers > 0
 
     def _arguments(self, function: RewardFunction, groups: Sequence[Group]) -> list[dict[str, Any]]:
-        """The arguments of each call that scores these groups."""
+        """Return the arguments of each call that scores these groups."""
         calls = function.calls(groups, self._extent)
         if getattr(function.function, "judges_answer", False):
             episodes = [episode for group in groups for episode in group.episodes]
@@ -112,8 +116,12 @@ class FunctionRewards:
             if self._remote[index]:
                 assert self._pool
                 return await self._pool.call(index, arguments, count, self.timeout_s)
-            work = _call_here(self._functions[index], arguments, count)
-            return await run_with_limit(work, self.timeout_s, may_block=True)
+            function = self._functions[index]
+            if function.is_async:
+                return await run_with_limit(_call_here(function, arguments, count), self.timeout_s, may_block=True)
+            with keeping_clock():
+                async with blocking_turn():
+                    return await run_with_limit(_call_here(function, arguments, count), self.timeout_s, may_block=True)
         except OutOfTime:
             return [Score(None, error=f"{self._names[index]} ran past reward.timeout_s={self.timeout_s}.")] * count
 

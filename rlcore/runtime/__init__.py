@@ -1,4 +1,4 @@
-"""What every process needs: concurrency, time limits, signals, seeds, collectives, logs and redaction."""
+"""Provides what every process needs: concurrency, time limits, signals, seeds, collectives, logs and redaction."""
 
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,10 @@ if TYPE_CHECKING:
     from rlcore.runtime.collectives import COLLECTIVE_TIMEOUT, some_process_group
     from rlcore.runtime.compiling import compile_over_rows, many_variants, may_compile, taking_turns
     from rlcore.runtime.concurrency import block_on, gather, resolved, settle
+    from rlcore.runtime.copying import copy_containers
+    from rlcore.runtime.cpu_threads import own_cpu_threads
     from rlcore.runtime.redaction import scrubbed
+    from rlcore.runtime.seeds import derive_seed
     from rlcore.runtime.time_limits import OutOfTime, run_with_limit
 
 __all__ = [
@@ -16,9 +19,12 @@ __all__ = [
     "OutOfTime",
     "block_on",
     "compile_over_rows",
+    "copy_containers",
+    "derive_seed",
     "gather",
     "many_variants",
     "may_compile",
+    "own_cpu_threads",
     "resolved",
     "run_with_limit",
     "scrubbed",
@@ -28,4 +34,8 @@ __all__ = [
 ]
 
 # Some of these need torch, which `rlcore plugins` and reward workers must not import.
-__getattr__ = lazy_getattr(__name__, __all__, ["concurrency", "redaction", "time_limits", "collectives", "compiling"])
+__getattr__ = lazy_getattr(
+    __name__,
+    __all__,
+    ["concurrency", "redaction", "time_limits", "copying", "seeds", "collectives", "compiling", "cpu_threads"],
+)

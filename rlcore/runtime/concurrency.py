@@ -1,16 +1,20 @@
-"""What asyncio does not do as a run needs it."""
+"""Adds to asyncio the ways of waiting that a run needs."""
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 
+_SLOW_CALL_S = 0.05
+_blocking_locks: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
+
 
 async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    """The results in order. The first failure cancels the rest, and is raised as itself."""
+    """Return the results in order. The first failure cancels the other tasks, and is raised unwrapped."""
     tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         return await asyncio.gather(*tasks)
@@ -22,7 +26,7 @@ async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def settle(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    """The same, but all run to their end, for work that must not stop half done."""
+    """Return the results in order, but let every task finish before a failure is raised."""
     results = await asyncio.gather(*awaitables, return_exceptions=True)
     for result in results:
         if isinstance(result, BaseException):
@@ -31,21 +35,37 @@ async def settle(awaitables: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def resolved(result: Any) -> Any:
-    """Of a call that may be to a coroutine function."""
+    """Await the result of a call if it is awaitable, and otherwise return it as it is."""
     return await result if inspect.isawaitable(result) else result
 
 
 async def quiet(count: Callable[[], int], turns: int = 8) -> None:
-    """Returns once `count` has stayed the same for some turns of the event loop."""
-    seen, calm = count(), 0
+    """Return once `count()` has stayed the same for `turns` iterations of the event loop."""
+    seen = count()
+    calm = 0
     while calm < turns:
         await asyncio.sleep(0)
         calm = calm + 1 if count() == seen else 0
         seen = count()
 
 
+@asynccontextmanager
+async def blocking_turn() -> AsyncIterator[None]:
+    """Let calls that block the event loop run one at a time, with the loop running in between.
+
+    Otherwise all the calls that are ready run back to back, and the loop sees a SIGTERM only after the last.
+    """
+    loop = asyncio.get_running_loop()
+    async with _blocking_locks.setdefault(loop, asyncio.Lock()):
+        await asyncio.sleep(0)  # the other ready calls now queue at the lock
+        started = loop.time()
+        yield
+        if loop.time() - started > _SLOW_CALL_S:
+            await asyncio.sleep(0.002)  # a stop needs several iterations of the loop to cancel the next call
+
+
 def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine on this thread, also inside a notebook's running loop, which waits meanwhile.
+    """Run a coroutine on this thread, even inside a notebook's running loop, which waits meanwhile.
 
     Another thread would not do: reward functions may use signals, which only the main thread can.
     """

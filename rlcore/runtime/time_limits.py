@@ -1,4 +1,4 @@
-"""Time limits for calls of users' code that share one event loop.
+"""Enforces time limits on calls of users' code that share one event loop.
 
 `asyncio.timeout` cannot stop a call that blocks the loop, and it charges every other call for the wait.
 Here a heartbeat on the loop charges the calls that are awaiting.
@@ -10,7 +10,8 @@ import contextvars
 import signal
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, TypeVar
@@ -25,11 +26,11 @@ _SIGNALS = (signal.SIGURG, signal.SIGVTALRM)
 
 
 class OutOfTime(TimeoutError):
-    pass
+    """A call has run past the limit that `run_with_limit` gave it."""
 
 
 class _Interrupted(BaseException):
-    """Not an Exception, so that a function's own `except Exception` does not turn it into a result."""
+    """Stops a blocking call. It is a BaseException, so that the function's own `except Exception` lets it through."""
 
 
 @dataclass(eq=False)
@@ -49,13 +50,13 @@ class _Call:
         self.ended.set()
 
 
-# A context variable, because the tasks that a call starts inherit it.
+# This is a context variable because the tasks that a call starts inherit it.
 _running_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("running_call", default=None)
 _clocks: dict[asyncio.AbstractEventLoop, "_Clock"] = {}
 
 
 async def run_with_limit(work: Coroutine[Any, Any, T], seconds: float | None, may_block: bool) -> T:
-    """Returns the result of `work`, or raises OutOfTime.
+    """Return the result of `work`, or raise OutOfTime.
 
     Unlike asyncio.timeout, it does not wait for `work` to heed its cancellation.
     Work that `may_block` is interrupted by a signal if the loop runs on the main thread.
@@ -67,9 +68,7 @@ async def run_with_limit(work: Coroutine[Any, Any, T], seconds: float | None, ma
     context = contextvars.copy_context()
     call = _Call(loop.create_task(work, context=context), seconds, asyncio.Event())
     context.run(_running_call.set, call)
-    if loop not in _clocks:
-        _clocks[loop] = _Clock(loop)
-    _clocks[loop].add(call, may_block)
+    _clock_of(loop).add(call, may_block)
     try:
         await call.ended.wait()
     finally:
@@ -81,18 +80,40 @@ async def run_with_limit(work: Coroutine[Any, Any, T], seconds: float | None, ma
     return call.task.result()
 
 
+@contextmanager
+def keeping_clock() -> Iterator[None]:
+    """Keep the loop's clock running between calls that run one at a time, since each start costs a thread."""
+    clock = _clock_of(asyncio.get_running_loop())
+    clock.keepers += 1
+    try:
+        yield
+    finally:
+        clock.keepers -= 1
+        clock.stop_if_unused()
+
+
+def _clock_of(loop: asyncio.AbstractEventLoop) -> "_Clock":
+    if loop not in _clocks:
+        _clocks[loop] = _Clock(loop)
+    return _clocks[loop]
+
+
 class _Clock:
     """Charges the calls of one event loop for their time. It runs only while there are calls."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._calls: set[_Call] = set()
-        self._last_beat = self._last_sample = self._charged_until = time.monotonic()
+        self.keepers = 0
+        now = time.monotonic()
+        self._last_beat = now
+        self._last_sample = now
+        self._charged_until = now
         self._next_beat = loop.call_later(_TICK_S, self._beat)
         self._previous_handlers: dict[signal.Signals, Any] = {}
         self._is_watching = False
         self._is_handling = False
-        self._filter: WakeupFilter | None = None  # while the loop is stalled
+        self._filter: WakeupFilter | None = None  # There is one only while the loop is stalled.
         self._stopped = threading.Event()
 
     def add(self, call: _Call, may_block: bool) -> None:
@@ -103,10 +124,13 @@ class _Clock:
 
     def _remove(self, call: _Call) -> None:
         if not call.task.cancelled():
-            call.task.exception()  # or asyncio would log the error of an abandoned call
+            call.task.exception()  # Otherwise asyncio would log the error of an abandoned call.
         call.ended.set()
         self._calls.remove(call)
-        if not self._calls:
+        self.stop_if_unused()
+
+    def stop_if_unused(self) -> None:
+        if not self._calls and not self.keepers:
             self._stop()
 
     def _beat(self) -> None:
@@ -129,7 +153,7 @@ class _Clock:
                     call.expire()
 
     def _charge_blocking_call(self, call: _Call | None) -> bool:
-        """`call` is the one that is running now, if any is. Returns whether it has run out of time."""
+        """Charge the call that is running now, if any, and return whether it has run out of time."""
         now = time.monotonic()
         since = max(self._charged_until, self._last_sample)
         self._last_sample = now
@@ -166,7 +190,10 @@ class _Clock:
         return time.monotonic() - self._last_beat > 2 * _TICK_S
 
     def _start_watching(self) -> None:
-        """SIGALRM is left to the function. The CPU timer catches code that holds the GIL, such as a regex."""
+        """Start looking for calls that block the loop.
+
+        The CPU timer catches code that holds the GIL, such as a regex. SIGALRM stays free for the function's own use.
+        """
         self._is_watching = True
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:

@@ -49,6 +49,16 @@ class Log:
         self.append = self.entries.append
 
 
+def test_reset_may_change_its_row():
+    class Takes(Guess):
+        def reset(self, row):
+            return super().reset({"number": row.pop("number")})
+
+    played = stage(Takes)
+    assert played.play("5").metrics["won"] == 1
+    assert played.prompts[0].row["number"] == 5
+
+
 def test_rewards_follow_their_turns_and_a_group_shares_its_seed():
     played = stage(Guess, options={"log": (log := Log())})
     episode = played.play("3", "5")

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +17,7 @@ from rlcore.episodes import Reply
 from rlcore.registry.targets import forget_user_code
 from rlcore.rewards import scorers
 from rlcore.rewards.manager import FunctionRewards
+from rlcore.runtime.signals import StopRequest
 
 FUNCTIONS = """
 import asyncio, os, time
@@ -186,6 +188,52 @@ def test_signal_for_the_run_arrives_after_a_reward_has_blocked_for_long(monkeypa
 
     assert score(["a"], function=slow)[0].reward == 1
     assert received == ["stop"]
+
+
+@pytest.mark.parametrize("timeout_s", [60, None])
+def test_stop_does_not_wait_for_the_calls_that_have_not_begun(timeout_s):
+    calls = []
+
+    def slow(solution_str):
+        calls.append(solution_str)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.06)
+        return 1
+
+    async def stopped():
+        manager = prepared(function=slow, timeout_s=timeout_s)
+        with StopRequest() as stop:
+            return await stop.unless_requested(manager.score(group_of("abcdefgh")))
+
+    assert asyncio.run(stopped()) is None
+    assert len(calls) <= 2
+
+
+def test_functions_get_copies_of_rows_and_episodes_but_keep_their_kwargs():
+    def verl(ground_truth, extra_info, episode, seen):
+        seen.append((ground_truth.pop(), extra_info["tests"].pop()))
+        episode.trajectories[0].token_ids[0] = 9
+        return 1
+
+    def trl(prompts, completions, extra_info, **columns):
+        for prompt, completion, info in zip(prompts, completions, extra_info, strict=True):
+            prompt += completion
+            completion[0]["content"] = info.pop("tests")
+        return [len(prompt) for prompt in prompts]
+
+    def turn(role):
+        return [{"role": role, "content": "Hi"}]
+
+    row = {"extra_info": {"tests": [1], "client": threading.Lock()}}
+    episodes = [Episode([Trajectory([1])], completion=turn("assistant")) for _ in range(2)]
+    group = Group(Prompt(np.ones(1, np.int32), row, content=turn("user"), answer=["7"]), episodes)
+    seen = []
+    scores = asyncio.run(prepared(function=[verl, trl], kwargs={"seen": seen}).score(group))
+
+    assert [each.parts for each in scores] == [{"verl": 1, "trl": 2}] * 2
+    assert seen == [("7", 1)] * 2
+    assert (group.prompt.content, group.prompt.answer, row["extra_info"]["tests"]) == (turn("user"), ["7"], [1])
+    assert (episodes[0].completion, episodes[0].trajectories[0].token_ids[0]) == (turn("assistant"), 1)
 
 
 def test_time_limit_holds_for_objects():

@@ -1,4 +1,4 @@
-"""The agent for an environment that resets and steps, such as a game or a simulated user."""
+"""Defines the agent for a Gym-style environment, such as a game or a simulated user."""
 
 import numbers
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from rlcore.config import Config, Count, Positive
 from rlcore.contracts import AgentCapability
 from rlcore.episodes import Message
 from rlcore.model import Model, joined
+from rlcore.runtime import copy_containers
 from rlcore_algos.agents.chatting import Chatting, content_of
 from rlcore_algos.calling import Cleanups, Thread, asked_for, load_callable, within
 from rlcore_algos.tools.functions import as_result
@@ -17,20 +18,26 @@ from rlcore_algos.tools.functions import as_result
 
 @dataclass
 class EnvironmentAgent(Chatting):
-    environment: Any  # a class, or file.py:Class, of which each episode gets an instance
-    options: dict[str, Any] = field(default_factory=dict)  # for its constructor
-    max_turns: Count = 8  # replies
-    timeout_s: Positive = 60.0  # for each call of it
+    """Plays an environment that has `reset` and `step`, and gives each reply to it as an action."""
+
+    environment: Any  # Give a class or file.py:Class. Each episode gets its own instance.
+    options: dict[str, Any] = field(default_factory=dict)  # The class's constructor gets these arguments.
+    max_turns: Count = 8  # An episode ends after this many replies.
+    timeout_s: Positive = 60.0  # Each call of the environment may take this many seconds.
 
     supports = Chatting.supports | {AgentCapability.TURN_REWARDS}
 
     def prepare(self, config: Config, model: Model) -> None:
-        self._class, self._cleanups = load_callable(self.environment, "agent.environment"), Cleanups()
+        """Load the environment's class, and check that it has `reset` and `step`."""
+        self._class = load_callable(self.environment, "agent.environment")
+        self._cleanups = Cleanups()
         if not all(callable(getattr(self._class, method, None)) for method in ("reset", "step")):
             raise UsageError(f"agent.environment must be a class with reset and step, unlike {self.environment}.")
 
     async def __call__(self, prompt: Prompt, policy: Policy) -> Episode:
-        thread, made = Thread(), list[Any]()  # one thread, which some libraries insist on
+        """Play one episode in a new environment, which is closed even if the episode is cancelled."""
+        thread = Thread()  # Some libraries need all calls to come from one thread.
+        made: list[Any] = []
 
         async def ask(function: Any, *args: Any, **kwargs: Any) -> Any:
             return await within(self.timeout_s, thread.call(function, *args, **kwargs))
@@ -48,15 +55,18 @@ class EnvironmentAgent(Chatting):
             await self._cleanups.run(close())
 
     async def close(self) -> None:
+        """Wait for the environments that are still closing."""
         if hasattr(self, "_cleanups"):
             await self._cleanups.finish()
 
     async def _play(self, environment: Any, ask: Any, prompt: Prompt, policy: Policy) -> Episode:
         # A group's episodes are compared with each other, so they must meet the same task.
-        given = {"row": prompt.row, "seed": policy.group_seed % 2**32}
+        given = {"row": copy_containers(prompt.row), "seed": policy.group_seed % 2**32}
         names = asked_for(environment.reset, tuple(given), "The environment's reset")
         first = await ask(environment.reset, **{name: given[name] for name in names})
-        chat, info, turns = Conversation.of(prompt, policy, self.history), None, 0
+        chat = Conversation.of(prompt, policy, self.history)
+        info = None
+        turns = 0
         first = first[0] if isinstance(first, tuple) else first
         goes_on = first is None or chat.rewrite(_merged(chat.messages, _messages(first)))
         while goes_on:
@@ -96,7 +106,7 @@ def _messages(observation: Any) -> list[Message]:
 
 
 def _merged(messages: list[Message], added: list[Message]) -> list[Message]:
-    """Some templates refuse two user messages in a row."""
+    """Append the messages, and join two user messages in a row, which some templates refuse."""
     if not messages[-1]["role"] == added[0]["role"] == "user":
         return messages + added
     content = joined([messages[-1]["content"], "\n\n", added[0]["content"]])

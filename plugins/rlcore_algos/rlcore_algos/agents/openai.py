@@ -1,4 +1,4 @@
-"""The agent that a user has written against OpenAI's API."""
+"""Defines the agent that runs a user's code written against OpenAI's API."""
 
 import asyncio
 import inspect
@@ -12,25 +12,28 @@ from rlcore import Episode, Policy, Prompt, RunError, UsageError
 from rlcore.config import Config
 from rlcore.contracts import AgentCapability
 from rlcore.model import Model
-from rlcore.runtime import resolved
+from rlcore.runtime import copy_containers, resolved
 from rlcore_algos.agents.chat_server import MODEL, ChatServer
 from rlcore_algos.agents.chatting import Calling
 from rlcore_algos.agents.completions import ChatRequest, Completions, Refusal
 from rlcore_algos.calling import asked_for, call, detach, load_callable
 
 _ARGUMENTS = ("client", "base_url", "api_key", "model", "messages", "row", "add_reward")
-_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # never used; without one, each client would load all certificates
-_MOST_REFUSALS = 16  # in a row, after which a function is taken to be trying for ever
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Without this unused context, each client would load all certificates.
+_MOST_REFUSALS = 16  # After this many in a row, the function is taken to be retrying for ever.
 
 
 @dataclass
 class OpenAiAgent(Calling):
-    function: Any  # or file.py:name; it plays one episode, and may return the text that rewards judge
+    """Runs your function against a local OpenAI-compatible endpoint, and trains on the replies that it gets."""
+
+    function: Any  # This callable or file.py:name plays one episode, and may return the text that rewards judge.
 
     def __post_init__(self) -> None:
         self._server: ChatServer | None = None
 
     def prepare(self, config: Config, model: Model) -> None:
+        """Load the function, and check that its parameters give it a way to reach the model."""
         super().prepare(config, model)
         self._function = load_callable(self.function, "agent.function")
         self._names = asked_for(self._function, _ARGUMENTS, "agent.function")
@@ -42,11 +45,15 @@ class OpenAiAgent(Calling):
             self.supports |= {AgentCapability.TURN_REWARDS}
 
     async def __call__(self, prompt: Prompt, policy: Policy) -> Episode:
-        server = self._server = self._server or ChatServer()
+        """Run the function once, with an API key that is valid for this episode only."""
+        self._server = self._server or ChatServer()
+        server = self._server
         await asyncio.shield(server.started)
         completions = Completions(prompt, policy, lambda: self._format, self.history, self.max_tokens_per_turn)
-        key, play = f"sk-{secrets.token_hex(16)}", _Play(completions)
-        given: dict[str, Any] = {"base_url": server.url, "api_key": key, "model": MODEL, "row": prompt.row}
+        key = f"sk-{secrets.token_hex(16)}"
+        play = _Play(completions)
+        row = copy_containers(prompt.row)
+        given: dict[str, Any] = {"base_url": server.url, "api_key": key, "model": MODEL, "row": row}
         given |= {"messages": completions.prompt_messages(), "add_reward": completions.add_reward}
         if "client" in self._names:
             given["client"] = _client(server.url, key, inspect.iscoroutinefunction(self._function))
@@ -62,6 +69,7 @@ class OpenAiAgent(Calling):
         return completions.episode(response)
 
     async def close(self) -> None:
+        """Stop the endpoint, if an episode has started it."""
         if self._server:
             await self._server.close()
 
@@ -70,7 +78,9 @@ class _Play:
     """Ties a function and its requests together, so that neither outlives the other."""
 
     def __init__(self, completions: Completions) -> None:
-        self._completions, self._refusals, self._is_over = completions, 0, False
+        self._completions = completions
+        self._refusals = 0
+        self._is_over = False
         self._requests: set[asyncio.Task[Any]] = set()
         self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
 
@@ -83,7 +93,7 @@ class _Play:
             for each in (task, *self._requests):
                 each.cancel()
         if self._failure.done() and not isinstance(self._failure.result(), Refusal):
-            raise self._failure.result()  # the rollout's, whatever the function has made of it
+            raise self._failure.result()  # The rollout failed, even if the function caught the error.
         if self._failure.done():
             error: BaseException | None = self._failure.result()
         else:
@@ -94,7 +104,8 @@ class _Play:
 
     async def complete(self, request: ChatRequest) -> dict[str, Any]:
         if not self._is_over:
-            self._requests.add(task := detach(self._completions.complete(request)))
+            task = detach(self._completions.complete(request))
+            self._requests.add(task)
             await asyncio.wait([task])
             self._requests.discard(task)
         if self._is_over or task.cancelled():
@@ -109,7 +120,7 @@ class _Play:
 
 
 def _client(url: str, key: str, is_async: bool) -> Any:
-    """It never repeats a request, which would be sampled and trained on twice, and it uses no proxy."""
+    """Build a client with no proxy and no retries. A repeated request would be sampled and trained on twice."""
     import openai
 
     options: dict[str, Any] = {"base_url": url, "api_key": key, "timeout": None, "max_retries": 0}
