@@ -1,16 +1,16 @@
-"""Keeps passwords, access tokens and keys out of all that a run writes, prints and raises."""
+"""Keeps passwords, access tokens and keys out of everything that a run writes, prints and raises."""
 
 import functools
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
 from rlcore.errors import RunError
-from rlcore.runtime.secret_patterns import is_secret, names_secret, secret_spans, url_passwords
+from rlcore.runtime.secret_patterns import Span, is_secret, names_secret, secret_spans, url_passwords
 
 HIDDEN = "<secret-not-stored>"
 
@@ -20,25 +20,17 @@ _given: set[str] = set()  # the secrets among the settings that this process has
 
 
 def scrubbed(text: str) -> str:
-    """The text of a message, without the known secrets and without what is written like one."""
-    return without_known(_without_spans(text))
+    """Hide the known secrets in a message, and also anything that is written like a secret."""
+    return _without_secrets(text, is_prose=False)
 
 
 def without_known(text: str) -> str:
-    """For the text of users and models, where something may only look like a key."""
-    known = {*_given, *(secret for variable in os.environ.items() for secret in _in_variable(*variable))}
-    for spelling in _spellings(frozenset(known)):
-        if spelling not in text:
-            continue
-        if len(spelling) >= 8 and not spelling.isdigit():
-            text = text.replace(spelling, HIDDEN)
-        else:  # a short one may be part of a word, and digits part of a number
-            text = re.sub(rf"(?<![^\W_])(?<!\d\.){re.escape(spelling)}(?![^\W_]|\.\d)", HIDDEN, text)
-    return text
+    """Hide only the known secrets. Use this for users' and models' text, where something may only look like a key."""
+    return _replaced(text, _known_spans(text))
 
 
 def hidden(name: str, value: Any, may_refer: bool = False) -> Any:
-    """A setting as it may be stored. From then on, its secrets are hidden in other text too.
+    """Return a setting with its secrets hidden, and remember them so that they are hidden in other text too.
 
     With `may_refer`, a secret from an environment variable is stored as a reference to that variable.
     """
@@ -46,7 +38,7 @@ def hidden(name: str, value: Any, may_refer: bool = False) -> Any:
 
 
 def is_redacted(value: Any) -> bool:
-    """Whether a setting has lost a secret, as in a config.yaml that is run again."""
+    """Tell whether a secret was removed from a setting, as in a stored config.yaml that is run again."""
     if isinstance(value, dict):
         return any(map(is_redacted, [*value, *value.values()]))
     if isinstance(value, list):  # other mappings in a list are rows of data, which may be many
@@ -56,7 +48,7 @@ def is_redacted(value: Any) -> bool:
 
 @contextmanager
 def scrubbing_errors() -> Iterator[None]:
-    """An exception that leaves this block has no secret in its message, nor in those of its causes."""
+    """Hide the secrets in any exception that leaves this block, and in its causes."""
     try:
         yield
     except Exception as error:
@@ -84,7 +76,7 @@ def _hidden(name: str, value: Any, may_refer: bool, among_credentials: bool) -> 
         stored = HIDDEN
     else:
         _given.update(_secrets_within(text, is_prose))
-        stored = without_known(_without_spans(text, is_prose)) if isinstance(value, str) else text
+        stored = _without_secrets(text, is_prose) if isinstance(value, str) else text
     if stored == text:
         return value
     if may_refer:
@@ -102,7 +94,7 @@ def _hidden_mapping(name: str, mapping: Mapping[Any, Any], among_credentials: bo
         own_name = name if is_all_secret else str(key)
         if key == "value" and not is_all_secret:  # as in {name: API_KEY, value: ...}
             own_name = str(mapping.get("name", key))
-        stored_key = _without_spans(key, is_prose=True) if isinstance(key, str) else key
+        stored_key = _replaced(key, secret_spans(key, is_prose=True)) if isinstance(key, str) else key
         stored[stored_key] = _hidden(own_name, item, False, among_credentials)
     return stored
 
@@ -124,10 +116,26 @@ def _hidden_list(name: str, items: list[Any], may_refer: bool, among_credentials
     return stored
 
 
-def _without_spans(text: str, is_prose: bool = False) -> str:
+def _without_secrets(text: str, is_prose: bool) -> str:
+    """Hide both kinds of secret in one pass, since hiding one first could cut the other in two."""
+    return _replaced(text, [*secret_spans(text, is_prose), *_known_spans(text)])
+
+
+def _known_spans(text: str) -> Iterator[Span]:
+    known = {*_given, *(secret for variable in os.environ.items() for secret in _in_variable(*variable))}
+    for spelling in _spellings(frozenset(known)):
+        if spelling not in text:
+            continue
+        pattern = re.escape(spelling)
+        if len(spelling) < 8 or spelling.isdigit():  # It may be only a part of a word or of a number.
+            pattern = rf"(?<![^\W_])(?<!\d\.){pattern}(?![^\W_]|\.\d)"
+        yield from (match.span() for match in re.finditer(pattern, text))
+
+
+def _replaced(text: str, spans: Iterable[Span]) -> str:
     pieces = []
     done = 0
-    for start, stop in sorted(secret_spans(text, is_prose)):
+    for start, stop in sorted(spans):
         if start >= done:
             pieces += [text[done:start], HIDDEN]
         done = max(done, stop)
@@ -140,7 +148,7 @@ def _secrets_within(text: str, is_prose: bool) -> set[str]:
 
 
 def _parts(secret: str) -> set[str]:
-    """A secret, and what a program would take out of it: a header's token, a login's password, a cookie's value."""
+    """Return a secret and the pieces that a program may take out of it, such as a header's token."""
     credentials = re.findall(r"(?i)^(?:bearer|basic|token) +(\S+)$", secret)
     passwords = re.findall(r"^[^\s:]+:(\S+)$", secret)
     cookies = re.findall(r"(?:^|; ?)[\w.-]+=([^;\s]{8,})", secret)
@@ -149,14 +157,14 @@ def _parts(secret: str) -> set[str]:
 
 @functools.cache
 def _in_variable(name: str, value: str) -> frozenset[str]:
-    if name == "PWD":  # the shell's folder
+    if name == "PWD":  # This is the shell's working directory.
         return frozenset()
     return frozenset(_parts(value) if is_secret(name, value) else _secrets_within(value, is_prose=False))
 
 
 @functools.lru_cache(maxsize=1)
 def _spellings(secrets: frozenset[str]) -> list[str]:
-    """Each secret as it is, and as JSON, a repr or a URL writes it. The longest come first."""
+    """Return each secret as it is and as JSON, a repr or a URL would write it."""
     found = set()
     for secret in filter(_is_distinctive, secrets):
         for plain in filter(_is_distinctive, (secret, unquote(secret))):
@@ -164,18 +172,18 @@ def _spellings(secrets: frozenset[str]) -> list[str]:
             written = {plain, repr(plain)[1:-1], quote(encoded), quote(encoded, safe=""), quote_plus(encoded)}
             found |= written
             found |= {json.dumps(each, ensure_ascii=escape)[1:-1] for each in written for escape in (True, False)}
-    return sorted(found, key=lambda spelling: (-len(spelling), spelling))
+    return list(found)
 
 
 def _is_distinctive(secret: str) -> bool:
-    """To hide a short word or number wherever it occurs would damage ordinary text."""
+    """Rule out short words and numbers, since hiding them wherever they occur would damage ordinary text."""
     if HIDDEN in secret or secret in HIDDEN:
         return False
     return len(secret) >= 8 or (len(secret) >= 5 and not secret.isalpha() and any(map(str.isalpha, secret)))
 
 
 def _scrubbed_error(error: BaseException, done: dict[int, BaseException]) -> BaseException:
-    """The exception itself, changed in place, or a RunError where its class builds the message some other way."""
+    """Scrub the exception in place. Return a RunError instead if its class builds the message some other way."""
     if id(error) in done:
         return done[id(error)]
     if scrubbed(str(error)) != str(error):

@@ -26,6 +26,7 @@ def no_secrets_of_other_tests(monkeypatch):
 def test_setting_is_hidden_by_its_name():
     names = "passwd pwd db_pass passphrase PGPASSWORD dbPassword credentials Cookie auth Authorization x-api-key"
     names += " apiKey client_secret aws_secret_access_key aws_session_token account_key sas_token private_key"
+    names += " api_key_2 apiKey2 x_password_prod z_pg_pass OPENAI_API_KEY_BACKUP secret_value hf_token_old password_eu"
     settings = dict.fromkeys(names.split(), "plum")
     assert hidden("kwargs", settings) == dict.fromkeys(settings, X)
 
@@ -58,6 +59,21 @@ def test_setting_is_hidden_by_its_name():
         ({"cookies": {"id": "plum"}, "auth": ("me", "pear")}, {"cookies": {"id": X}, "auth": [X, X]}),
         ([{"name": "API_KEY", "value": "plum"}], [{"name": "API_KEY", "value": X}]),
         ({"token": "hunter2hunter2", "secret": "/9xT+base64"}, {"token": X, "secret": X}),
+        ("me:pl@um@tcp(db:3306)/rows", f"me:{X}@tcp(db:3306)/rows"),
+        ("me:two words@tcp(db)/rows", f"me:{X}@tcp(db)/rows"),
+        ("connect me:plum@db:5432/rows", f"connect me:{X}@db:5432/rows"),
+        ("me:hunter2@db", f"me:{X}@db"),
+        ("curl -u me:plum host", f"curl -u me:{X} host"),
+        ("curl -su 'me:two words' --proxy-user=you:pear", f"curl -su 'me:{X}' --proxy-user=you:{X}"),
+        ("mysql -h db -pplum; sshpass -p pear ssh -p 22 db", f"mysql -h db -p{X}; sshpass -p {X} ssh -p 22 db"),
+        ("https://hooks.slack.com/services/T0/B0/a1b2c3d4e5f6", f"https://hooks.slack.com/{X}"),
+        ("https://discord.com/api/webhooks/12/a1b2c3d4e5f6", f"https://discord.com/api/webhooks/{X}"),
+        ("https://host/bot123:a1b2c3d4e5f6/send", f"https://host/bot{X}"),
+        ("https://host/f?code=plumplum==&t=a1b2c3d4e5f6g7h8&n=2", f"https://host/f?code={X}&t={X}&n=2"),
+        ("postgres://me:two words@db/rows", f"postgres://{X}@db/rows"),
+        ("postgres://me:p@ss and more@db/rows", f"postgres://{X}@db/rows"),
+        ({"token_github": "a1b2c3d4", "secret_word": "plum"}, {"token_github": X, "secret_word": "plum"}),
+        ({"key": "a1b2c3d4e5f6", "appkey": "a1b2c3d4e5f6g7h8"}, {"key": X, "appkey": X}),
         ({"http://me:plum@host": 1}, {f"http://{X}@host": 1}),
     ],
 )
@@ -78,6 +94,10 @@ def test_ordinary_settings_stay(tmp_path):
         "git+ssh://git@example.com:org/repo.git@main",
         '{"url":"http://host:80","to":"me@example.com"}',
         "runs/pass=second/lr=1e-5",
+        "It is at http://judge:8000 and the admin is me@example.com",
+        "mailto:somebody@example.com",
+        "docker run -u 1000:1000 -p 80:80 image:latest@sha256:0123",
+        "https://host/webhooks/list?code=US&revision=0123456789abcdef0123",
         "The secret: the bearer of a cookie needs no authorization.",
         ["--eos-token", "</s>", "--input-key", "question", "--no-auth", "--max-tokens", 512],
     ]
@@ -85,7 +105,7 @@ def test_ordinary_settings_stay(tmp_path):
     settings |= {"first_pass": "greedy", "author": "me", "columns": ["password", "name"], "credentials": str(tmp_path)}
     settings |= {"system_prompt": 'Call login(password="abc").', "schema": {"password": {"type": "string"}}}
     settings |= {"api_key_env": "JUDGE_KEY", "use_auth": True, "headers": {"Content-Type": "application/json"}}
-    settings |= {"scores": {"pass": 1.0, "fail": 0}}
+    settings |= {"scores": {"pass": 1.0, "fail": 0}, "password_length": 1024, "max_tokens_2": 4096, "pass_at_k": 1024}
     assert hidden("kwargs", settings) == settings
     assert without_known(json.dumps(settings)) == json.dumps(settings)
 
