@@ -99,8 +99,8 @@ class TestJudge(testing.RewardManagerSuite):
         (completion("Score: 11"), None, "no grade from 0 to 10"),
         (completion("Fine."), None, "no grade from 0 to 10 in: Fine"),
         (completion('It says "Score: 10", and', "length"), None, "Raise request.max_tokens"),
-        (completion(None), None, "no chat completion"),
-        ((200, "<html>"), None, "no chat completion"),
+        (completion(None), None, "not a chat completion"),
+        ((200, "<html>"), None, "not a chat completion"),
         ((401, "bad key"), None, "status 401 at try 1"),
         ((307, "", ("Location", "/elsewhere")), None, "status 307"),
     ],
@@ -173,14 +173,16 @@ def test_proxy_variables_are_followed_and_the_proxy_gets_no_key(server, monkeypa
     monkeypatch.setenv("HTTPS_PROXY", proxy)
     monkeypatch.setenv("HTTP_PROXY", proxy)
     monkeypatch.setenv("JUDGE_KEY", KEY)
-    place = f"127.0.0.1:{free_port()}"
-    (score,) = grade(f"https://{place}/v1", retries=0, api_key_env="JUDGE_KEY")
+    (score,) = grade("https://judge.test/v1", retries=0, api_key_env="JUDGE_KEY")  # only the proxy sees that name
     assert score.is_outage and "the proxy gave status 502" in score.error and "plum" not in score.error
-    assert server.seen[0]["path"] == place and KEY not in server.seen[0]["headers"]
-    assert [proxy_for(f"http://{host}/v1") for host in ("judge.test", "localhost:1", place)] == [proxy, None, None]
-    monkeypatch.setenv("NO_PROXY", "example.test,127.0.0.1")
-    assert grade(f"https://{place}/v1", retries=0)[0].is_outage
+    assert server.seen[0]["path"] == "judge.test:443" and KEY not in server.seen[0]["headers"]
+    assert grade(f"https://127.0.0.1:{free_port()}/v1", retries=0)[0].is_outage
     assert len(server.seen) == 1
+    hosts = ("localhost:1", "LOCALHOST.", "a.localhost", "127.0.0.2", "[::1]:1", "[::ffff:127.0.0.1]", "0.0.0.0")
+    assert {proxy_for(f"{scheme}://{host}/v1") for scheme in ("http", "https") for host in hosts} == {None}
+    monkeypatch.setenv("NO_PROXY", "example.test, .inner.test")
+    hosts = ("judge.test", "example.test:8443", "a.inner.test")
+    assert [proxy_for(f"https://{host}/v1") for host in hosts] == [proxy, None, None]
 
 
 def test_passing_faults_are_tried_again_after_the_wait_that_the_server_asks(server):
@@ -265,7 +267,7 @@ def test_judge_of_one_data_source_trains_and_its_key_is_written_nowhere(server, 
         ({"url": "127.0.0.1:8000"}, "url must be like"),
         ({"template": "Grade {prompt}"}, "Put {response} into it"),
         ({"pattern": "Score"}, "exactly one group"),
-        ({"pattern": "("}, "no regular expression"),
+        ({"pattern": "("}, "not a regular expression"),
     ],
 )
 def test_bad_option_is_refused_before_anything_is_written(server, settings, tmp_path, options, message):

@@ -1,4 +1,4 @@
-"""The reward manager that asks a language model for a grade."""
+"""Scores episodes by asking a language model for a grade (LLM-as-a-judge)."""
 
 import asyncio
 import base64
@@ -31,21 +31,23 @@ The response:
 
 Say briefly how correct and helpful it is. End with a line "Score: N", with N from 0 (worst) to {max_score}."""
 _PLACEHOLDER = re.compile(r"\{(prompt|response|reasoning|answer|max_score)\}")
-# What the server's tokenizer would take for the end of a turn, in the common families of models.
+# The tokenizers of common model families would read these as the end of a turn.
 _CONTROL_TOKEN = re.compile(r"<(?=[|\uff5c]|/?s>|\w+_of_turn>)|\[(?=/?INST\])")
 
 
 @dataclass
 class Judge(Endpoint):
-    """The reward is the judge's grade over max_score.
+    """Asks a language model to grade each episode. The reward is the grade divided by max_score.
 
     Zheng et al., 2023, "Judging LLM-as-a-Judge with MT-Bench and Chatbot Arena".
     """
 
-    template: Text | None = None  # with {response}, and any of {prompt}, {reasoning}, {answer} and {max_score}
-    pattern: Text = r"(?i)score[\s*]*:[\s*]*(-?\d+(?:\.\d+)?)"  # the group of its last match is the grade
-    max_score: Positive = 10.0  # the grade that gives a reward of 1
-    images: bool = True  # shows the judge the prompt's images
+    # This is the judge's prompt. It needs {response}, and may use {prompt}, {reasoning}, {answer} and {max_score}.
+    template: Text | None = None
+    # This regular expression finds the grade, which is the group of its last match.
+    pattern: Text = r"(?i)score[\s*]*:[\s*]*(-?\d+(?:\.\d+)?)"
+    max_score: Positive = 10.0  # This grade gives a reward of 1.
+    images: bool = True  # Show the judge the prompt's images.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,9 +57,10 @@ class Judge(Endpoint):
             if re.compile(self.pattern).groups != 1:
                 raise ValueError(r"pattern needs exactly one group, around the grade, as in Score: (\d+).")
         except re.error as error:
-            raise ValueError(f"pattern is no regular expression: {error}.") from None
+            raise ValueError(f"pattern is not a regular expression: {error}.") from None
 
     def prepare(self, prompts: Sequence[Prompt], extent: Extent) -> None:
+        """Check that the key is set, and that the judge can be shown every row."""
         self.key()
         for prompt in prompts:
             if prompt.answer is None and "{answer}" in (self.template or ""):
@@ -69,6 +72,7 @@ class Judge(Endpoint):
                 )
 
     async def score(self, group: Group) -> list[Score]:
+        """Grade the group's episodes concurrently, with one request each."""
         files = [each.files[0] for each in group.prompt.media] if self.images else []
         images = await gather(asyncio.to_thread(_image_part, file) for file in files)
         return await gather(self._grade(group.prompt, episode, images) for episode in group.episodes)
@@ -80,7 +84,7 @@ class Judge(Endpoint):
     async def _grade(self, prompt: Prompt, episode: Episode, images: list[dict[str, Any]]) -> Score:
         reasoning = episode.reply.reasoning if episode.reply and self._reads_reasoning else ""
         if not (episode.answer.strip() or reasoning):
-            return Score(0.0)  # as for a thought that never ended
+            return Score(0.0)  # There is no answer, as when the reasoning never ends.
         try:
             return Score(self._read_grade(await self._verdict(prompt, episode.answer, reasoning, images)))
         except TextRefused as error:
@@ -105,14 +109,15 @@ class Judge(Endpoint):
 
     def _read_grade(self, verdict: str) -> float:
         try:
-            if 0 <= (grade := float(re.findall(self.pattern, split_reasoning(verdict)[1])[-1])) <= self.max_score:
+            grade = float(re.findall(self.pattern, split_reasoning(verdict)[1])[-1])
+            if 0 <= grade <= self.max_score:
                 return grade / self.max_score
         except (IndexError, ValueError):
             pass
         raise Outage(f"the pattern finds no grade from 0 to {self.max_score:g} in: {self.excerpt(verdict)}")
 
     def _question(self, prompt: Prompt, response: str, reasoning: str, images: list[dict[str, Any]]) -> Any:
-        """Filled in one pass, so that a placeholder in the model's text stays as it is."""
+        """Fill in the template in one pass, so that a placeholder in the model's text stays as it is."""
         content = without_media(prompt) or prompt.content
         task = content if isinstance(content, str) else "\n\n".join(f"{m['role']}: {m['content']}" for m in content)
         answer = "" if prompt.answer is None else str(prompt.answer)
@@ -123,19 +128,20 @@ class Judge(Endpoint):
 
 
 def _image_part(file: bytes | str) -> dict[str, Any]:
-    """Every server reads PNG and JPEG, so other formats are sent as PNG."""
+    """Encode an image as a content part. Every server reads PNG and JPEG, so other formats are sent as PNG."""
     from PIL import Image
 
     data = file if isinstance(file, bytes) else Path(file).read_bytes()
     with Image.open(io.BytesIO(data)) as image:
         kind = "jpeg" if image.format == "JPEG" else "png"
         if image.format not in ("JPEG", "PNG"):
-            image.convert("RGBA").save(buffer := io.BytesIO(), "png")
+            buffer = io.BytesIO()
+            image.convert("RGBA").save(buffer, "png")
             data = buffer.getvalue()
     return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{base64.b64encode(data).decode()}"}}
 
 
 def _quoted(text: str) -> str:
-    """In a code block that it cannot close, and with a zero-width space in each control token."""
+    """Put the text in a code block that it cannot close, with a zero-width space in each control token."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return "\n".join([fence, _CONTROL_TOKEN.sub("\\g<0>\u200b", text), fence])

@@ -1,4 +1,4 @@
-"""The tools of a server that speaks the Model Context Protocol."""
+"""Offers the tools of a server that speaks the Model Context Protocol (MCP)."""
 
 import asyncio
 import re
@@ -12,7 +12,7 @@ from typing import Any
 from rlcore import ToolResult, UsageError
 from rlcore.config import Count, Whole
 from rlcore.errors import Outage, suggest
-from rlcore_algos.remote import check_url, is_local, secret
+from rlcore_algos.remote import check_url, is_local, retrying, secret
 from rlcore_algos.tools.functions import BaseTool
 from rlcore_algos.tools.mcp_connection import START_S, Connection, NotConnected, first_cause
 from rlcore_algos.tools.mcp_results import read_result
@@ -20,15 +20,15 @@ from rlcore_algos.tools.mcp_results import read_result
 
 @dataclass
 class Mcp(BaseTool):
-    """All episodes share one connection, which is made again if it breaks."""
+    """Offers an MCP server's tools. All episodes share one connection, which is opened again if it breaks."""
 
-    command: list[str] = field(default_factory=list)  # that starts a server on stdio, with its arguments
-    url: str | None = None  # of one on streamable HTTP
-    env: list[str] = field(default_factory=list)  # the names of the variables that `command` gets
-    api_key_env: str | None = None  # the name of the one that holds a bearer token for `url`
-    functions: list[str] = field(default_factory=list)  # those to offer; none is all
-    max_concurrency: Count = 64  # calls at once
-    retries: Whole = 4  # of a call that did not reach the server, within agent.tool_timeout_s
+    command: list[str] = field(default_factory=list)  # This command, with its arguments, starts a server on stdio.
+    url: str | None = None  # This is the address of a server that uses streamable HTTP.
+    env: list[str] = field(default_factory=list)  # `command` gets the environment variables with these names.
+    api_key_env: str | None = None  # This names the environment variable that holds a bearer token for `url`.
+    functions: list[str] = field(default_factory=list)  # Only these tools are offered. An empty list offers all.
+    max_concurrency: Count = 64  # At most this many calls run at once.
+    retries: Whole = 4  # A call that did not reach the server is retried this often, within agent.tool_timeout_s.
 
     gives_rewards = False
 
@@ -41,9 +41,10 @@ class Mcp(BaseTool):
             check_url(self.url)
         self.variables = {name: secret(name, "env") for name in self.env}
         self.headers = {"Authorization": f"Bearer {secret(self.api_key_env)}"} if self.api_key_env else {}
-        self._connections: list[Connection] = []  # the last is the current one
+        self._connections: list[Connection] = []  # new calls use the last one
 
     async def schemas(self) -> list[dict[str, Any]]:
+        """Ask the server for its tools, and return the chosen ones in OpenAI's format."""
         try:
             async with asyncio.timeout(START_S), self._connected() as client:
                 pages = [await client.list_tools()]
@@ -54,28 +55,25 @@ class Mcp(BaseTool):
                 f"The MCP server {self._server} lists no tools: {first_cause(error)!r}. Check its settings."
             ) from None
         tools = {tool.name: tool for page in pages for tool in page.tools}
-        for name in sorted(set(self.functions) - tools.keys()):
-            raise UsageError(f"The MCP server has no tool {name}. {suggest(name, tools)}")
+        if unknown := sorted(set(self.functions) - tools.keys()):
+            raise UsageError(f"The MCP server has no tool {unknown[0]}. {suggest(unknown[0], tools)}")
         chosen = [tools[name] for name in self.functions or tools]
         functions = [{"name": t.name, "description": t.description or "", "parameters": t.input_schema} for t in chosen]
         return [{"type": "function", "function": function} for function in functions]
 
     async def execute(self, state: Any, name: str, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:
-        for attempt in range(self.retries + 1):
-            await asyncio.sleep(0.25 * (2**attempt - 1))
-            try:
-                result = await self._call(name, arguments | kwargs)
-                break
-            except NotConnected as error:
-                fault = str(error)
-        else:
-            raise Outage(f"The MCP server {self._server} cannot be reached: {fault}.")
+        """Call one of the server's tools. Raise Outage if the server cannot be reached after the retries."""
+        try:
+            result: Any = await retrying(self.retries, on=NotConnected)(self._call, name, arguments | kwargs)
+        except NotConnected as error:
+            raise Outage(f"The MCP server {self._server} cannot be reached: {error}.") from None
         shown = read_result(result)
         if result.is_error:
             raise RuntimeError(shown.text)
         return shown
 
     async def close(self) -> None:
+        """Close every connection, which also stops a server on stdio."""
         while self._connections:
             await self._connections.pop().close()
 
@@ -84,7 +82,7 @@ class Mcp(BaseTool):
         return self.url or self.command[0]
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> Any:
-        """Raises NotConnected only if the server has not run the call, so that no call runs twice."""
+        """Make one attempt. Raise NotConnected only if the server has not run the call, so that no call runs twice."""
         import httpx2
         from mcp import ConnectionClosedError, MCPError, SessionNotFoundError
 
@@ -132,12 +130,12 @@ class Mcp(BaseTool):
                 )
             else:
                 server = StdioServerParameters(command=self.command[0], args=self.command[1:], env=self.variables)
-                transport = stdio_client(server, sys.__stderr__ or sys.stderr)  # a notebook's has no descriptor
+                transport = stdio_client(server, sys.__stderr__ or sys.stderr)  # a notebook's stderr is no file
             yield await stack.enter_async_context(Client(transport))
 
 
 async def _mark_lost_session(response: Any) -> None:
-    """The protocol answers an unknown session with 404, which the SDK knows. Many servers answer with 400."""
+    """Turn a 400 about an unknown session into the 404 that the protocol specifies and the SDK recognises."""
     if response.status_code == 400 and "mcp-session-id" in response.request.headers:
         await response.aread()
         if re.search(r"(?i)session[ -]id|session not found|not initialized", response.text):

@@ -1,6 +1,5 @@
-"""Tools that an HTTP service carries out: a retriever, and SandboxFusion."""
+"""Defines the tools that call an HTTP service: a retriever and SandboxFusion."""
 
-import asyncio
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -9,18 +8,30 @@ import aiohttp
 
 from rlcore.config import Count, Positive, Whole
 from rlcore.errors import Outage
-from rlcore_algos.remote import check_url, describe_fault, open_session, request_options, secret
+from rlcore_algos.remote import check_url, describe_fault, open_session, request_options, retrying, secret
 from rlcore_algos.tools.functions import FunctionTool
 
 _BAD_ARGUMENTS = (400, 413, 422)
 
 
+class _RequestFailed(Exception):
+    def __init__(self, fault: str, status: int = 0) -> None:
+        super().__init__(fault)
+        self.status = status
+
+
+class _TemporaryFailure(_RequestFailed):
+    """The same request may succeed later."""
+
+
 @dataclass
 class Service(FunctionTool):
-    url: str  # of the service
-    api_key_env: str | None = None  # the name of the variable that holds a bearer token
-    max_concurrency: Count = 64  # calls at once
-    retries: Whole = 2  # within agent.tool_timeout_s
+    """Posts JSON to one URL for its subclass, and retries temporary failures."""
+
+    url: str  # This is the address of the service.
+    api_key_env: str | None = None  # This names the environment variable that holds a bearer token.
+    max_concurrency: Count = 64  # At most this many calls run at once.
+    retries: Whole = 2  # A call that fails for a temporary reason is retried this often, within agent.tool_timeout_s.
 
     def __post_init__(self) -> None:
         check_url(self.url)
@@ -28,36 +39,42 @@ class Service(FunctionTool):
         self._session: aiohttp.ClientSession | None = None
 
     async def close(self) -> None:
+        """Close the HTTP session, if a call has opened one."""
         if self._session:
             await self._session.close()
 
     async def _post(self, body: dict[str, Any]) -> Any:
-        """Raises Outage, unless the model's arguments may have caused the failure."""
-        self._session = self._session or open_session()
-        for attempt in range(self.retries + 1):
-            await asyncio.sleep(0.25 * (2**attempt - 1))
-            try:
-                async with self._session.post(self.url, json=body, **request_options(self.url, self._key)) as reply:
-                    if (status := reply.status) == 200:
-                        return json.loads(await reply.read())
-                    fault = f"status {status}"  # without its text, which may repeat the key
-                    if status < 500 and status not in (408, 429):
-                        break
-            except aiohttp.ClientError as error:
-                status = 0
-                fault = f"no answer ({describe_fault(error)})"
+        """Return the service's JSON. A failure raises Outage, unless the model's arguments may have caused it."""
+        try:
+            return await retrying(self.retries, on=_TemporaryFailure)(self._attempt, body)
+        except _RequestFailed as failure:
+            status = failure.status
+            fault = str(failure)
         if status in _BAD_ARGUMENTS:
             raise ValueError(f"the service gave {fault}")
         if status == 500:  # a handler that raises on odd arguments gives this too
             raise ConnectionError(f"the service gave {fault}")
         raise Outage(f"{self.url} gave {fault}.")
 
+    async def _attempt(self, body: dict[str, Any]) -> Any:
+        self._session = self._session or open_session()
+        try:
+            async with self._session.post(self.url, json=body, **request_options(self.url, self._key)) as reply:
+                if reply.status == 200:
+                    return json.loads(await reply.read())
+        except aiohttp.ClientError as error:
+            raise _TemporaryFailure(f"no answer ({describe_fault(error)})") from None
+        fault = f"status {reply.status}"  # The reply's text is left out, since it may repeat the key.
+        if reply.status >= 500 or reply.status in (408, 429):
+            raise _TemporaryFailure(fault, reply.status)
+        raise _RequestFailed(fault, reply.status)
+
 
 @dataclass
 class Search(Service):
-    """Speaks the protocol of Search-R1's retriever."""
+    """Searches a retriever that speaks Search-R1's protocol."""
 
-    top_k: Count = 3  # passages a query
+    top_k: Count = 3  # Each query returns this many passages.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,11 +94,11 @@ class Search(Service):
 
 @dataclass
 class Sandbox(Service):
-    """Speaks the protocol of SandboxFusion's /run_code."""
+    """Runs code on a server that speaks the protocol of SandboxFusion's /run_code."""
 
-    language: str = "python"  # of the code
-    timeout_s: Positive = 10.0  # for each call
-    memory_mb: Count = 1024  # for each call
+    language: str = "python"  # The server runs the code as this language.
+    timeout_s: Positive = 10.0  # The code may compile for this many seconds, and run for as many.
+    memory_mb: Count = 1024  # The code may use this many megabytes.
 
     def __post_init__(self) -> None:
         super().__post_init__()
