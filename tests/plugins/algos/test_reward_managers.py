@@ -248,7 +248,7 @@ def test_command_line_and_written_config_give_the_same_evaluation(settings, tmp_
     assert outcome(again.output_dir) == outcome(first.output_dir)
     (found,) = first.metrics
     assert found["val/reward/overlong/mean"] == -1
-    assert found["val/chat/mean@1"] == pytest.approx(0.5 * found["val/reward/reward_model/mean"] - 1)
+    assert found["val/chat/mean@1"] == pytest.approx(0.5 * found["val/reward/reward_model/mean"])
 
 
 def test_language_model_is_refused_as_a_reward_model(settings):
