@@ -1,4 +1,4 @@
-"""rlcore's losses, advantages, reward managers, agents, tools and recipes beyond GRPO."""
+"""Registers the losses, advantages, reward managers, agents, tools and recipes that go beyond GRPO."""
 
 from pathlib import Path
 
@@ -11,11 +11,13 @@ def _in(module: str, **classes: str) -> list[rlcore.Component]:
 
 @rlcore.hookimpl
 def rlcore_recipes() -> list[Path]:
+    """Offer every YAML file in this package's recipes folder."""
     return sorted(Path(__file__).parent.glob("recipes/*.yaml"))
 
 
 @rlcore.hookimpl
 def rlcore_losses() -> list[rlcore.Component]:
+    """Offer the policy, preference and distillation losses for `loss=`."""
     return [
         *_in("losses", dual_clip="DualClip", gspo="Gspo", cispo="Cispo", geo_mean="GeoMean", sapo="Sapo"),
         *_in("losses", policy_gradient="PolicyGradient"),
@@ -27,6 +29,7 @@ def rlcore_losses() -> list[rlcore.Component]:
 
 @rlcore.hookimpl
 def rlcore_advantages() -> list[rlcore.Component]:
+    """Offer the estimators for `advantage=`."""
     return [
         *_in("returns", gae="Gae", reinforce_plus_plus="ReinforcePlusPlus", remax="Remax"),
         *_in("baselines", dr_grpo="DrGrpo", rloo="Rloo", opo="Opo", gpg="Gpg", pass_at_k="PassAtK", gdpo="Gdpo"),
@@ -37,6 +40,7 @@ def rlcore_advantages() -> list[rlcore.Component]:
 
 @rlcore.hookimpl
 def rlcore_reward_managers() -> list[rlcore.Component]:
+    """Offer the managers for `reward=`."""
     return [
         *_in("rewards.combined", combined="Combined"),
         *_in("rewards.classifier", reward_model="Classifier"),
@@ -47,6 +51,7 @@ def rlcore_reward_managers() -> list[rlcore.Component]:
 
 @rlcore.hookimpl
 def rlcore_agents() -> list[rlcore.Component]:
+    """Offer the multi-turn agents for `agent=`."""
     return [
         *_in("agents.tool", tool="ToolAgent"),
         *_in("agents.environment", environment="EnvironmentAgent"),
@@ -56,6 +61,7 @@ def rlcore_agents() -> list[rlcore.Component]:
 
 @rlcore.hookimpl
 def rlcore_tools() -> list[rlcore.Component]:
+    """Offer the tools that agent.tools may name."""
     return [
         *_in("tools.python", python="Python"),
         *_in("tools.services", search="Search", sandbox="Sandbox"),

@@ -1,5 +1,6 @@
-"""Advantages that compare an episode with the others of its prompt. One that is alone in its group has no baseline,
-and its difference from one counts as 0.
+"""Defines the advantages that compare an episode with the others of its prompt.
+
+An episode that is alone in its group has no baseline, so its difference from the baseline counts as 0.
 """
 
 import math
@@ -20,73 +21,80 @@ class _Grouped:
 
 @dataclass
 class DrGrpo(_Grouped):
-    """reward - group's mean.
+    """The advantage is the reward minus the group's mean, as in Dr. GRPO.
 
     Liu et al., 2025, "Understanding R1-Zero-Like Training: A Critical Perspective".
     """
 
     def __call__(self, scored: Scored) -> Tensor:
+        """Return one advantage per episode, with no division by the standard deviation."""
         return scored.centred(scored.rewards).float()
 
 
 @dataclass
 class Rloo(_Grouped):
-    """reward - mean of the group's other rewards.
+    """The advantage is the reward minus the mean of the group's other rewards (leave-one-out).
 
     Ahmadian et al., 2024, "Back to Basics".
     """
 
     def __call__(self, scored: Scored) -> Tensor:
+        """Return one advantage per episode. Leaving one of n out scales the centred reward by n / (n - 1)."""
         size = scored.group_sum(torch.ones_like(scored.rewards))
         return (scored.centred(scored.rewards) * size / (size - 1).clamp(min=1)).float()
 
 
 @dataclass
 class ReinforcePlusPlusBaseline(_Grouped):
-    """reward - group's mean, whitened.
+    """The advantage is the reward minus the group's mean, whitened over the batch.
 
     Hu et al., 2025, "REINFORCE++".
     """
 
     def __call__(self, scored: Scored) -> dict[str, Tensor]:
+        """Return one advantage per token, so longer episodes weigh more in the whitening."""
         return {"advantages": whitened(scored.centred(scored.rewards)[scored.episode])}
 
 
 @dataclass
 class Opo(_Grouped):
-    """reward - sum(length reward) / sum(length), over the group.
+    """The advantage is the reward minus the group's length-weighted mean reward.
 
     Hao et al., 2025, "On-Policy RL with Optimal Reward Baseline".
     """
 
     def __call__(self, scored: Scored) -> Tensor:
+        """Return one advantage per episode. An episode's length is its number of trained tokens."""
         lengths = scored.episode.bincount(minlength=len(scored.rewards)).double()
         return (scored.rewards - scored.group_sum(lengths * scored.rewards) / scored.group_sum(lengths)).float()
 
 
 @dataclass
 class Gpg(_Grouped):
-    """(reward - group's mean) B / (B - M), where M of the batch's B episodes are in groups of equal rewards.
+    """The advantage is (reward - group mean) B / (B - M), where M of the B episodes are in groups of equal rewards.
 
     Chu et al., 2025, "GPG: A Simple and Strong Reinforcement Learning Baseline for Model Reasoning".
     """
 
     def __call__(self, scored: Scored) -> Tensor:
+        """Return one advantage per episode, scaled up to make up for the groups that give no gradient."""
         varies = scored.group_std(scored.rewards) > 0
         return (scored.centred(scored.rewards) * len(varies) / varies.sum().clamp(min=1)).float()
 
 
 @dataclass
 class PassAtK(_Grouped):
-    """(group's best reward - its best without this episode) / (group's standard deviation + eps). k is rollout.n.
+    """The advantage is the group's best reward minus its best without this episode, over its standard deviation.
 
+    k is rollout.n.
     Tang et al., 2025, "Optimizing Language Models for Inference Time Objectives using Reinforcement Learning".
     """
 
-    normalize: bool = True  # false leaves out the division
-    eps: Positive = 1e-6  # added to the divisor
+    normalize: bool = True  # Divide by the group's standard deviation.
+    eps: Positive = 1e-6  # This is added to the standard deviation.
 
     def __call__(self, scored: Scored) -> Tensor:
+        """Return one advantage per episode. It is 0 for all but a group's single best episode."""
         groups = scored.rewards.split(scored.group.bincount().tolist())
         second_best = torch.stack([rewards.sort().values[-2:][0] for rewards in groups])
         gains = (scored.rewards - second_best[scored.group]).clamp(min=0)
@@ -95,20 +103,21 @@ class PassAtK(_Grouped):
 
 @dataclass
 class Gdpo(_Grouped):
-    """sum_k weight_k (part_k - group's mean of it) / (group's standard deviation of it + eps), whitened.
+    """Each part of the reward is normalised within its group, and their weighted sum is whitened over the batch.
 
     Liu et al., 2026, "GDPO". A KL term in the reward is centred and added, since dividing it would undo kl_coef.
     """
 
-    parts: list[str]  # of the reward, as they are logged
-    weights: list[float] | None = None  # one for each part; all 1 if unset
-    eps: Positive = 1e-6  # added to the divisor
+    parts: list[str]  # Name the parts of the reward to use, as they are logged.
+    weights: list[float] | None = None  # Give one weight for each part. They are all 1 if this is unset.
+    eps: Positive = 1e-6  # This is added to each part's standard deviation.
 
     def __post_init__(self) -> None:
         if not self.parts or len(self.weights or self.parts) != len(self.parts):
-            raise ValueError("parts must name one or more of the reward's parts, and weights give a number for each.")
+            raise ValueError("parts must name one or more of the reward's parts, and weights needs a number for each.")
 
     def __call__(self, scored: Scored) -> dict[str, Tensor]:
+        """Return one advantage per token. Raise UsageError if the first batch lacks one of the parts."""
         scores = [episode.score for group in scored.groups for episode in group.episodes]
         total = scored.centred(scored.rewards - torch.tensor([score.reward for score in scores]))
         for name, weight in zip(self.parts, self.weights or [1.0] * len(self.parts), strict=True):

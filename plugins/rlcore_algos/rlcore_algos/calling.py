@@ -17,20 +17,21 @@ _detached: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only wea
 
 
 class Thread:
-    """Runs blocking calls in turn. It is a daemon, since the interpreter would wait for an executor's threads."""
+    """Runs blocking calls one after another on a daemon thread. Python would wait for an executor's at exit."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Any] | None = None
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A coroutine function runs on the event loop."""
+        """Run a blocking function on the thread, or a coroutine function on the event loop, and return its result."""
         try:
             if inspect.iscoroutinefunction(function):
                 return await function(*args, **kwargs)
             if self._jobs is None:
                 self._jobs = queue.SimpleQueue()
                 threading.Thread(target=_work, args=(self._jobs,), name="rlcore-call", daemon=True).start()
-            self._jobs.put((partial(function, *args, **kwargs), future := asyncio.get_running_loop().create_future()))
+            future = asyncio.get_running_loop().create_future()
+            self._jobs.put((partial(function, *args, **kwargs), future))
             result, error = await future
             if error:
                 raise error
@@ -39,12 +40,13 @@ class Thread:
             raise RuntimeError(f"it called exit({error.code!r})") from error
 
     def close(self) -> None:
+        """Let the thread end once its queued calls are done."""
         if self._jobs:
             self._jobs.put(None)
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A blocking function gets a thread of its own, so that those which hang never use up a pool."""
+    """Call a sync or async function. A sync one gets its own thread, so calls that hang never use up a pool."""
     thread = Thread()
     try:
         return await thread.call(function, *args, **kwargs)
@@ -53,33 +55,38 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 async def within(seconds: float, work: Coroutine[Any, Any, Any]) -> Any:
-    """Raises OutOfTime, also for a coroutine that blocks the event loop or ignores its cancellation."""
+    """Await `work`, or raise OutOfTime, even if it blocks the event loop or ignores its cancellation."""
     return await run_with_limit(work, seconds, may_block=True)
 
 
 def detach(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-    """A task that may outlive whoever waits for it."""
-    _detached.add(task := asyncio.create_task(work))
+    """Start a task that may outlive whoever waits for it."""
+    task = asyncio.create_task(work)
+    _detached.add(task)
     task.add_done_callback(_forget)
     return task
 
 
 class Cleanups:
-    """Work that goes on when its episode is cancelled."""
+    """Tracks cleanup work that must finish even when its episode is cancelled."""
 
     def __init__(self) -> None:
         self._pending: set[asyncio.Task[Any]] = set()
 
     def run(self, work: Coroutine[Any, Any, Any]) -> Awaitable[Any]:
-        self._pending.add(task := detach(work))
+        """Start the work, and return an awaitable whose cancellation does not reach it."""
+        task = detach(work)
+        self._pending.add(task)
         task.add_done_callback(self._pending.discard)
         return asyncio.shield(task)
 
     async def finish(self) -> None:
+        """Wait for all the work that is still running, and ignore its errors."""
         await asyncio.gather(*self._pending, return_exceptions=True)
 
 
 def load_callable(setting: Any, key: str) -> Any:
+    """Return the callable that a setting holds or names. Errors refer to the setting as `key`."""
     found = load_target(setting) if isinstance(setting, str) and is_target(setting) else setting
     if not callable(found):
         raise UsageError(f"{key} must be file.py:name, module:name or a Python callable, not {setting!r:.80}.")
@@ -87,7 +94,7 @@ def load_callable(setting: Any, key: str) -> Any:
 
 
 def asked_for(function: Callable[..., Any], offered: tuple[str, ...], what: str) -> list[str]:
-    """Those of `offered` that `function` names as parameters."""
+    """Return the names in `offered` that `function` takes. Raise UsageError if it requires any other."""
     parameters = inspect.signature(function).parameters.values()
     for each in parameters:
         is_needed = each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
@@ -115,4 +122,4 @@ def _deliver(future: asyncio.Future[Any], outcome: Any) -> None:
 def _forget(task: asyncio.Task[Any]) -> None:
     _detached.discard(task)
     if not task.cancelled():
-        task.exception()  # or asyncio would report it
+        task.exception()  # Otherwise asyncio would log an error that nobody retrieved.

@@ -1,4 +1,4 @@
-"""Policy losses. A is the advantage, r the ratio of new to old probability, and sg stops the gradient."""
+"""Defines policy losses. A is the advantage, r is the ratio of new to old probability, and sg stops the gradient."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from rlcore.objective import clipped_surrogate
 
 @dataclass
 class PolicyGradient:
-    """-A log p.
+    """The loss is REINFORCE's -A log p, with no ratio and no clipping.
 
     Williams, 1992, "Simple Statistical Gradient-Following Algorithms for Connectionist Reinforcement Learning".
     """
@@ -21,25 +21,27 @@ class PolicyGradient:
     needs = frozenset({Need.FRESH_SAMPLES})
 
     def __call__(self, tokens: Tokens) -> Tensor:
+        """Return each token's loss, whose gradient is right only for samples of the current weights."""
         return -tokens.advantages * tokens.logprobs
 
 
 @dataclass
 class DualClip:
-    """-min(r A, clip(r, 1 - clip_low, 1 + clip_high) A), and at most -cap A where A is negative.
+    """This is PPO's clipped loss, capped at -cap A where the advantage A is negative (dual-clip PPO).
 
     Ye et al., 2020, "Mastering Complex Control in MOBA Games with Deep Reinforcement Learning".
     """
 
-    clip_low: Fraction = 0.2  # how far the ratio may fall
-    clip_high: NonNegative = 0.2  # how far it may rise
-    cap: Positive = 3.0  # of the ratio, where the advantage is negative
+    clip_low: Fraction = 0.2  # The ratio is clipped below 1 - clip_low.
+    clip_high: NonNegative = 0.2  # The ratio is clipped above 1 + clip_high.
+    cap: Positive = 3.0  # Where the advantage is negative, the ratio is capped at this value.
 
     def __post_init__(self) -> None:
         if self.cap <= 1:
             raise ValueError("cap must be above 1, or no negative advantage would have a gradient.")
 
     def __call__(self, tokens: Tokens) -> Tensor:
+        """Return each token's loss, and log the fraction of tokens at the cap."""
         ratio = tokens.ratio
         is_capped = (tokens.advantages < 0) & (ratio > self.cap)
         tokens.log("cap_fraction", is_capped)
@@ -48,15 +50,17 @@ class DualClip:
 
 @dataclass
 class Gspo:
-    """The clipped loss of s = sg(geometric mean of the sequence's r) p / sg(p), so that A may vary by token.
+    """This is PPO's clipped loss with one ratio per sequence, the geometric mean of its tokens' ratios.
 
+    The ratio is sg(geometric mean of r) p / sg(p), so that A may vary by token.
     Zheng et al., 2025, "Group Sequence Policy Optimization".
     """
 
-    clip_low: Fraction = 3e-4  # how far the ratio may fall
-    clip_high: NonNegative = 4e-4  # how far it may rise
+    clip_low: Fraction = 3e-4  # The sequence's ratio is clipped below 1 - clip_low.
+    clip_high: NonNegative = 4e-4  # The sequence's ratio is clipped above 1 + clip_high.
 
     def __call__(self, tokens: Tokens) -> Tensor:
+        """Return each token's loss. The log-ratio is clamped at 10, so that its exponential cannot overflow."""
         fixed = tokens.logprobs.detach()
         log_ratio = tokens.sequence_mean(fixed - tokens.old_logprobs) + (tokens.logprobs - fixed)
         return clipped_surrogate(tokens, log_ratio.clamp(max=10).exp(), self.clip_low, self.clip_high)
@@ -64,15 +68,16 @@ class Gspo:
 
 @dataclass
 class Cispo:
-    """-sg(clip(r, 1 - clip_low, 1 + clip_high)) A log p, so that a clipped token keeps a gradient.
+    """The loss is -A log p times the clipped, detached ratio, so a clipped token keeps a gradient.
 
     MiniMax, 2025, "MiniMax-M1".
     """
 
-    clip_low: Fraction = 1.0  # no lower bound
-    clip_high: NonNegative = 0.2  # how far it may rise
+    clip_low: Fraction = 1.0  # The ratio is clipped below 1 - clip_low, so 1 sets no lower bound.
+    clip_high: NonNegative = 0.2  # The ratio is clipped above 1 + clip_high.
 
     def __call__(self, tokens: Tokens) -> Tensor:
+        """Return each token's loss, and log the fraction of ratios that were clipped."""
         ratio = tokens.ratio.detach()
         weights = ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
         tokens.log("clip_fraction", weights != ratio)
@@ -81,15 +86,16 @@ class Cispo:
 
 @dataclass
 class GeoMean:
-    """-mean(A) exp(mean(l)) over the sequence, with l = min(log r, clip_high) if A > 0, else max(log r, -clip_low).
+    """The loss is -mean(A) times the geometric mean of the sequence's clipped ratios, as in GMPO.
 
     Zhao et al., 2025, "Geometric-Mean Policy Optimization".
     """
 
-    clip_low: NonNegative = 0.4  # how far the ratio may fall
-    clip_high: NonNegative = 0.4  # how far it may rise
+    clip_low: NonNegative = 0.4  # Where the advantage is negative, the log-ratio is clipped below -clip_low.
+    clip_high: NonNegative = 0.4  # Where the advantage is positive, the log-ratio is clipped above clip_high.
 
     def __call__(self, tokens: Tokens) -> Tensor:
+        """Return the sequence's loss at each of its tokens, and log the fraction that were clipped."""
         plain = tokens.logprobs - tokens.old_logprobs
         clipped = torch.where(tokens.advantages > 0, plain.clamp(max=self.clip_high), plain.clamp(min=-self.clip_low))
         tokens.log("clip_fraction", clipped != plain)
@@ -98,14 +104,15 @@ class GeoMean:
 
 @dataclass
 class Sapo:
-    """-A (4 / tau) sigmoid(tau (r - 1)), with tau by the sign of A: a smooth gate in place of the clip.
+    """The loss is -A (4 / tau) sigmoid(tau (r - 1)), which replaces PPO's clip with a smooth gate.
 
     Gao et al., 2025, "Soft Adaptive Policy Optimization".
     """
 
-    tau_positive: Positive = 1.0  # the gate's sharpness for positive advantages
-    tau_negative: Positive = 1.05  # and for negative ones
+    tau_positive: Positive = 1.0  # This is the gate's sharpness where the advantage is positive.
+    tau_negative: Positive = 1.05  # This is the gate's sharpness where the advantage is negative.
 
     def __call__(self, tokens: Tokens) -> Tensor:
+        """Return each token's loss, with tau chosen by the sign of its advantage."""
         tau = torch.where(tokens.advantages > 0, self.tau_positive, self.tau_negative)
         return -tokens.advantages * 4 / tau * (tau * (tokens.ratio - 1)).sigmoid()

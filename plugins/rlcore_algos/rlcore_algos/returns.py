@@ -1,4 +1,7 @@
-"""Advantages from the rewards still to come at each token. A tool's tokens are no steps, and so cost no discount."""
+"""Defines the advantages that are built from each token's future rewards.
+
+GAE and discounted returns skip tool output: only sampled tokens count as time steps.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,18 +16,21 @@ from rlcore.contracts import Need
 
 @dataclass
 class Gae:
-    """A_t = sum_k (gamma lam)^k (r_(t+k) + gamma V_(t+k+1) - V_(t+k)), whitened. The critic learns A_t + V_t.
+    """Generalised advantage estimation (GAE) uses a critic's values, and is whitened over the batch.
 
+    A_t = sum_k (gamma lam)^k (r_(t+k) + gamma V_(t+k+1) - V_(t+k)), and the critic learns A_t + V_t.
     Schulman et al., 2015, "High-Dimensional Continuous Control Using Generalized Advantage Estimation".
     """
 
-    gamma: Fraction = 1.0  # the discount
-    lam: Fraction = 1.0  # GAE's lambda
+    gamma: Fraction = 1.0  # This is the discount factor for each token.
+    lam: Fraction = 1.0  # This is GAE's lambda. Lower values trust the critic more.
 
     needs = frozenset({Need.VALUES})
 
     def __call__(self, scored: Scored) -> dict[str, Tensor]:
-        values, episode = scored.tokens["values"].double(), scored.episode
+        """Return each token's advantage, and the return that the critic is trained on."""
+        values = scored.tokens["values"].double()
+        episode = scored.episode
         errors = scored.token_rewards - values
         errors[:-1] += self.gamma * values[1:] * (episode[1:] == episode[:-1])
         advantages = discounted(errors, episode, self.gamma * self.lam)
@@ -33,20 +39,21 @@ class Gae:
 
 @dataclass
 class ReinforcePlusPlus:
-    """sum_k gamma^k r_(t+k), whitened.
+    """The advantage is each token's discounted return, whitened over the batch.
 
     Hu et al., 2025, "REINFORCE++".
     """
 
-    gamma: Fraction = 1.0  # the discount
+    gamma: Fraction = 1.0  # This is the discount factor for each token.
 
     def __call__(self, scored: Scored) -> dict[str, Tensor]:
+        """Return one advantage per token. The batch's mean is the only baseline."""
         return {"advantages": whitened(discounted(scored.token_rewards, scored.episode, self.gamma))}
 
 
 @dataclass
 class Remax:
-    """sum_k r_(t+k) - the greedy episode's reward. Where that episode has failed, the group gets 0.
+    """The advantage is each token's return minus the greedy episode's reward, or 0 if that episode failed.
 
     Li et al., 2023, "ReMax".
     """
@@ -54,6 +61,7 @@ class Remax:
     needs = frozenset({Need.GREEDY})
 
     def __call__(self, scored: Scored) -> dict[str, Tensor]:
+        """Return one advantage per token, from returns without a discount."""
         greedy = [group.greedy and group.greedy.score.reward for group in scored.groups]
         baselines = torch.tensor([math.nan if reward is None else reward for reward in greedy])
         returns = discounted(scored.token_rewards, scored.episode, 1.0)
@@ -61,8 +69,9 @@ class Remax:
 
 
 def discounted(values: Tensor, episode: Tensor, factor: float) -> Tensor:
-    """sum_k factor^k values_(t+k), within each episode. Every pass doubles how far the sums reach."""
-    sums, reach = values.to(torch.float64, copy=True), 1
+    """Return sum_k factor^k values_(t+k) within each episode. Each pass doubles how far the sums reach."""
+    sums = values.to(torch.float64, copy=True)
+    reach = 1
     while (is_within := episode[reach:] == episode[:-reach]).any():
         sums[:-reach] += factor**reach * sums[reach:] * is_within
         reach *= 2
@@ -70,6 +79,6 @@ def discounted(values: Tensor, episode: Tensor, factor: float) -> Tensor:
 
 
 def whitened(values: Tensor) -> Tensor:
-    """With mean 0 and variance 1 over the batch's tokens."""
+    """Normalise the values to mean 0 and variance 1 over the batch's tokens."""
     centred = values - values.mean()
     return (centred / (centred.square().sum() / max(len(values) - 1, 1) + 1e-8).sqrt()).float()

@@ -134,7 +134,7 @@ def test_dapo_command(tmp_path):
         ("algorithm.use_kl_in_reward=True actor_rollout_ref.actor.use_kl_loss=True", "not in both"),
         ("actor_rollout_ref.model.lora.rank=8", "trains all weights"),
         ("actor_rollout_ref.rollout.multi_turn.function_tool_path=tools.py", "is not read"),
-        ("trainer.project_name=${now:%Y}", "only oc.env"),
+        ("trainer.project_name=${now:%Y}", "oc.env is the only"),
         ("data.train_max_samples=100", "cut the file"),
         ("trainer.logger=[console,swanlab]", "no logger swanlab"),
         ("trainer.experiment_name=${nowhere.set}", "does not set"),

@@ -1,1 +1,1 @@
-"""Agents of several turns."""
+"""Holds the multi-turn agents: tool use, environments and users' OpenAI clients."""

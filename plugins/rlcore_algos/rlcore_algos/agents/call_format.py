@@ -1,4 +1,4 @@
-"""Reads the calls in an agent's reply, and hands that reply back to the chat template."""
+"""Parses the tool calls in an agent's reply, and hands that reply back to the chat template."""
 
 import json
 from collections.abc import Sequence
@@ -12,16 +12,19 @@ from rlcore.model import Choice, Reading, Schemas, Template, ToolFormat, shown_n
 
 @dataclass
 class Turn:
+    """Holds one sampled reply, both parsed and as the chat template should get it."""
+
     reading: Reading
-    message: Message  # for the template
+    message: Message  # The chat template renders this.
 
     @property
     def calls(self) -> list[Call]:
+        """These are the reply's tool calls, including malformed ones."""
         return self.reading.reply.calls
 
 
 class CallFormat(ToolFormat):
-    """A reply goes back to the template as the text that was sampled, so that a malformed call stays in sight too.
+    """Gives a reply back to the template as the sampled text, so that the model also sees a malformed call.
 
     If the template would render that differently from a message with `tool_calls`, it gets such a message.
     Either way the Conversation keeps the sampled tokens, and takes only what follows them from the template.
@@ -33,19 +36,20 @@ class CallFormat(ToolFormat):
         self._end_id = template.tokenizer.convert_tokens_to_ids(self.end_token) if self.end_token else None
 
     def frame(self, messages: list[Message], schemas: list[dict[str, Any]]) -> tuple[list[Message], Any]:
+        """Return the messages and tools to render. Refuse tools if the template's calls cannot be parsed."""
         if schemas:
             self.require_readable()
         return super().frame(messages, schemas)
 
     def stop_after_calls(self, policy: Policy) -> None:
-        """A model's end tokens may lack the one that ends a turn with calls. Call it before a Conversation begins."""
+        """Add the token that ends a turn with calls to the stop tokens. Call this before a Conversation begins."""
         if self._end_id is not None and self._end_id not in (ids := policy.sampling.stop_token_ids):
             policy.sampling = replace(policy.sampling, stop_token_ids=(*ids, self._end_id))
 
     def read(self, chat: Conversation, start: int, schemas: Schemas, earlier_calls: int) -> Turn:
-        """The chat's latest reply, which was sampled from the position `start` on.
+        """Parse the chat's latest reply, which was sampled from position `start` on.
 
-        A call inside the reasoning is no call, and nor is one in a reply that was cut off.
+        A call does not count if it is inside the reasoning, or in a reply that was cut off.
         """
         assert chat.policy.chat
         text = chat.messages[-1]["content"]
@@ -65,7 +69,8 @@ class CallFormat(ToolFormat):
         message: Message = {"role": "assistant", "content": reading.sampled_preamble}
         if key := self.probe.reasoning_key:
             message["content"] = reply.answer.strip()
-            message |= {key: reply.reasoning} if reply.reasoning else {}
+            if reply.reasoning:
+                message[key] = reply.reasoning
         if not reply.calls:
             return message
         if not self.probe.takes_text_with_calls:
@@ -74,7 +79,7 @@ class CallFormat(ToolFormat):
 
 
 def add_after(chat: Conversation, turn: Turn, messages: Sequence[Message]) -> bool:
-    """As Conversation.add. The template gets the turn's message, and the episode keeps the sampled text."""
+    """Add messages as `Conversation.add` does. The template gets the turn's message, and the episode keeps its text."""
     index = len(chat.messages) - 1
     sampled = chat.messages[index]
     chat.messages[index] = turn.message

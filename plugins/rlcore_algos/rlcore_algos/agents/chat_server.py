@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server on loopback, at which a key stands for an episode."""
+"""Serves OpenAI's chat completions API on loopback. Each API key belongs to one running episode."""
 
 import asyncio
 import json
@@ -22,18 +22,22 @@ _HARMLESS = {"user", "metadata", "store", "service_tier", "prompt_cache_key", "s
 
 
 class ChatServer:
+    """Listens on a free port from its creation, and routes each request to its episode by the API key."""
+
     def __init__(self) -> None:
         self.episodes: dict[str, Callable[[ChatRequest], Awaitable[dict[str, Any]]]] = {}  # by key
         with suppress(ValueError, OSError):  # each request holds both ends of a connection
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._socket = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/v1"
-        app, self._warned = web.Application(client_max_size=2**28), set[str]()
+        self._warned: set[str] = set()
+        app = web.Application(client_max_size=2**28)
         app.add_routes([web.post("/v1/chat/completions", self._complete), web.get("/v1/models", self._models)])
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         self.started = asyncio.ensure_future(self._start())
 
     async def close(self) -> None:
+        """Stop listening, and give open requests a second to finish."""
         await self.started
         await self._runner.cleanup()
 
@@ -55,7 +59,8 @@ class ChatServer:
     async def _complete(self, http: web.Request) -> web.Response:
         complete = self._episode(http)
         try:
-            request = ChatRequest.model_validate(body := await http.json())
+            body = await http.json()
+            request = ChatRequest.model_validate(body)
         except ValueError as error:
             faults = error.errors() if isinstance(error, pydantic.ValidationError) else []
             text = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in faults) or str(error)
@@ -73,8 +78,10 @@ class ChatServer:
 
     def _warn_of_ignored(self, body: dict[str, Any]) -> None:
         ignored = {key for key, value in body.items() if value is not None} - {*ChatRequest.model_fields, *_HARMLESS}
-        ignored |= set() if body.get("tool_choice") in (None, "auto", "none") else {"tool_choice"}
-        if ignored := ignored - self._warned:
+        if body.get("tool_choice") not in (None, "auto", "none"):
+            ignored.add("tool_choice")
+        ignored -= self._warned
+        if ignored:
             self._warned |= ignored
             log.warning(
                 "agent.function's requests set %s, which the endpoint ignores: the trainer must know how each token "
@@ -89,7 +96,7 @@ def _error(refusal: Refusal) -> dict[str, Any]:
 
 
 def _chunks(answer: dict[str, Any], with_usage: bool) -> Iterator[dict[str, Any]]:
-    """A rollout gives a turn whole, so its stream is short."""
+    """Split a finished answer into stream chunks. There are few, since a rollout returns a whole turn at once."""
     common = answer | {"object": "chat.completion.chunk", "usage": None}
     for choice in answer["choices"]:
         delta = dict(choice["message"])

@@ -1,4 +1,4 @@
-"""What the agents of several turns have in common."""
+"""Holds the options and methods that the multi-turn agents share."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,30 +14,38 @@ from rlcore_algos.agents.call_format import CallFormat
 
 @dataclass(kw_only=True)
 class Chatting:
-    max_tokens_per_turn: Count | None = None  # rollout.max_new_tokens is for all turns together
-    history: History = "template"  # whether earlier turns are rewritten as the template does
+    """Gives an agent the options of a multi-turn chat."""
+
+    # One reply may have this many tokens. rollout.max_new_tokens limits all of an episode's replies together.
+    max_tokens_per_turn: Count | None = None
+    history: History = "template"  # "template" lets the chat template rewrite earlier turns. "append" keeps them.
 
     supports = frozenset({AgentCapability.LIFECYCLE, AgentCapability.FRAMING})
 
     def frame(self, row: dict[str, Any], messages: list[Message], tools: Any) -> tuple[list[Message], Any]:
-        """Being there, it makes a chat of a plain prompt."""
+        """Return the messages and tools unchanged. Having this method makes a plain prompt into a chat."""
         return messages, tools
 
 
 @dataclass(kw_only=True)
 class Calling(Chatting):
-    call_format: Choice = "auto"  # hermes ignores the template's own
+    """Gives an agent the format in which its model writes tool calls."""
+
+    call_format: Choice = "auto"  # "auto" uses the chat template's format for tool calls, and "hermes" overrides it.
 
     def prepare(self, config: Config, model: Model) -> None:
-        self._tokenizer, self._template_options = model.tokenizer, config.data.chat_template_kwargs
+        """Keep the tokenizer and the template's options, from which the call format is built on first use."""
+        self._tokenizer = model.tokenizer
+        self._template_options = config.data.chat_template_kwargs
 
     @cached_property
     def _format(self) -> CallFormat:
-        """Not in `prepare`, before which the tokenizer lacks data.chat_template."""
+        """Build the format lazily, because the tokenizer does not have data.chat_template yet in `prepare`."""
         return CallFormat(Template(self._tokenizer, self._template_options), self.call_format)
 
 
 def content_of(result: ToolResult) -> Any:
+    """Return a tool's result as a message's content: plain text, or a list of parts if it has images."""
     if not result.images:
         return result.text
     return [*({"type": "image", "image": image} for image in result.images), {"type": "text", "text": result.text}]

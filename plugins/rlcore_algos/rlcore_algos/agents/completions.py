@@ -20,6 +20,8 @@ _Stop = Annotated[str, pydantic.Field(min_length=1)]
 
 
 class Refusal(Exception):
+    """A request cannot be served. The client gets it as an API error with this code."""
+
     def __init__(self, message: str, code: str = "invalid_request") -> None:
         super().__init__(message)
         self.code = code
@@ -43,7 +45,7 @@ class _Message(pydantic.BaseModel):
 
 
 class ChatRequest(pydantic.BaseModel):
-    """The fields that have an effect."""
+    """Validates the fields of a chat completion request that have an effect here."""
 
     messages: Annotated[list[_Message], pydantic.Field(min_length=1)]
     model: str = "policy"
@@ -59,25 +61,36 @@ class ChatRequest(pydantic.BaseModel):
 
 
 class Completions:
+    """Samples the replies of one episode, and extends an earlier trajectory where a request continues it."""
+
     def __init__(
         self, prompt: Prompt, policy: Policy, format: Callable[[], CallFormat], history: History, limit: int | None
     ) -> None:
-        self.ran_out = False  # of the episode's tokens, or of context, at the latest request
-        self._prompt, self._policy, self._format, self._history, self._limit = prompt, policy, format, history, limit
+        self.ran_out = False  # The latest request used up the episode's tokens or the context.
+        self._prompt = prompt
+        self._policy = policy
+        self._format = format
+        self._history = history
+        self._limit = limit
         self._chats: list[Conversation] = []
         self._last: Conversation | None = None
-        self._open: dict[str, list[tuple[Conversation, Turn]]] = defaultdict(list)  # by the history that extends them
-        self._sampled: dict[str, Turn] = {}  # behind each message that was given out
+        # These chats can be continued. The key is the history that a request must repeat to do so.
+        self._open: dict[str, list[tuple[Conversation, Turn]]] = defaultdict(list)
+        self._sampled: dict[str, Turn] = {}  # This finds the turn behind each message that the client got.
         self._latest: tuple[list[Message], Turn] | None = None  # a request's messages, and the reply to them
-        self._asked, self._media = Counter[str](), dict[str, Media]()
-        self._turns = self._calls = self._malformed = 0
-        self._lock = asyncio.Lock()  # what a request may spend depends on what the one before has spent
+        self._asked: Counter[str] = Counter()
+        self._media: dict[str, Media] = {}
+        self._turns = 0
+        self._calls = 0
+        self._malformed = 0
+        self._lock = asyncio.Lock()  # A request's token budget depends on what the one before has spent.
 
     def prompt_messages(self) -> list[Message]:
-        """As JSON can hold them: a URL that only this endpoint knows stands for each image."""
+        """Return the prompt's messages as JSON data, with a URL that only this endpoint knows for each image."""
 
         def linked(media: Media) -> dict[str, str]:
-            self._media[url := f"rlcore:{media.key}"] = media
+            url = f"rlcore:{media.key}"
+            self._media[url] = media
             return {"url": url}
 
         messages = json.loads(json.dumps(self._prompt.messages, default=linked))
@@ -87,21 +100,26 @@ class Completions:
         return messages
 
     async def complete(self, request: ChatRequest) -> dict[str, Any]:
+        """Sample the request's choices, and return the response's body. Raise Refusal if it cannot be served."""
         async with self._lock:
-            choices, spent, context = [], self._policy.spent, 0
+            choices = []
+            spent_before = self._policy.spent
+            context = 0
             for index in range(request.n or 1):
                 choice, context = await self._choice(request)
                 choices.append({"index": index, **choice, "logprobs": None})
-            spent = self._policy.spent - spent
+            spent = self._policy.spent - spent_before
         usage = {"prompt_tokens": context, "completion_tokens": spent, "total_tokens": context + spent}
         return {"id": f"chatcmpl-{self._turns}", "model": request.model, "choices": choices, "usage": usage}
 
     def add_reward(self, reward: float) -> None:
+        """Add a turn reward to the reply that was sampled last."""
         if self._last is None:
             raise ValueError("add_reward is for the latest reply, and there has been none.")
         self._last.trajectory.add_reward(reward)
 
     def episode(self, response: str | None) -> Episode:
+        """Build the episode from all sampled turns. Rewards judge `response`, or the last reply if it is None."""
         if self._last is None or self._latest is None:
             cause = "was too long for the model" if self.ran_out else "never reached base_url"
             raise ValueError(f"agent.function got no reply: its request {cause}.")
@@ -124,30 +142,36 @@ class Completions:
         return messages[first:]
 
     async def _choice(self, request: ChatRequest) -> tuple[dict[str, Any], int]:
-        """Also the tokens of its context."""
-        policy, stops = self._policy, [request.stop] if isinstance(request.stop, str) else request.stop or []
+        """Sample one choice, and return it with the number of tokens in its context."""
+        policy = self._policy
+        stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
         try:
-            messages, tools = list(map(_plain, request.messages)), request.tools or []
+            messages = list(map(_plain, request.messages))
+            tools = request.tools or []
             schemas = {tool["function"]["name"]: tool for tool in tools}
             setting = json.dumps([tools, request.chat_template_kwargs], sort_keys=True)
             keys = [setting, *map(_key, messages)]
             chat = self._extended(keys, messages) or self._begun(request, messages, tools)
         except (ValueError, TypeError, LookupError) as error:
             raise Refusal(f"The messages or tools cannot be used: {error!r}") from error
-        context, asked = len(chat.trajectory), "".join(keys)
+        context = len(chat.trajectory)
+        asked = "".join(keys)
         limit = min(filter(None, (request.max_tokens, request.max_completion_tokens, self._limit)), default=None)
         self._asked[asked] += 1
         text = await chat.reply(limit, stops, branch=self._asked[asked] - 1)
-        self._last, self._turns = chat, self._turns + 1
+        self._last = chat
+        self._turns += 1
         is_full = policy.spent >= policy.sampling.max_new_tokens or len(chat.trajectory) >= policy.context_length
         self.ran_out = is_full and chat.finish_reason != "stop"
         whole = text
-        for stop in stops:  # which the API leaves out, and so does the next context
-            chat.messages[-1]["content"] = text = text.partition(stop)[0]
+        for stop in stops:  # The API leaves the stop string out, and so does the next context.
+            text = text.partition(stop)[0]
+            chat.messages[-1]["content"] = text
         reply = self._read(chat, context, schemas if request.tool_choice != "none" else {}, messages)
         message = self._message(reply)
         key = _key(_plain(_Message(**message)))
-        if self._history == "append" or text.strip() == whole.strip():  # or else the next context lacks the stop
+        # A reply that lost its stop string no longer matches the sampled tokens, so the template cannot continue it.
+        if self._history == "append" or text.strip() == whole.strip():
             self._open[asked + key].append((chat, reply))
         self._sampled[key] = reply
         self._latest = (messages, reply)
@@ -155,7 +179,7 @@ class Completions:
         return {"message": message, "finish_reason": reason}, context
 
     def _read(self, chat: Conversation, start: int, schemas: dict[str, Any], history: list[Message]) -> Turn:
-        """A reply with a malformed call is all text, as inference servers return it."""
+        """Parse the latest reply. One with a malformed call becomes plain text, as inference servers return it."""
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in history)
         reply = self._format().read(chat, start, schemas, earlier_calls)
         faults = sum(bool(call.fault) for call in reply.calls)
@@ -164,7 +188,7 @@ class Completions:
         return self._format().read(chat, start, {}, earlier_calls) if faults else reply
 
     def _message(self, reply: Turn) -> Message:
-        """The client gets ids that are unique in the episode. The template gets the calls' own."""
+        """Write a reply for the client, with call ids that are unique in the episode."""
         if not reply.calls:
             return {"role": "assistant", "content": reply.reading.response}
         first = self._calls - len(reply.calls)
@@ -173,7 +197,7 @@ class Completions:
         return {"role": "assistant", "content": reply.reading.preamble.strip() or None, "tool_calls": listed}
 
     def _extended(self, keys: list[str], messages: list[Message]) -> Conversation | None:
-        """Each reply is extended once, so that no sampled token is trained on twice."""
+        """Continue the chat that these messages extend, if any. Each is continued once, so no token trains twice."""
         known = max((index + 1 for index, each in enumerate(messages) if each["role"] == "assistant"), default=0)
         if known == len(messages) or not (waiting := self._open.get("".join(keys[: known + 1]))):
             return None
@@ -185,7 +209,8 @@ class Completions:
         return chat
 
     def _begun(self, request: ChatRequest, messages: list[Message], tools: list[Any]) -> Conversation:
-        policy, own = self._policy, self._prompt.row.get("chat_template_kwargs")
+        policy = self._policy
+        own = self._prompt.row.get("chat_template_kwargs")
         shown, listed = self._format().frame(self._shown(messages, self._sampled), tools)
         if tools:
             self._format().stop_after_calls(policy)
@@ -222,7 +247,7 @@ class Completions:
 
 
 def _plain(given: _Message) -> Message:
-    """Alike for all the ways in which clients repeat a message."""
+    """Normalise a message, so that it is the same however a client repeats it."""
     content: Any = given.content or ""
     if isinstance(content, list) and all(part["type"] == "text" for part in content):
         content = "".join(part["text"] for part in content)
@@ -238,7 +263,7 @@ def _plain(given: _Message) -> Message:
 
 
 def _key(message: Message) -> str:
-    """Without the ids of calls, which some clients replace with their own."""
+    """Identify a message without the ids of its calls, which some clients replace with their own."""
     message = {key: value for key, value in message.items() if key != "tool_call_id"}
     if "tool_calls" in message:
         message["tool_calls"] = [call["function"] for call in message["tool_calls"]]

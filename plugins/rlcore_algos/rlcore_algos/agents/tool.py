@@ -1,4 +1,4 @@
-"""The agent that lets the model call tools until it answers."""
+"""Defines the agent for multi-turn tool use."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,19 +19,24 @@ from rlcore_algos.tools.verl import read_tool_config
 
 @dataclass
 class ToolAgent(Calling):
-    tools: list[Any] = field(default_factory=list)  # names, file.py:name, objects, or {name: ..., option: ...}
-    tool_config_path: str | None = None  # verl's YAML, for further tools
-    max_turns: Count = 8  # replies; the calls in the last one are not run
-    max_calls_per_turn: Count = 8  # further ones get an error
-    max_tool_output_chars: Count = 4000  # of each call; the middle is cut
-    tool_timeout_s: Positive = 60.0  # for each call
+    """Runs the model's tool calls and shows it the results, until it replies without a call."""
+
+    # Each tool is a shipped name, file.py:name, an object, or {name: ..., option: ...}.
+    tools: list[Any] = field(default_factory=list)
+    tool_config_path: str | None = None  # This YAML file in verl's format adds more tools.
+    max_turns: Count = 8  # An episode ends after this many replies. The calls in the last one are not run.
+    max_calls_per_turn: Count = 8  # A reply's calls beyond this number get an error.
+    max_tool_output_chars: Count = 4000  # A call's output loses its middle if it has more characters than this.
+    tool_timeout_s: Positive = 60.0  # Each call may take this many seconds.
 
     supports = Calling.supports | {AgentCapability.PROMPT_ONLY}
 
     def prepare(self, config: Config, model: Model) -> None:
+        """Build the tools and read their schemas, so that a wrong setting fails before a model loads."""
         super().prepare(config, model)
         tools = [build_tool(entry, f"agent.tools[{index}]") for index, entry in enumerate(self.tools)]
-        tools += read_tool_config(self.tool_config_path) if self.tool_config_path else []
+        if self.tool_config_path:
+            tools += read_tool_config(self.tool_config_path)
         self._box = Toolbox(tools, self.tool_timeout_s)
         if not self._box.schemas:
             raise UsageError(
@@ -42,12 +47,16 @@ class ToolAgent(Calling):
             self.supports |= {AgentCapability.TURN_REWARDS}
 
     def frame(self, row: dict[str, Any], messages: list[Message], tools: Any) -> tuple[list[Message], Any]:
+        """Check the row's tools_kwargs, and return the messages and tool schemas to render."""
         self._box.kwargs_of(row)
         return self._format.frame(self._format.translate(messages), list(self._offered(row).values()))
 
     async def __call__(self, prompt: Prompt, policy: Policy) -> Episode:
+        """Play one episode. The calls of one reply run concurrently."""
         self._format.stop_after_calls(policy)
-        chat, offered, count = Conversation.of(prompt, policy, self.history), self._offered(prompt.row), 0
+        chat = Conversation.of(prompt, policy, self.history)
+        offered = self._offered(prompt.row)
+        count = 0
         earlier = sum(len(message.get("tool_calls") or ()) for message in chat.messages)  # calls in the prompt
         completion: list[Message] = []
         async with self._box.opened(prompt.row, lambda reward: chat.trajectory.add_reward(reward)) as session:
@@ -75,11 +84,12 @@ class ToolAgent(Calling):
         return replace(episode, reply=reply.reading.reply, completion=completion, metrics=metrics)
 
     async def close(self) -> None:
+        """Wait for the episodes' cleanup, and then close the tools."""
         if hasattr(self, "_box"):
             await self._box.close()
 
     def _offered(self, row: dict[str, Any]) -> Schemas:
-        """A row's column `tools` chooses among the agent's, by names or with schemas of its own."""
+        """Return the tools for this row. Its `tools` column chooses among the agent's, by name or by schema."""
         if not (listed := row_tools(row)):
             return self._box.schemas
         offered = {}
@@ -97,7 +107,9 @@ class ToolAgent(Calling):
         if call.fault or call.name not in offered:
             return session.refuse(call.fault or f"there is no tool {call.name:.80}. {suggest(call.name, offered)}")
         result = await session.execute(call.name, call.arguments)
-        if (cut := len(text := result.text) - self.max_tool_output_chars) > 0:
+        text = result.text
+        cut = len(text) - self.max_tool_output_chars
+        if cut > 0:
             head = self.max_tool_output_chars // 2
             return replace(result, text=f"{text[:head]}\n[{cut} characters left out]\n{text[head + cut :]}")
         return result

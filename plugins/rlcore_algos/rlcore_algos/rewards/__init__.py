@@ -1,1 +1,1 @@
-"""Reward managers beyond functions."""
+"""Holds the reward managers for judges, reward models, combined rewards and verl's data sets."""

@@ -1,4 +1,4 @@
-"""The reward manager for data in verl's form, in which a row's data_source chooses its scorer."""
+"""Scores data in verl's format, where a row's data_source chooses its scorer."""
 
 import re
 import string
@@ -20,22 +20,17 @@ _REASONED = re.compile(r"<think>.*</think>.*\\boxed\{.*\}.*", re.DOTALL)
 
 @dataclass
 class BySource(Combined):
-    """Each row is scored as its data set is in verl."""
+    """Scores each row by the rule that verl has for its data_source."""
 
-    function: Any = f"{__name__}:compute_score"
-    timeout_s: Positive | None = 300.0  # for each call, in which a program may run many tests
+    function: Any = f"{__name__}:compute_score"  # The default chooses a scorer by the row's data_source.
+    timeout_s: Positive | None = 300.0  # A call may take this many seconds, for all of a program's tests.
 
     def prepare(self, prompts: Sequence[Prompt], extent: Extent) -> None:
-        used = set()
-        for prompt in filter(self._has_function, prompts) if self.function == BySource.function else ():
-            try:
-                used.add(scorer := _scorer(prompt.data_source))
-                read = tests_in if scorer is passed_tests else _targets if scorer is _search else _require_answer
-                read(prompt.answer)
-            except ValueError as error:
-                raise UsageError(f"{prompt.origin}: {error}. Correct the row, or set reward.function.") from None
-        if passed_tests in used:
-            require_sandbox()
+        """Check that each row has a known data source and a usable answer, and that code can be sandboxed."""
+        if self.function == BySource.function:
+            used = {_checked_scorer(prompt) for prompt in prompts if self._has_function(prompt)}
+            if passed_tests in used:
+                require_sandbox()
         super().prepare(prompts, extent)
 
     def _arguments(self, function: Any, groups: Sequence[Group]) -> list[dict[str, Any]]:
@@ -49,10 +44,10 @@ class BySource(Combined):
 
 @judges_answer
 def compute_score(data_source: str, solution_str: str, ground_truth: Any, response: str = "") -> dict[str, Any]:
-    """`response` is the whole reply, where `solution_str` is only its answer."""
+    """Score an answer by its data source. `solution_str` is only the answer, and `response` is the whole reply."""
     scorer = _scorer(data_source)
     found = scorer(answer_of(solution_str), ground_truth)
-    if data_source == _GEOMETRY:  # a tenth of its score is for the form, which includes the reasoning
+    if data_source == _GEOMETRY:  # A tenth of its score is for the format, which includes the reasoning.
         return {"score": 0.9 * found + 0.1 * bool(_REASONED.fullmatch(response or solution_str)), "acc": found}
     return found if isinstance(found, dict) else {"score": found, "acc": found}
 
@@ -63,14 +58,14 @@ def _boxed(response: str, answer: Any) -> float:
 
 
 def _stated(response: str, answer: Any) -> dict[str, Any]:
-    """On a line that begins with "Answer:", near the end, or else in a box there."""
+    """Give 1 or -1 for the answer after "Answer:" near the end, or else for a box there."""
     stated = re.findall(r"(?i)answer\s*:\s*(.+)", response[-300:])
     right = _boxed(f"\\boxed{{{stated[-1].replace('$', '').strip(' .*')}}}" if stated else response[-300:], answer)
     return {"score": 2 * right - 1, "acc": right, "pred": stated[-1].strip() if stated else ""}
 
 
 def _search(response: str, answer: Any) -> dict[str, Any]:
-    """A response that tries more than ten answers gets a quarter."""
+    """Compare the last <answer> with the targets. A response that tries more than ten answers gets a quarter."""
     given = re.findall(r"<answer>(.*?)</answer>", response, re.DOTALL)
     right = float(bool(given) and _words(given[-1]) in map(_words, _targets(answer)))
     tries = max(response.count("<answer>"), response.count("</answer>"))
@@ -88,8 +83,19 @@ def _words(text: str) -> list[str]:
     return [word for word in words if word not in ("a", "an", "the")]
 
 
-def _require_answer(answer: Any) -> None:
-    scorers.check_answer(scorers.math, answer)
+def _checked_scorer(prompt: Prompt) -> Callable[[str, Any], Any]:
+    """Return the row's scorer, once it is clear that the scorer can use the row's answer."""
+    try:
+        scorer = _scorer(prompt.data_source)
+        if scorer is passed_tests:
+            tests_in(prompt.answer)
+        elif scorer is _search:
+            _targets(prompt.answer)
+        else:
+            scorers.check_answer(scorers.math, prompt.answer)
+    except ValueError as error:
+        raise UsageError(f"{prompt.origin}: {error}. Correct the row, or set reward.function.") from None
+    return scorer
 
 
 _SCORERS: dict[str, Callable[[str, Any], Any]] = {

@@ -1,4 +1,4 @@
-"""The reward manager that asks a sequence classifier."""
+"""Scores episodes with a reward model, which is a sequence classifier."""
 
 import asyncio
 from collections.abc import Sequence
@@ -19,36 +19,43 @@ _MARK = "\0"  # stands for the response
 
 @dataclass
 class Classifier:
-    """The score of the model at reward_model.path, which reads the conversation in its own template and tokens."""
+    """Scores with the model at reward_model.path, which reads the conversation in its own template and tokens."""
 
-    truncation: Literal["fail", "left", "right"] = "fail"  # of an episode above that model's context
-    reasoning: bool = False  # gives the model the whole response instead of its answer
+    truncation: Literal["fail", "left", "right"] = "fail"  # An episode beyond that model's context fails or is cut.
+    reasoning: bool = False  # Give the model the whole response, with the reasoning, instead of only the answer.
 
     needs = frozenset({Need.REWARD_MODEL})
     supports = frozenset({RewardCapability.BATCHES})
 
     def prepare(self, prompts: Sequence[Prompt], extent: Extent) -> None:
-        pass
+        """Accept any prompts, since a reward model needs no reference answer."""
 
     async def start(self, role: EngineRole) -> None:
-        self._role, self._tokenizer, self._turn = role, role.model.tokenizer, asyncio.Lock()
+        """Keep the role that runs the reward model, once its workers are up."""
+        self._role = role
+        self._tokenizer = role.model.tokenizer
+        self._turn = asyncio.Lock()
 
     async def score(self, group: Group) -> list[Score]:
+        """Leave the episodes without a reward until `score_batch`."""
         return [Score(None) for _ in group.episodes]
 
     async def score_batch(self, groups: Sequence[Group]) -> list[list[Score]]:
-        async with self._turn:  # workers must get their calls in one order, and greedy episodes come beside the others
+        """Tokenise the episodes for the reward model, and score them all in one call to its workers."""
+        # Greedy episodes are scored concurrently with the others, and every worker must get the calls in one order.
+        async with self._turn:
             read = await asyncio.to_thread(lambda: [self._read(group) for group in groups])
             rows = rows_of(read)
             values = iter((await self._role.logprobs(rows)).tolist() if rows else ())
         return [[Score(next(values)) if e.trajectories else e.score for e in group.episodes] for group in read]
 
     async def close(self) -> None:
-        pass
+        """Do nothing, since the session owns the reward model's workers."""
 
     def _read(self, group: Group) -> Group:
-        """The group in this model's tokens. An episode that it cannot read has an error in place of them."""
-        episodes, prompt = [], replace(group.prompt, messages=without_media(group.prompt), media=())
+        """Return the group in this model's tokens. An episode that it cannot read gets an error instead."""
+        episodes = []
+        prompt = replace(group.prompt, messages=without_media(group.prompt), media=())
         for episode in group.episodes:
             text = episode.response if self.reasoning else episode.answer
             try:
@@ -85,10 +92,11 @@ class Classifier:
 
     def _fitted(self, ids: list[int]) -> list[int]:
         model = self._role.model
-        if len(ids) > (limit := model.context_length) and self.truncation == "fail":
-            raise ValueError(f"its {len(ids)} tokens exceed {limit}. The option truncation, left or right, cuts them.")
+        limit = model.context_length
+        if len(ids) > limit and self.truncation == "fail":
+            raise ValueError(f"its {len(ids)} tokens exceed {limit}. Set truncation to left or right to cut them.")
         ids = ids[-limit:] if self.truncation == "left" else ids[:limit]
-        # transformers scores the last token that is no padding, also where the end token pads.
+        # transformers scores the last token that is not padding, even if the end token is the pad token.
         while len(ids) > 1 and ids[-1] == getattr(model.config.get_text_config(), "pad_token_id", None):
             ids.pop()
         return ids

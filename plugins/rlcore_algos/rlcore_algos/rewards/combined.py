@@ -1,4 +1,4 @@
-"""The reward manager that adds up others, each for the rows that it is meant for."""
+"""Adds up several reward managers, each on the rows that it is meant for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,33 +16,40 @@ from rlcore_algos.rewards.part import Part
 
 @dataclass
 class Combined(FunctionRewards):
-    """`function` scores the rows whose data source no part names. Parts are added, and then the overlong penalty."""
+    """Adds up `function`, the parts and the overlong penalty. `function` skips data sources that a part names."""
 
-    parts: dict[str, dict[str, Any]] = field(default_factory=dict)  # by label: a manager's options, and a Part's
-    overlong_limit: Count | None = None  # sampled tokens at which the penalty is whole; there is none if unset
-    overlong_buffer: Count | None = None  # tokens before that limit in which it grows; a fifth of it if unset
-    overlong_penalty: NonNegative = 1.0  # at the limit
+    # Each label maps to a part's `weight` and `data_sources`, and to the options of its reward manager.
+    parts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    overlong_limit: Count | None = None  # The penalty is full at this many sampled tokens. If unset, there is none.
+    overlong_buffer: Count | None = None  # The penalty grows over this many tokens, by default a fifth of the limit.
+    overlong_penalty: NonNegative = 1.0  # This much is subtracted at the limit.
 
     supports = FunctionRewards.supports | {RewardCapability.BATCHES}
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.overlong_buffer and self.overlong_buffer > (self.overlong_limit or 0):
-            raise ValueError("overlong_buffer lies within overlong_limit. Set that limit, as rollout.max_new_tokens.")
+            raise ValueError(
+                "overlong_buffer must lie within overlong_limit. Set that limit to rollout.max_new_tokens."
+            )
         if self.weights and self.function is None:
-            raise ValueError("weights are those of `function`. Give a part its own, as parts.LABEL.weight.")
+            raise ValueError("weights applies only to `function`. To weight a part, set parts.LABEL.weight.")
         self._parts = [Part.of(label, options) for label, options in self.parts.items()]
         self._routed = {source for part in self._parts for source in part.data_sources}
         self.needs = {need for part in self._parts for need in needs(part.manager)}
 
     def prepare(self, prompts: Sequence[Prompt], extent: Extent) -> None:
+        """Check that something scores every row, and prepare each part with the rows that it takes."""
         present = {prompt.data_source for prompt in prompts}
-        for source in sorted(self._routed - present) if extent.rows else ():  # or else these are only some rows
-            raise UsageError(f"reward.parts: no row has the data_source {source}. {suggest(source, present)}")
+        absent = sorted(self._routed - present)
+        if absent and extent.rows:  # Without a number of rows, these prompts are only some of the data.
+            raise UsageError(f"reward.parts: no row has the data_source {absent[0]}. {suggest(absent[0], present)}")
         if self.function is not None:
             super().prepare([prompt for prompt in prompts if self._has_function(prompt)], extent)
-            for label in sorted(set(self.parts) & set(self._names)):
-                raise UsageError(f"reward.parts.{label} would be logged as reward.function is. Give it another label.")
+            if clashes := sorted(set(self.parts) & set(self._names)):
+                raise UsageError(
+                    f"reward.parts.{clashes[0]} would be logged under reward.function's name. Give it another label."
+                )
         for prompt in prompts:
             if not (self._has_function(prompt) or any(part.takes(prompt) for part in self._parts)):
                 raise UsageError(
@@ -53,11 +60,13 @@ class Combined(FunctionRewards):
             part.manager.prepare([prompt for prompt in prompts if part.takes(prompt)], extent)
 
     async def start(self, role: EngineRole) -> None:
+        """Hand the reward model's role to the parts that need it."""
         for part in self._parts:
             if Need.REWARD_MODEL in needs(part.manager):
                 await part.manager.start(role)
 
     async def score(self, group: Group) -> list[Score]:
+        """Add up the function and the parts that can score one group at a time."""
         parts = [part for part in self._parts if part.takes(group.prompt) and not part.waits_for_batch]
         totals, *by_part = await gather([self._function_scores(group), *(part.manager.score(group) for part in parts)])
         for part, scores in zip(parts, by_part, strict=True):
@@ -65,6 +74,7 @@ class Combined(FunctionRewards):
         return totals
 
     async def score_batch(self, groups: Sequence[Group]) -> list[list[Score]]:
+        """Add the parts that need the whole batch, and then the overlong penalty."""
         totals = [[episode.score for episode in group.episodes] for group in groups]
         for part in self._parts:
             if part.waits_for_batch and (own := [i for i, group in enumerate(groups) if part.takes(group.prompt)]):
@@ -79,10 +89,12 @@ class Combined(FunctionRewards):
         ]
 
     def columns_read(self) -> set[str]:
+        """Return the columns that the function or any part reads."""
         managers = [part.manager for part in self._parts if supports(part.manager, RewardCapability.INPUTS)]
         return super().columns_read().union(*(manager.columns_read() for manager in managers))
 
     def code_digest(self) -> dict[str, str]:
+        """Return the digests of the function and of each part's functions, which go under the part's label."""
         digests = super().code_digest()
         for part in self._parts:
             if supports(part.manager, RewardCapability.INPUTS):
@@ -90,14 +102,17 @@ class Combined(FunctionRewards):
         return digests
 
     def state(self) -> Any:
+        """Return what each stateful part wants in a checkpoint, by its label."""
         return {part.label: part.manager.state() for part in self._parts if hasattr(part.manager, "state")}
 
     async def restore(self, state: Any) -> None:
+        """Give each part the state that was saved under its label."""
         for part in self._parts:
             if part.label in state:
                 await resolved(part.manager.restore(state[part.label]))
 
     async def close(self) -> None:
+        """Stop the function's workers, and close every part."""
         await gather([super().close(), *(part.manager.close() for part in self._parts)])
 
     def _has_function(self, prompt: Prompt) -> bool:
@@ -107,7 +122,7 @@ class Combined(FunctionRewards):
         return await super().score(group) if self._has_function(group.prompt) else [Score(None)] * len(group.episodes)
 
     def _shaped(self, episode: Episode, score: Score, is_validation: bool) -> Score:
-        """Adds -clip((length - (limit - buffer)) / buffer, 0, 1) penalty. Yu et al., 2025, "DAPO".
+        """Subtract DAPO's soft overlong penalty (Yu et al., 2025), which grows linearly over the buffer.
 
         In validation the penalty is only logged, so that the reward there is the task's.
         """

@@ -1,4 +1,4 @@
-"""One entry of reward.parts."""
+"""Builds and runs one entry of reward.parts."""
 
 import math
 from collections.abc import Sequence
@@ -13,17 +13,21 @@ from rlcore.runtime import gather
 
 @dataclass
 class Part:
+    """Holds a reward manager with its label, its weight and the rows that it scores."""
+
     label: str
     manager: Any
     weight: float
-    data_sources: list[str]  # of the rows that it scores; all if empty
+    data_sources: list[str]  # It scores the rows of these sources, or all rows if the list is empty.
 
     @classmethod
     def of(cls, label: str, settings: dict[str, Any]) -> "Part":
-        """The manager is the one under `name`, or `function` where that option is set, or else the label."""
-        options, section = dict(settings), f"reward.parts.{label}"
+        """Build a part. Its manager is the one under `name`, or `function` if that option is set, or else the label."""
+        options = dict(settings)
+        section = f"reward.parts.{label}"
         name = options.pop("name", "function" if "function" in options else label)
-        weight, sources = options.pop("weight", 1.0), options.pop("data_sources", [])
+        weight = options.pop("weight", 1.0)
+        sources = options.pop("data_sources", [])
         if type(weight) not in (int, float) or not math.isfinite(weight):
             raise UsageError(f"{section}.weight must be a number, not {weight!r}.")
         sources = [str(source) for source in (sources if isinstance(sources, list | tuple) else [sources])]
@@ -31,16 +35,19 @@ class Part:
 
     @property
     def waits_for_batch(self) -> bool:
+        """This is true if the manager scores only once the whole batch is sampled."""
         return supports(self.manager, RewardCapability.BATCHES)
 
     def takes(self, prompt: Prompt) -> bool:
+        """Tell whether this part scores the prompt's data source."""
         return not self.data_sources or prompt.data_source in self.data_sources
 
     def added(self, totals: Sequence[Score], scores: Sequence[Score]) -> list[Score]:
+        """Return each episode's total with this part's weighted score added."""
         return [with_part(total, self.label, self.weight, score) for total, score in zip(totals, scores, strict=True)]
 
     async def score_batch(self, groups: Sequence[Group]) -> list[list[Score]]:
-        """The manager sees copies, which hold its own scores and not the sum so far."""
+        """Score copies of the groups, so that the manager sees its own scores and not the sum so far."""
 
         async def scored(group: Group) -> Group:
             pairs = zip(group.episodes, await self.manager.score(group), strict=True)

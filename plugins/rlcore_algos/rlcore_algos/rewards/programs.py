@@ -10,7 +10,7 @@ from rlcore.rewards import answer_of
 from rlcore.runtime import block_on
 from rlcore_algos.tools.python import Python
 
-_COUNTED = 10  # tests of a row
+_COUNTED = 10  # Only this many of a row's tests are run.
 # The expected output stays outside, where the program cannot read it.
 _READS = """
 import io, sys
@@ -29,11 +29,11 @@ print(json.dumps(result))
 
 
 def passed_tests(response: str, answer: Any) -> float:
-    """The share of the first ten tests that the answer's last block of Python passes."""
+    """Return the fraction of the first ten tests that the answer's last block of Python passes."""
     program = answer_of(response).rpartition("```python")[2].partition("```")[0]
     tests = tests_in(answer)
     if not program.strip():
-        return 0.0  # or it would pass the tests that expect no output
+        return 0.0  # An empty program would pass the tests that expect no output.
     try:
         return asyncio.run(_share(program, tests))
     except UsageError as error:  # the sandbox worked when the run began
@@ -41,6 +41,7 @@ def passed_tests(response: str, answer: Any) -> float:
 
 
 def tests_in(answer: Any) -> dict[str, Any]:
+    """Read a row's tests from its answer, which may be JSON text. Raise ValueError if they are malformed."""
     tests = json.loads(answer) if isinstance(answer, str) else answer
     if not (isinstance(tests, dict) and 0 < len(tests.get("inputs", ())) == len(tests.get("outputs", ()))):
         raise ValueError('its answer must be {"inputs": [...], "outputs": [...]}, with as many of each')
@@ -48,11 +49,14 @@ def tests_in(answer: Any) -> dict[str, Any]:
 
 
 def require_sandbox() -> None:
+    """Raise UsageError unless the Python sandbox can run code on this machine."""
     block_on(Python().schemas())
 
 
 async def _share(program: str, tests: dict[str, Any]) -> float:
-    sandbox, name, passed = Python(max_output_bytes=2**24), tests.get("fn_name"), list[bool]()
+    sandbox = Python(max_output_bytes=2**24)
+    name = tests.get("fn_name")
+    passed: list[bool] = []
     for given, expected in zip(tests["inputs"][:_COUNTED], tests["outputs"][:_COUNTED], strict=True):
         if name:  # arguments and results may be stored as lines of JSON
             arguments = f"[{','.join(given.strip().splitlines())}]" if isinstance(given, str) else json.dumps(given)
@@ -60,7 +64,8 @@ async def _share(program: str, tests: dict[str, Any]) -> float:
             passed.append(_parsed(output) in (expected, _parsed(expected)) or [_parsed(output)] == expected)
         else:
             output = await sandbox.code_interpreter(_READS.format(program=program, given=_text(given)))
-            found, wanted = output.split(), _text(expected).split()
+            found = output.split()
+            wanted = _text(expected).split()
             passed.append(len(found) == len(wanted) and all(map(_are_alike, found, wanted)))
     return sum(passed) / len(passed)
 
@@ -73,7 +78,7 @@ def _parsed(value: Any) -> Any:
     try:
         return json.loads(value)
     except (TypeError, ValueError, RecursionError):
-        return object()  # which equals nothing
+        return object()  # This equals no other value.
 
 
 def _are_alike(found: str, wanted: str) -> bool:

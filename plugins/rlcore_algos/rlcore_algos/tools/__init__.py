@@ -1,4 +1,4 @@
-"""Tools, which an agent offers to the model."""
+"""Holds the shipped tools, and the base classes for tools of your own."""
 
 from rlcore_algos.tools.functions import BaseTool, FunctionTool
 

@@ -1,4 +1,4 @@
-"""The arguments with which bubblewrap confines this Python interpreter."""
+"""Builds the bubblewrap command and the seccomp filter that sandbox this Python interpreter."""
 
 import errno
 import platform
@@ -11,12 +11,12 @@ from rlcore import UsageError
 
 REMEDY = "Or set the tool's option unconfined=true, which gives the model's code your files and your network."
 
-# Not the whole of /usr or of an environment's folder, where people also keep their projects.
+# The rest of /usr and of an environment's folder stays hidden, because people also keep their projects there.
 _SYSTEM = ("/bin", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/usr/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _OF_PYTHON = ("bin", "lib", "lib64", "pyvenv.cfg")
 
 _ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}  # as seccomp names them
-_REFUSED = {  # system calls, with their numbers on each of those
+_REFUSED = {  # Each system call has its number on each of those architectures.
     # The kernel's limit on processes spares root, and its limit on memory holds for each process alone.
     "fork": (57, None),
     "vfork": (58, None),
@@ -43,7 +43,7 @@ _REFUSED = {  # system calls, with their numbers on each of those
 
 
 def bubblewrap(disk_bytes: int, filter_descriptor: int) -> list[str]:
-    """What goes before a command. The descriptor reads `system_call_filter()`."""
+    """Return the words that go before a command to sandbox it. The descriptor holds `system_call_filter()`."""
     if not (program := shutil.which("bwrap")):
         raise UsageError(f"The tool python needs bubblewrap (bwrap) 0.8 or later. Install it. {REMEDY}")
     of_python = [str(Path(prefix, name)) for prefix in (sys.base_prefix, sys.prefix) for name in _OF_PYTHON]
@@ -56,11 +56,15 @@ def bubblewrap(disk_bytes: int, filter_descriptor: int) -> list[str]:
 
 
 def system_call_filter() -> bytes:
-    """A program in classic BPF."""
+    """Return a seccomp program in classic BPF that refuses the system calls in `_REFUSED`."""
     if (machine := platform.machine()) not in _ARCHITECTURES:
         raise UsageError(f"The tool python confines code on Linux for x86_64 and aarch64, not {machine}. {REMEDY}")
-    load, if_equal, if_at_least, give = 0x20, 0x15, 0x35, 0x06
-    refuse, allow = (give, 0, 0, 0x50000 | errno.EPERM), (give, 0, 0, 0x7FFF0000)
+    load = 0x20
+    if_equal = 0x15
+    if_at_least = 0x35
+    give = 0x06
+    refuse = (give, 0, 0, 0x50000 | errno.EPERM)
+    allow = (give, 0, 0, 0x7FFF0000)
     program = [(load, 0, 0, 4), (if_equal, 1, 0, _ARCHITECTURES[machine]), refuse]
     program += [(load, 0, 0, 0), (if_at_least, 0, 1, 0x40000000), refuse]  # the x32 calls, which have other numbers
     for numbers in _REFUSED.values():

@@ -1,4 +1,4 @@
-"""A typed Python function as a tool."""
+"""Turns a typed Python function into a tool."""
 
 import inspect
 import json
@@ -17,27 +17,30 @@ from rlcore_algos.calling import call
 
 
 class BaseTool:
-    """The Tool contract with defaults. A subclass gives `schemas` and `execute`."""
+    """Implements the Tool contract with defaults. A subclass adds `schemas` and `execute`."""
 
-    max_concurrency: int | None = None  # calls beyond it wait, and their time limit with them
-    gives_rewards = True  # if no tool of an agent does, the run needs reward.function
+    max_concurrency: int | None = None  # Further calls wait, and their time limit starts when they run.
+    gives_rewards = True  # If none of an agent's tools gives rewards, the run needs reward.function.
 
     async def create(self, **kwargs: Any) -> Any:
+        """Return the state that one episode's calls get. By default there is none."""
         return None
 
     async def release(self, state: Any, **kwargs: Any) -> float | None:
+        """Free an episode's state, and return a reward for the episode or None."""
         return None
 
     async def close(self) -> None:
-        pass
+        """Free what all episodes share, when the run ends."""
 
 
 class FunctionTool(BaseTool):
-    """Its keyword-only parameters are hidden from the model, and come from a row's `tools_kwargs`."""
+    """Offers a function as a tool. The model does not see keyword-only parameters, which `tools_kwargs` fills."""
 
     def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
         inner: Any = function.func if isinstance(function, partial) else function
-        self._function, self._name = function, name or getattr(inner, "__name__", type(inner).__name__)
+        self._function = function
+        self._name = name or getattr(inner, "__name__", type(inner).__name__)
         self._description, self._notes, _ = parse_google_format_docstring(inspect.getdoc(inner) or "")
         try:
             self._signature = inspect.signature(function, eval_str=True)
@@ -50,6 +53,7 @@ class FunctionTool(BaseTool):
         self._hidden = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
 
     async def schemas(self) -> list[dict[str, Any]]:
+        """Build the function's JSON schema from its type hints and its docstring."""
         try:
             parameters = self._arguments.model_json_schema(schema_generator=_Untitled)
         except pydantic.PydanticUserError as error:
@@ -61,9 +65,11 @@ class FunctionTool(BaseTool):
         return [{"type": "function", "function": function}]
 
     async def create(self, **kwargs: Any) -> Any:
+        """Keep the row's create_kwargs as the episode's state."""
         return kwargs
 
     async def execute(self, state: Any, name: str, arguments: dict[str, Any], **kwargs: Any) -> ToolResult:
+        """Validate the model's arguments against the signature, and call the function."""
         try:
             values = vars(self._arguments.model_validate(arguments)).values()
         except pydantic.ValidationError as error:
@@ -75,7 +81,7 @@ class FunctionTool(BaseTool):
     @cached_property
     def _arguments(self) -> type[pydantic.BaseModel]:
         fields: dict[str, Any] = {}
-        for index, each in enumerate(self._shown):  # under aliases, since pydantic reserves some names
+        for index, each in enumerate(self._shown):  # The fields use aliases, since pydantic reserves some names.
             if each.annotation is each.empty:
                 raise UsageError(f"The tool {self._name} has no type for {each.name}. Annotate it, as in `x: int`.")
             note: dict[str, Any] = {"description": text} if (text := (self._notes or {}).get(each.name)) else {}
@@ -85,10 +91,11 @@ class FunctionTool(BaseTool):
 
 
 class InvalidArguments(ValueError):
-    pass
+    """The model's arguments do not fit the tool's signature."""
 
 
 def as_result(value: Any) -> ToolResult:
+    """Convert whatever a tool returns into text and images. Dicts and lists become JSON."""
     if isinstance(value, ToolResult):
         return value
     if value is None or isinstance(value, str):
@@ -100,15 +107,17 @@ def as_result(value: Any) -> ToolResult:
     images: list[Any] = []
 
     def spelled(item: Any) -> str:
-        images.extend([item] if _is_image(item) else [])
-        return f"[image {len(images)}]" if _is_image(item) else str(item)
+        if not _is_image(item):
+            return str(item)
+        images.append(item)
+        return f"[image {len(images)}]"
 
     is_data = isinstance(value, dict | list | tuple)
     return ToolResult(json.dumps(value, ensure_ascii=False, default=spelled) if is_data else str(value), images)
 
 
 def _is_image(value: Any) -> bool:
-    """PIL's, a frame of pixels, or the contents of a PNG or JPEG file."""
+    """Recognise a PIL image, an array of pixels, or the contents of a PNG or JPEG file."""
     if isinstance(value, np.ndarray):
         return value.dtype == np.uint8 and value.ndim == 3 and value.shape[2] in (3, 4)
     is_file = isinstance(value, bytes) and value.startswith((b"\x89PNG", b"\xff\xd8\xff"))
@@ -116,7 +125,7 @@ def _is_image(value: Any) -> bool:
 
 
 class _Untitled(GenerateJsonSchema):
-    """Titles only repeat the names, in every prompt."""
+    """Leaves titles out of a schema, since they would only repeat the names in every prompt."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

@@ -12,13 +12,14 @@ UNANSWERED_S = 120.0
 
 
 class Health:
-    """Counts one tool's calls that in a row got no answer. An answer that reports an error is still an answer."""
+    """Counts one tool's consecutive calls without an answer. An answer that reports an error is still an answer."""
 
     def __init__(self) -> None:
         self._unanswered = 0
         self._since = 0.0
 
     def record(self, name: str, error: BaseException | None) -> None:
+        """Note how a call ended, and raise RunError once the tool has been silent for too many calls and too long."""
         if not _is_unanswered(error):
             self._unanswered = 0
             return
@@ -35,7 +36,7 @@ class Health:
 
 
 def _is_unanswered(error: BaseException | None) -> bool:
-    """HTTP libraries wrap the socket's error in classes of their own, so its causes count too."""
+    """Look for a connection error among the causes too, since HTTP libraries wrap it in their own classes."""
     seen = set()
     while error is not None and id(error) not in seen:
         if isinstance(error, Outage | ConnectionError | TimeoutError | socket.gaierror):

@@ -1,4 +1,4 @@
-"""One connection to an MCP server, which many calls share."""
+"""Manages one connection to an MCP server, which many calls share."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -15,7 +15,7 @@ class NotConnected(Exception):
 
 
 class Connection:
-    """A task of its own holds it, because the SDK wants a connection opened and closed by one task."""
+    """Holds the connection in its own task, because the SDK needs one task to both open and close it."""
 
     def __init__(self, connect: Callable[[], AbstractAsyncContextManager[Any]]) -> None:
         self._client: Any = None
@@ -28,10 +28,12 @@ class Connection:
 
     @property
     def is_usable(self) -> bool:
+        """This is true while new calls may use the connection, even if it is still opening."""
         return not (self._is_retired or self._holder.done())
 
     @asynccontextmanager
     async def client(self) -> AsyncIterator[Any]:
+        """Wait for the connection and keep it open within the block. Raise NotConnected if it failed to open."""
         self._users += 1
         try:
             await self._settled.wait()
@@ -44,16 +46,18 @@ class Connection:
                 self._unused.set()
 
     def retire(self) -> None:
-        """New calls must use another connection. This one closes once its calls have their answers."""
+        """Take the connection out of use. It closes once its running calls have their answers."""
         self._is_retired = True
         if not self._users:
             self._unused.set()
 
     @property
     def is_closed(self) -> bool:
+        """This is true once the connection has closed, or has failed to open."""
         return self._holder.done()
 
     async def close(self) -> None:
+        """Close the connection now, without waiting for its calls."""
         self._is_retired = True
         self._unused.set()
         if not self._settled.is_set():
@@ -74,4 +78,5 @@ class Connection:
 
 
 def first_cause(error: BaseException) -> BaseException:
+    """Return the first exception inside any nested exception groups, which the SDK's task groups raise."""
     return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

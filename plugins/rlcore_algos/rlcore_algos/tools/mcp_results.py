@@ -8,6 +8,7 @@ from rlcore import ToolResult
 
 
 def read_result(result: Any) -> ToolResult:
+    """Collect the result's text, images and structured content. Other files are described in brackets."""
     texts: list[str] = []
     images: list[bytes] = []
     for block in result.content:
@@ -30,9 +31,9 @@ def read_result(result: Any) -> ToolResult:
 
 
 def _repeats(data: Any, texts: list[str]) -> bool:
-    """Whether the text already holds the structured content, as the protocol recommends.
+    """Tell whether the text already holds the structured content, as the protocol recommends.
 
-    The Python SDK wraps a value that is no object as {"result": value}, and writes a list as a block for each item.
+    The Python SDK wraps a value that is not an object as {"result": value}, and writes a block for each item of a list.
     """
     values = [data, data["result"]] if isinstance(data, dict) and set(data) == {"result"} else [data]
     parsed = list(map(_parsed, texts))

@@ -1,4 +1,4 @@
-"""The tool that runs the model's Python code in a sandbox on this machine."""
+"""Defines the tool that runs the model's Python code in a sandbox on this machine."""
 
 import os
 import selectors
@@ -20,10 +20,10 @@ from rlcore_algos.tools.confinement import REMEDY, bubblewrap, system_call_filte
 from rlcore_algos.tools.functions import FunctionTool
 
 _START_S = 60
-_POLL_S = 0.01  # between two counts of the code's files
+_POLL_S = 0.01  # The code's files are counted this often.
 
-# Hands us its folder, which also shows that it has started. Then it sets its limits, which it cannot raise again,
-# runs the code, and shows the value of a last expression as a notebook does.
+# The runner sends us its folder, which also shows that it has started. It then sets limits that it cannot raise again,
+# runs the code, and prints the value of a last expression as a notebook does.
 _RUNNER = """
 import _socket, ast, os, resource, sys
 channel, folder = _socket.socket(fileno=int(sys.argv.pop())), os.open(".", os.O_RDONLY)
@@ -56,13 +56,15 @@ _ENVIRONMENT = {
 
 @dataclass
 class Python(FunctionTool):
-    timeout_s: Positive = 10.0  # for each call
-    memory_mb: Count = 1024  # of address space
-    disk_mb: Count = 64  # of /tmp
-    max_output_bytes: Count = 65536  # at which the code is stopped
-    max_concurrency: Count | None = None  # unset is one for each core
-    unconfined: bool = False  # gives the code your files and your network
-    max_files: Count = 10_000  # in /tmp, folders and links included; each takes about 1 KB of the kernel's memory
+    """Runs the model's Python code in a bubblewrap sandbox, without your files or the network."""
+
+    timeout_s: Positive = 10.0  # The code is stopped after this many seconds.
+    memory_mb: Count = 1024  # The code may use this many megabytes of address space.
+    disk_mb: Count = 64  # The code may write this many megabytes to /tmp.
+    max_output_bytes: Count = 65536  # The code is stopped once it has printed more than this.
+    max_concurrency: Count | None = None  # At most this many calls run at once. The default is one per core.
+    unconfined: bool = False  # Run without the sandbox, which gives the code your files and your network.
+    max_files: Count = 10_000  # The code may create this many files, folders and links, each about 1 KB of memory.
 
     def __post_init__(self) -> None:
         super().__init__(self.code_interpreter)
@@ -70,6 +72,7 @@ class Python(FunctionTool):
         self.max_concurrency = self.max_concurrency or cores
 
     async def schemas(self) -> list[dict[str, Any]]:
+        """Return the tool's schema, after a trial run has shown that the sandbox works here."""
         try:
             output = await self._run("6 * 7", _START_S)
         except Outage as error:
@@ -98,10 +101,13 @@ class Python(FunctionTool):
             rules.write(b"" if self.unconfined else system_call_filter())
             rules.seek(0)
             if self.unconfined:
-                folder = home = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+                folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+                home = folder
             else:
-                folder, home, command = "/", "/tmp", [*bubblewrap(limits[1], rules.fileno()), *command]
-            # Not asyncio's: cancelled while it starts, that one kills bubblewrap alone and waits for its child.
+                folder = "/"
+                home = "/tmp"
+                command = [*bubblewrap(limits[1], rules.fileno()), *command]
+            # If asyncio's subprocess is cancelled while it starts, it kills only bubblewrap and waits for its child.
             try:
                 process = subprocess.Popen(
                     command,
@@ -134,7 +140,7 @@ class Python(FunctionTool):
         return output[: self.max_output_bytes].decode(errors="replace").removesuffix("\n") + note
 
     def _watch(self, process: subprocess.Popen[bytes], folder: int, seconds: float) -> tuple[bytes, str]:
-        """Reads the output until the code ends or passes a limit. Also returns a note on how it ended."""
+        """Read the output until the code ends or passes a limit. Return it with a note on how the code ended."""
         assert process.stdout
         output = b""
         deadline = time.monotonic() + seconds
@@ -161,7 +167,7 @@ class Python(FunctionTool):
 
 
 def _wait_for_start(process: subprocess.Popen[bytes], channel: socket.socket) -> int:
-    """Returns a descriptor of the code's folder. None of the model's code has run yet, so a failure is an Outage."""
+    """Return a descriptor of the code's folder. None of the model's code has run yet, so a failure is an Outage."""
     assert process.stdout
     channel.settimeout(_START_S)
     with suppress(TimeoutError):
@@ -172,7 +178,7 @@ def _wait_for_start(process: subprocess.Popen[bytes], channel: socket.socket) ->
 
 
 def _count_files(folder: int) -> int:
-    """Empty files take none of a tmpfs's size, and bubblewrap has no option that limits their number."""
+    """Count a tmpfs's files. Empty ones take none of its size, and bubblewrap cannot limit their number."""
     usage = os.fstatvfs(folder)
     return usage.f_files - usage.f_ffree - 1  # less the folder itself
 

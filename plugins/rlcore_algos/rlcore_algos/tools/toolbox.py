@@ -1,4 +1,4 @@
-"""An agent's tools: built from their settings, and used by one episode after another."""
+"""Builds an agent's tools from their settings, and runs them for each episode."""
 
 import asyncio
 import difflib
@@ -25,6 +25,7 @@ _STAGES = ("create_kwargs", "execute_kwargs", "release_kwargs", "calc_reward_kwa
 
 
 def build_tool(entry: Any, section: str) -> Any:
+    """Build a tool from one entry of agent.tools. Errors refer to that entry as `section`."""
     options = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
     if (name := options.pop("name", None)) is None:
         raise UsageError(f"{section} needs a name, as in {{name: python, timeout_s: 5}}.")
@@ -49,8 +50,11 @@ def build_tool(entry: Any, section: str) -> Any:
 
 
 class Toolbox:
+    """Holds an agent's tools, with the schemas, concurrency limits and health that all episodes share."""
+
     def __init__(self, tools: Sequence[Any], timeout_s: float) -> None:
-        self.tools, self.timeout_s = tools, timeout_s
+        self.tools = tools
+        self.timeout_s = timeout_s
         self.schemas: dict[str, dict[str, Any]] = {}  # by function
         self.owners: dict[str, int] = {}
         for index, tool in enumerate(tools):
@@ -59,7 +63,8 @@ class Toolbox:
                     raise UsageError(f"{type(tool).__name__}.schemas must give {{type: function, function: {{name}}}}.")
                 if name in self.schemas:
                     raise UsageError(f"Two of the agent's tools are named {name}. Rename or remove one.")
-                self.schemas[name], self.owners[name] = schema, index
+                self.schemas[name] = schema
+                self.owners[name] = index
         limits = [getattr(tool, "max_concurrency", None) for tool in tools]
         self.rooms = [asyncio.Semaphore(limit) if limit else nullcontext() for limit in limits]
         self.health = [Health() for _ in tools]
@@ -67,7 +72,7 @@ class Toolbox:
         self._warned: set[str] = set()
 
     def kwargs_of(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """By function, then by stage. ValueError if they are misshapen."""
+        """Return a row's tools_kwargs by function and then by stage. Raise ValueError if they are malformed."""
         extra = row.get("extra_info")
         found = row.get("tools_kwargs") or (extra.get("tools_kwargs") if isinstance(extra, Mapping) else None) or {}
         found = _without_nulls(json.loads(found) if isinstance(found, str) else found)
@@ -86,7 +91,10 @@ class Toolbox:
 
     @asynccontextmanager
     async def opened(self, row: Mapping[str, Any], add_reward: Callable[[float], None]) -> AsyncIterator["Session"]:
-        """A failure to create or release fails the episode: it is not the model's, and a reward may be missing."""
+        """Create each tool's state for one episode, and release it afterwards.
+
+        A failure of either step fails the episode: it is not the model's fault, and a reward may be missing.
+        """
         session = Session(self, self.kwargs_of(row))
         creating = detach(session.create())
         try:
@@ -98,6 +106,7 @@ class Toolbox:
             add_reward(reward)
 
     async def close(self) -> None:
+        """Wait for the episodes' releases, and then close each tool. A tool that fails to close is only logged."""
         await self._cleanups.finish()
         for tool in self.tools:
             try:
@@ -106,24 +115,28 @@ class Toolbox:
                 log.warning("The tool %s failed to close: %r", type(tool).__name__, error)
 
     def warn(self, message: str, error: Exception | None = None) -> None:
+        """Log a warning, unless the same message has been logged before."""
         if message not in self._warned:
             self._warned.add(message)
             log.warning("%s", message, exc_info=error)
 
 
 class Session:
-    """One episode's use of the tools."""
+    """Holds one episode's tool states, and counts its failed calls."""
 
     def __init__(self, box: Toolbox, kwargs: dict[str, Any]) -> None:
         self.counts = Counter({"tool_errors": 0, "tool_timeouts": 0, "malformed_calls": 0})
-        self._box, self._kwargs, self._states = box, kwargs, dict[int, Any]()
+        self._box = box
+        self._kwargs = kwargs
+        self._states: dict[int, Any] = {}
 
     async def create(self) -> None:
+        """Create each tool's state for this episode, within the time limit of a call."""
         for index, tool in enumerate(self._box.tools):
             self._states[index] = await within(self._box.timeout_s, call(tool.create, **self._of(index, "create")))
 
     async def execute(self, name: str, arguments: dict[str, Any]) -> ToolResult:
-        """The model is told of a failure, unless it is an Outage: that ends the episode, which is then left out."""
+        """Run one call. A failure is shown to the model, except an Outage, which drops the episode from training."""
         box = self._box
         try:
             result = as_result(await self._call(name, arguments))
@@ -158,11 +171,13 @@ class Session:
         return result
 
     def refuse(self, fault: str) -> ToolResult:
+        """Count a malformed call, and return the error that the model sees."""
         self.counts["malformed_calls"] += 1
         return ToolResult(f"Error: {fault}")
 
     async def release(self, creating: asyncio.Task[None]) -> list[float]:
-        if not creating.done():  # cancelled meanwhile
+        """Release every state that `creating` has made, and return the rewards that the tools give."""
+        if not creating.done():  # The episode was cancelled while its states were being created.
             await asyncio.wait([creating])
         rewards = await settle(
             within(self._box.timeout_s, call(self._box.tools[index].release, state, **self._of(index, "release")))
@@ -171,13 +186,13 @@ class Session:
         return [reward for reward in rewards if reward is not None]
 
     def _of(self, index: int, stage: str) -> dict[str, Any]:
-        """Those of all of a tool's functions."""
+        """Merge the row's arguments for this stage over all of one tool's functions."""
         own = (stages for name, stages in self._kwargs.items() if self._box.owners.get(name) == index)
         return {key: value for stages in own for key, value in stages.get(f"{stage}_kwargs", {}).items()}
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives an object every key that any row has, as null. As a copy, it is also an episode's own."""
+    """Copy a value without its null entries. Arrow fills in null for every key that any other row has."""
     if isinstance(value, Mapping):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

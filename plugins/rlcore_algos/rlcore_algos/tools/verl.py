@@ -1,4 +1,4 @@
-"""Reads verl's YAML of tools."""
+"""Builds tools from a tool config file in verl's format."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ from rlcore.config import build_component, load_target
 from rlcore.runtime import resolved
 from rlcore_algos.tools.functions import BaseTool
 
-_SHIPPED = {  # for each class, our tool and its names for the settings
+_SHIPPED = {  # Each of verl's classes maps to rlcore's tool, and each of its settings to that tool's option.
     "verl.tools.search_tool.SearchTool": ("search", {"retrieval_service_url": "url", "topk": "top_k"}),
     "verl.tools.sandbox_fusion_tools.SandboxFusionTool": (
         "sandbox",
@@ -26,6 +26,7 @@ _SHIPPED = {  # for each class, our tool and its names for the settings
 
 
 def read_tool_config(path: str) -> list[Any]:
+    """Return the tools that the YAML file lists. verl's own search, sandbox and MCP tools become rlcore's."""
     try:
         settings: Any = OmegaConf.to_container(OmegaConf.load(Path(path).expanduser()), resolve=True)
         return [tool for i, entry in enumerate(settings["tools"]) for tool in _tools(entry, f"{path}: tools[{i}]")]
@@ -39,7 +40,8 @@ def read_tool_config(path: str) -> list[Any]:
 
 
 def _tools(entry: dict[str, Any], section: str) -> list[Any]:
-    config, schema = entry.get("config") or {}, entry.get("tool_schema")
+    config = entry.get("config") or {}
+    schema = entry.get("tool_schema")
     limit = {"max_concurrency": config["rate_limit"]} if "rate_limit" in config else {}
     if config.get("type") == "mcp":
         servers = json.loads(Path(entry["mcp"]["mcp_servers_config_path"]).expanduser().read_text())["mcpServers"]
@@ -55,20 +57,23 @@ def _tools(entry: dict[str, Any], section: str) -> list[Any]:
 
 
 def _mcp(server: dict[str, Any], limit: dict[str, Any], section: str) -> Any:
-    """Its secrets stay out of the options, as they are in a file of their own."""
+    """Build an MCP tool. Its secrets are set afterwards, so that they stay in their own file and out of the options."""
     place = {"url": server["url"]} if "url" in server else {"command": [server["command"], *server.get("args", ())]}
     tool = build_component("tool", "mcp", place | limit, section)
-    tool.variables, tool.headers = server.get("env") or {}, server.get("headers") or {}
+    tool.variables = server.get("env") or {}
+    tool.headers = server.get("headers") or {}
     if token := server.get("auth_token"):
         tool.headers["Authorization"] = f"Bearer {token}"
     return tool
 
 
 class _Described:
-    """A shipped tool under the file's schema, or with only the functions that the file chooses."""
+    """Offers a shipped tool under the file's schema, or with only the functions that the file chooses."""
 
     def __init__(self, tool: Any, schema: Any = None, chosen: Any = None) -> None:
-        self._tool, self._schema, self._chosen = tool, schema, chosen
+        self._tool = tool
+        self._schema = schema
+        self._chosen = chosen
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_tool"), name)
@@ -84,7 +89,7 @@ class _Described:
 
 
 class _Subclass(BaseTool):
-    """A user's subclass of verl's BaseTool."""
+    """Adapts a user's subclass of verl's BaseTool to the Tool contract."""
 
     def __init__(self, tool: Any) -> None:
         self._tool = tool

@@ -1,1 +1,1 @@
-"""For those who come from verl: its command lines as recipes, and metrics under its names."""
+"""Translates verl's command lines into rlcore recipes."""

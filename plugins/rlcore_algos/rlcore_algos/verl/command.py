@@ -1,4 +1,4 @@
-"""A verl command line, with an account of what became of each of its keys."""
+"""Parses a verl command line, and records what becomes of each of its keys."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from rlcore.config import Spelled
 from rlcore.errors import UsageError
 
-# From older spellings to the newer ones. Each replaces the start of a key.
+# verl spells some keys in several ways. Each entry replaces the start of a key, so that one spelling is left.
 _RENAMED = {
     "actor_rollout_ref.": "",
     "reward.custom_reward_function.": "custom_reward_function.",
@@ -26,6 +26,7 @@ _RENAMED = {
     "data.tool_config_path": "rollout.multi_turn.tool_config_path",
 }
 _LAUNCH = re.compile(r"(.*/)?(python[\d.]*|torchrun)|-m|-u|\\|--standalone|(verl|recipe)\.[\w.]+")
+_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 _VALUED = (
     "config-name",
     "cn",
@@ -40,6 +41,8 @@ _VALUED = (
 
 
 class Command:
+    """Holds a verl command's values, the recipe's settings so far, and the fate of each key."""
+
     def __init__(self, words: Sequence[str]) -> None:
         self.values: dict[str, Any] = {}  # by the newer spelling
         self.spellings: dict[str, list[str]] = {}
@@ -61,20 +64,22 @@ class Command:
             self.values[key] = self._resolved(key, value)
 
     def peek(self, key: str, default: Any = None) -> Any:
+        """Return a key's value, or `default` if it is unset or null, without deciding its fate."""
         self.asked.add(key)
         return default if self.values.get(key) is None else self.values[key]
 
     def put(self, target: str, value: Any, *keys: str, note: str = "") -> None:
-        """Sets a key of the recipe, unless to None, because of those among `keys` that were given."""
+        """Set `target` in the recipe unless the value is None, and mark the given ones of `keys` as translated."""
         if value is not None:
             self.settings[target] = value
         for key in self.values.keys() & set(keys):
             verdict, earlier = self.fates.get(key, ("translated", ""))
             if verdict == "translated":
-                self.fates[key] = verdict, f"{earlier}, " * bool(earlier) + target + f" ({note})" * bool(note)
+                detail = f"{target} ({note})" if note else target
+                self.fates[key] = verdict, f"{earlier}, {detail}" if earlier else detail
 
     def carry(self, key: str, target: str, default: Any = None, names: Mapping[Any, Any] | None = None) -> Any:
-        """The same setting under another key, and by `names` under another name. Returns what it has set."""
+        """Copy a key's value to `target`, mapped through `names` if that is given, and return what was set."""
         value = self.peek(key, default)
         if names is not None and value is not None:
             if isinstance(value, list | dict) or value not in names:
@@ -84,22 +89,23 @@ class Command:
         return value
 
     def carry_all(self, prefix: str, target: str) -> None:
-        """Every key under `prefix`, into one mapping."""
+        """Copy every remaining key under `prefix` into one mapping at `target`."""
         if keys := self.left(f"{prefix}.*"):
-            self.put(
-                target, self.settings.get(target, {}) | {k[len(prefix) + 1 :]: self.values[k] for k in keys}, *keys
-            )
+            values = {key.removeprefix(f"{prefix}."): self.values[key] for key in keys}
+            self.put(target, self.settings.get(target, {}) | values, *keys)
 
     def refuse(self, key: str, reason: str) -> None:
+        """Mark a key as one that the recipe cannot express, which makes the translation fail."""
         self.spellings.setdefault(key, [key])
         self.fates[key] = "refused", reason
 
     def dismiss(self, patterns: str, reason: str) -> None:
+        """Mark the remaining keys that match the space-separated patterns as unnecessary."""
         for key in self.left(patterns):
             self.fates[key] = "unnecessary", reason
 
     def left(self, patterns: str = "*") -> list[str]:
-        """The keys with no fate yet that match one of the space-separated patterns."""
+        """Return the keys that have no fate yet and match one of the space-separated patterns."""
         return [k for k in self.values if k not in self.fates and any(fnmatchcase(k, p) for p in patterns.split())]
 
     def _add(self, spelled: str, value: Any) -> None:
@@ -118,10 +124,10 @@ class Command:
             return str(other)
 
         if isinstance(value, str) and re.search(r"\$\{(?!oc\.env:)[\w.]+:", value):
-            self.refuse(key, "of Hydra's resolvers, only oc.env is there. Write the value out")
-        if not isinstance(value, str) or not (reference := re.compile(r"\$\{([\w.]+)\}")).search(value):
+            self.refuse(key, "oc.env is the only Hydra resolver that is supported. Write the value out")
+        if not isinstance(value, str) or not _REFERENCE.search(value):
             return value
-        return Spelled(reference.sub(lookup, value)).parse()
+        return Spelled(_REFERENCE.sub(lookup, value)).parse()
 
 
 def _renamed(key: str) -> str:

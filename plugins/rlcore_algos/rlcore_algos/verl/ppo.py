@@ -1,4 +1,4 @@
-"""verl's main_ppo, whose keys stand here without `actor_rollout_ref.`."""
+"""Translates the keys of verl's main_ppo. They are written here without the prefix `actor_rollout_ref.`."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _LOSSES = {n: n for n in ("gspo", "geo_mean", "cispo", "sapo", "clip_cov", "kl_c
 _LOSSES |= {"vanilla": "dual_clip", "gpg": "policy_gradient"}
 _KL = {"kl": "k1", "k1": "k1", "abs": "abs", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
 _AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
-_FLAGS = {  # of each server
+_FLAGS = {  # These map verl's rollout keys to each server's own options.
     "vllm": {
         name: name for name in ("enforce_eager", "max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill")
     },
@@ -20,6 +20,7 @@ _FLAGS = {  # of each server
 
 
 def translate_ppo(command: Command) -> None:
+    """Fill in the command's settings for an RL recipe, with verl's defaults for keys that are not given."""
     shared.model(command)
     _data(command)
     _advantage(command)
@@ -37,9 +38,11 @@ def translate_ppo(command: Command) -> None:
 
 
 def _data(command: Command) -> None:
-    carry, peek = command.carry, command.peek
+    carry = command.carry
+    peek = command.peek
     batch = carry("data.train_batch_size", "data.train_batch_size", 1024)
-    command.put("algorithm.mini_batch_size", peek(key := "actor.ppo_mini_batch_size", min(256, batch)), key)
+    key = "actor.ppo_mini_batch_size"
+    command.put("algorithm.mini_batch_size", peek(key, min(256, batch)), key)
     carry("actor.ppo_epochs", "algorithm.epochs")
     carry("data.prompt_key", "data.prompt_key", "prompt")
     lengths = carry("data.max_prompt_length", "data.max_prompt_length", 512)
@@ -54,7 +57,8 @@ def _data(command: Command) -> None:
 
 
 def _advantage(command: Command) -> None:
-    carry, divides = command.carry, "algorithm.norm_adv_by_std_in_grpo"
+    carry = command.carry
+    divides = "algorithm.norm_adv_by_std_in_grpo"
     name = carry("algorithm.adv_estimator", "advantage.name", "gae", _ADVANTAGES)
     if name == "grpo":
         command.put("advantage.name", "grpo" if command.peek(divides, True) else "dr_grpo", divides)
@@ -73,7 +77,8 @@ def _advantage(command: Command) -> None:
 
 
 def _loss(command: Command) -> None:
-    carry, peek = command.carry, command.peek
+    carry = command.carry
+    peek = command.peek
     name = carry("actor.policy_loss.loss_mode", "loss.name", "vanilla", _LOSSES)
     options: dict[Any, dict[str, tuple[str, float]]] = {
         "dual_clip": {"cap": ("clip_ratio_c", 3.0)},
@@ -86,11 +91,13 @@ def _loss(command: Command) -> None:
     if name == "clip_cov":
         keys = [f"actor.policy_loss.clip_cov_{end}" for end in ("lb", "ub")]
         command.put("loss.bounds", [peek(keys[0], 1.0), peek(keys[1], 5.0)], *keys)
-    for side in ("low", "high") if name in ("dual_clip", "gspo", "geo_mean", "cispo", "clip_cov") else ():
-        if command.values.get(key := f"actor.clip_ratio_{side}", 0.2) is None:
-            command.put(f"loss.clip_{side}", peek("actor.clip_ratio", 0.2), key, "actor.clip_ratio")
-        else:
-            carry(key, f"loss.clip_{side}", 0.2)
+    if name in ("dual_clip", "gspo", "geo_mean", "cispo", "clip_cov"):
+        for side in ("low", "high"):
+            key = f"actor.clip_ratio_{side}"
+            if command.values.get(key, 0.2) is None:
+                command.put(f"loss.clip_{side}", peek("actor.clip_ratio", 0.2), key, "actor.clip_ratio")
+            else:
+                carry(key, f"loss.clip_{side}", 0.2)
     if name == "cispo":  # from 1 on, there is no lower bound
         command.settings["loss.clip_low"] = min(command.settings["loss.clip_low"], 1)
     command.dismiss("actor.clip_ratio", "verl reads it only where clip_ratio_low or clip_ratio_high is null")
@@ -106,7 +113,8 @@ def _loss(command: Command) -> None:
 
 
 def _kl(command: Command) -> None:
-    carry, switches = command.carry, ("actor.use_kl_loss", "algorithm.use_kl_in_reward")
+    carry = command.carry
+    switches = ("actor.use_kl_loss", "algorithm.use_kl_in_reward")
     in_loss, in_reward = map(command.peek, switches)
     command.put("algorithm.kl_in", "loss" if in_loss else "reward" if in_reward else None, *switches)
     if in_loss and in_reward:
@@ -129,7 +137,9 @@ def _kl(command: Command) -> None:
 
 
 def _correction(command: Command) -> None:
-    carry, peek, section = command.carry, command.peek, "algorithm.rollout_correction"
+    carry = command.carry
+    peek = command.peek
+    section = "algorithm.rollout_correction"
     if peek(f"{section}.bypass_mode"):
         command.dismiss(f"{section}.rollout_is", "in bypass mode, the loss's own ratio corrects")
     elif carry(f"{section}.rollout_is", "correction.importance", names={"token": "token", "sequence": "sequence"}):
@@ -137,7 +147,8 @@ def _correction(command: Command) -> None:
     levels = {"token_k1": "token", "seq_sum_k1": "sequence", "seq_mean_k1": "geometric"}
     if carry(f"{section}.rollout_rs", "correction.reject", names=levels):
         # Hydra reads 0.5_2.0 as text, and verl bounds the sampler's probability over the trainer's.
-        *low, high = map(float, str(peek(key := f"{section}.rollout_rs_threshold", 2)).split("_"))
+        key = f"{section}.rollout_rs_threshold"
+        *low, high = map(float, str(peek(key, 2)).split("_"))
         command.put("correction.bounds", [1 / high, 1 / low[0] if low else high], key)
     carry(f"{section}.bypass_mode", "algorithm.old_logprobs", names={True: "sampler", False: "trainer"})
     command.dismiss(f"{section}.*_threshold", "no correction uses it")
@@ -146,8 +157,11 @@ def _correction(command: Command) -> None:
 
 
 def _reward(command: Command) -> None:
-    carry, peek, put = command.carry, command.peek, command.put
-    overlong, own = "reward_model.reward_kwargs.overlong_buffer_cfg", peek("custom_reward_function.path")
+    carry = command.carry
+    peek = command.peek
+    put = command.put
+    overlong = "reward_model.reward_kwargs.overlong_buffer_cfg"
+    own = peek("custom_reward_function.path")
     managers = {"naive": "function", "prime": "function", "dapo": "function", "batch": "batch"}
     default = "dapo" if "dapo" in command.program else "naive"
     manager = carry("reward_model.reward_manager", "reward.name", default, managers)
@@ -179,15 +193,23 @@ def _reward(command: Command) -> None:
     )
     command.dismiss("custom_reward_function.path custom_reward_function.name", "no function's file is named")
     command.dismiss("reward_model.model.path", "reward_model.enable is off")
+    _dynamic_sampling(command, has_overlong_penalty=bool(shapes), has_own_function=bool(own))
 
+
+def _dynamic_sampling(command: Command, has_overlong_penalty: bool, has_own_function: bool) -> None:
+    peek = command.peek
+    put = command.put
     keys = "algorithm.filter_groups.enable", "algorithm.filter_groups.metric"
     if peek(keys[0]):
         metric = peek(keys[1], "reward")
-        totals = {"score": "overlong/unshaped" if shapes else "reward"}
+        totals = {"score": "overlong/unshaped" if has_overlong_penalty else "reward"}
         totals |= dict.fromkeys(("reward", "seq_reward", "seq_final_reward"), "reward")
-        note = "if your function returns a plain number, set this to reward" * bool(own and metric == "acc")
+        note = ""
+        if has_own_function and metric == "acc":
+            note = "if your function returns a plain number, set this to reward"
         put("algorithm.filter_groups", totals.get(metric, f"{_function_name(command)}/{metric}"), *keys, note=note)
-        draws = peek(key := "algorithm.filter_groups.max_num_gen_batches", 0)
+        key = "algorithm.filter_groups.max_num_gen_batches"
+        draws = peek(key, 0)
         put("algorithm.max_refills", draws - 1 if draws > 0 else 100, key)
     command.dismiss("algorithm.filter_groups.*", "filtering is off, or sizes its own draws")
 
@@ -197,7 +219,8 @@ def _function_name(command: Command) -> str:
 
 
 def _agent(command: Command) -> None:
-    carry, section = command.carry, "rollout.multi_turn"
+    carry = command.carry
+    section = "rollout.multi_turn"
     for name, remedy in {"function_tool_path": "agent.tools", "interaction_config_path": "agent=environment"}.items():
         if command.peek(key := f"{section}.{name}"):
             command.refuse(key, f"that file is not read. See {remedy} in docs/agents.md")
@@ -218,7 +241,8 @@ def _agent(command: Command) -> None:
 
 
 def _engines(command: Command) -> None:
-    carry, peek = command.carry, command.peek
+    carry = command.carry
+    peek = command.peek
     names = {"dp": "fsdp", "fsdp": "fsdp", "fsdp2": "fsdp", "megatron": "megatron"}
     names |= {
         f"ppo_{kind}trainer{end}": name
@@ -226,9 +250,8 @@ def _engines(command: Command) -> None:
         for end in ("", ".yaml")
     }
     keys = ("--config-name", "--cn", "model_engine", "actor.strategy", "critic.strategy")
-    is_megatron = "megatron" in [carry(key, "engine.name", names=names) for key in keys] or command.left(
-        "actor.megatron.*"
-    )
+    engines = [carry(key, "engine.name", names=names) for key in keys]
+    is_megatron = "megatron" in engines or command.left("actor.megatron.*")
     command.put("engine.name", "megatron" if is_megatron else "fsdp")
     roles = {"actor": "engine"}
     if command.settings.get("advantage.name") == "gae":
@@ -246,7 +269,8 @@ def _engines(command: Command) -> None:
         if is_megatron:
             shared.megatron(command, f"{role}.megatron", target, f"{role}.optim")
         else:
-            recomputes = f"{'critic.' * (role == 'critic')}model.enable_gradient_checkpointing"
+            section = "critic.model" if role == "critic" else "model"
+            recomputes = f"{section}.enable_gradient_checkpointing"
             shared.fsdp(command, f"{role}.fsdp_config", target, recomputes, f"{role}.ulysses_sequence_parallel_size")
     if "algorithm.kl_coef" in command.settings:
         carry(f"ref.{'megatron' if is_megatron else 'fsdp_config'}.param_offload", "reference.engine.param_offload")
@@ -256,7 +280,8 @@ def _engines(command: Command) -> None:
 
 
 def _rollout(command: Command, workers: int) -> None:
-    carry, peek = command.carry, command.peek
+    carry = command.carry
+    peek = command.peek
     name = carry("rollout.name", "rollout.name", "vllm", {"vllm": "vllm", "sglang": "sglang", "hf": "native"})
     carry("rollout.n", "rollout.n", 1)
     for source, target in (("rollout", "rollout"), ("rollout.val_kwargs", "val")):
@@ -264,12 +289,15 @@ def _rollout(command: Command, workers: int) -> None:
             carry(f"{source}.{option}", f"{target}.{option}")
         command.put(f"{target}.top_k", max(peek(f"{source}.top_k", 0), 0) or None, f"{source}.top_k")
     carry("rollout.val_kwargs.n", "val.n")
-    command.put("val.temperature", None if peek(key := "rollout.val_kwargs.do_sample", True) else 0, key)
-    command.put("rollout.memory_fraction", peek(key := "rollout.gpu_memory_utilization"), key, note="of free memory")
+    key = "rollout.val_kwargs.do_sample"
+    command.put("val.temperature", None if peek(key, True) else 0, key)
+    key = "rollout.gpu_memory_utilization"
+    command.put("rollout.memory_fraction", peek(key), key, note="of free memory")
     if name in _FLAGS:
         carry("rollout.tensor_model_parallel_size", "rollout.tensor_parallel_size", 1 if workers % 2 else 2)
         carry("rollout.data_parallel_size", "rollout.data_parallel_size")
-        command.put("rollout.expert_parallel", peek(key := "rollout.expert_parallel_size", 1) > 1 or None, key)
+        key = "rollout.expert_parallel_size"
+        command.put("rollout.expert_parallel", peek(key, 1) > 1 or None, key)
         given = {key: flag for option, flag in _FLAGS[name].items() if (key := f"rollout.{option}") in command.values}
         command.put("rollout.options", {flag: peek(key) for key, flag in given.items()} or None, *given)
         command.dismiss("*.disable_mm_preprocessor_cache", "a weight update clears the server's caches")

@@ -1,11 +1,14 @@
-"""verl's sft_trainer, and the fsdp_sft_trainer before it."""
+"""Translates the keys of verl's sft_trainer, and of the older fsdp_sft_trainer."""
 
 from rlcore_algos.verl import shared
 from rlcore_algos.verl.command import Command
 
 
 def translate_sft(command: Command) -> None:
-    carry, peek, put = command.carry, command.peek, command.put
+    """Fill in the command's settings for the `sft` recipe, with verl's defaults for keys that are not given."""
+    carry = command.carry
+    peek = command.peek
+    put = command.put
     is_older = "fsdp_sft_trainer" in command.program or "model.partial_pretrain" in command.values
     shared.model(command)
     carry("data.train_batch_size", "data.train_batch_size", 256)
@@ -16,11 +19,8 @@ def translate_sft(command: Command) -> None:
     ):
         for side, target, default in (("prompt", "prompt_key", "question"), ("response", "answer_key", "answer")):
             keys = f"data.{side}_key", f"data.{side}_dict_keys"
-            put(
-                f"data.{target}",
-                ".".join([*shared.listed(peek(keys[0], default)), *shared.listed(peek(keys[1], []))]),
-                *keys,
-            )
+            path = [*shared.listed(peek(keys[0], default)), *shared.listed(peek(keys[1], []))]
+            put(f"data.{target}", ".".join(path), *keys)
         put("data.prompt_format", "chat", "data.multiturn.enable")
     else:
         put("data.messages_key", peek("data.messages_key", "messages"), "data.messages_key", "data.multiturn.enable")

@@ -1,4 +1,4 @@
-"""The keys that verl's RL and supervised trainers have in common. Defaults are those of verl 0.9."""
+"""Translates the keys that verl's RL and supervised trainers share. The defaults are those of verl 0.9."""
 
 from typing import Any
 
@@ -9,8 +9,10 @@ _SIZES = ("tensor_model", "pipeline_model", "virtual_pipeline_model", "context",
 
 
 def trainer(command: Command, project: str, experiment: str, epochs: int, devices: int) -> int:
-    """Returns the number of workers."""
-    carry, peek, put = command.carry, command.peek, command.put
+    """Translate the run's length, saving, logging and devices, and return the number of workers."""
+    carry = command.carry
+    peek = command.peek
+    put = command.put
     project = carry("trainer.project_name", "trainer.project_name", project)
     experiment = carry("trainer.experiment_name", "trainer.experiment_name", experiment)
     folder = peek("trainer.default_local_dir", f"checkpoints/{project}/{experiment}")
@@ -36,13 +38,20 @@ def trainer(command: Command, project: str, experiment: str, epochs: int, device
     machines = peek(keys[0], peek(keys[1], 1))
     workers = machines * peek(keys[2], peek(keys[3], devices))
     put("launcher.name", "ray" if workers > 1 else None)
-    put("launcher.workers", workers if workers > 1 else None, *keys, note="one needs no launcher" * (workers == 1))
+    put(
+        "launcher.workers",
+        workers if workers > 1 else None,
+        *keys,
+        note="one worker needs no launcher" if workers == 1 else "",
+    )
     put("launcher.address", "auto" if machines > 1 else None)
     return workers
 
 
 def model(command: Command) -> None:
-    carry, peek = command.carry, command.peek
+    """Translate the model's path and chat template, and the data files."""
+    carry = command.carry
+    peek = command.peek
     path = peek("model.path", peek("model.partial_pretrain"))
     command.put("model.path", path and str(path), "model.path", "model.partial_pretrain")
     if not path:
@@ -60,13 +69,15 @@ def model(command: Command) -> None:
 
 
 def lora(command: Command) -> None:
-    """Each of verl's engines has its own keys, and ignores the other's."""
-    own, other = "model.lora_", "model.lora."
-    own, other = (other, own) if (is_megatron := command.settings["engine.name"] == "megatron") else (own, other)
+    """Translate the LoRA keys of the chosen engine. Each of verl's engines has its own, and ignores the other's."""
+    is_megatron = command.settings["engine.name"] == "megatron"
+    own = "model.lora." if is_megatron else "model.lora_"
+    other = "model.lora_" if is_megatron else "model.lora."
     if command.peek(f"{own}rank"):
         command.carry(f"{own}rank", "model.lora_rank")
         command.carry(f"{own}alpha", "model.lora_alpha", 32 if is_megatron else 16)
-        targets = command.peek(key := "model.target_modules", "all-linear")
+        key = "model.target_modules"
+        targets = command.peek(key, "all-linear")
         command.put("model.lora_targets", None if targets == "all-linear" or is_megatron else listed(targets), key)
         command.dismiss(f"{other}rank {other}alpha", "it is for the other engine")
     elif command.peek(f"{other}rank"):
@@ -76,13 +87,15 @@ def lora(command: Command) -> None:
 
 
 def optimizer(command: Command, source: str, target: str, **defaults: Any) -> None:
+    """Translate the optimiser and learning rate schedule under `source` into `target`."""
     defaults = {
         "weight_decay": 0.01,
         "betas": [0.9, 0.999],
         "lr_warmup_steps_ratio": 0.0,
         "style": "constant",
     } | defaults
-    peek, role = command.peek, source.rpartition(".")[0]
+    peek = command.peek
+    role = source.rpartition(".")[0]
 
     def first(name: str, keys: list[str], default: Any) -> Any:
         value = next((peek(key) for key in keys if peek(key) is not None), default)
@@ -101,14 +114,15 @@ def optimizer(command: Command, source: str, target: str, **defaults: Any) -> No
         command.settings.setdefault(f"{target}.lr_warmup_steps", None)
     styles = [f"{source}.{name}" for name in ("warmup_style", "lr_scheduler_type", "lr_decay_style", "lr_scheduler")]
     if (style := first("lr_decay_style", styles, defaults["style"])) not in ("constant", "linear", "cosine"):
-        command.refuse(next(key for key in styles if peek(key) == style), "only constant, linear and cosine are there")
+        command.refuse(next(key for key in styles if peek(key) == style), "choose constant, linear or cosine")
     ratio = peek(f"{source}.min_lr_ratio", peek(f"{source}.min_lr", 0) / lr if lr else 0)
     command.put(f"{target}.min_lr_ratio", round(ratio, 12), f"{source}.min_lr_ratio", f"{source}.min_lr")
 
 
 def fsdp(command: Command, source: str, target: str, recomputes: str, split: str) -> None:
-    """`recomputes` and `split` are the keys for activation checkpointing and for Ulysses."""
-    peek, put = command.peek, command.put
+    """Translate FSDP's keys. `recomputes` and `split` are verl's keys for activation checkpointing and Ulysses."""
+    peek = command.peek
+    put = command.put
     command.carry(recomputes, f"{target}.activation_checkpointing", True)
     for key in (split, f"{source}.ulysses_sequence_parallel_size"):
         command.carry(key, f"{target}.ulysses_sequence_parallel_size")
@@ -116,16 +130,20 @@ def fsdp(command: Command, source: str, target: str, recomputes: str, split: str
     put(f"{target}.fsdp_size", size if size > 0 else None, f"{source}.fsdp_size")
     keys = [f"{source}.{name}" for name in ("param_offload", "offload_policy", "cpu_offload", "offload_params")]
     note = "the weights then stay on the host, which is slower: see `rlcore check` for whether they must"
-    put(f"{target}.param_offload", any(map(peek, keys)), *keys, note=note * any(map(peek, keys)))
+    put(f"{target}.param_offload", any(map(peek, keys)), *keys, note=note if any(map(peek, keys)) else "")
     command.carry(f"{source}.optimizer_offload", f"{target}.optimizer_offload", False)
     for key in (f"{source}.use_torch_compile", f"{source.partition('.')[0]}.use_torch_compile"):
         command.carry(key, f"{target}.compile")
 
 
 def megatron(command: Command, source: str, target: str, optim: str) -> None:
-    carry, peek, overrides = command.carry, command.peek, f"{source}.override_transformer_config"
-    for name in _SIZES if target == "engine" else ():
-        carry(f"{source}.{name}_parallel_size", f"{target}.{name}_parallel_size")
+    """Translate Megatron's parallelism, offloading, recomputation and FP8 keys under `source` into `target`."""
+    carry = command.carry
+    peek = command.peek
+    overrides = f"{source}.override_transformer_config"
+    if target == "engine":
+        for name in _SIZES:
+            carry(f"{source}.{name}_parallel_size", f"{target}.{name}_parallel_size")
     carry(f"{source}.param_offload", f"{target}.param_offload", False)
     keys = [f"{source}.optimizer_offload", f"{optim}.override_optimizer_config.optimizer_cpu_offload"]
     command.put(f"{target}.optimizer_offload", any(map(peek, keys)), *keys)
@@ -138,4 +156,5 @@ def megatron(command: Command, source: str, target: str, optim: str) -> None:
 
 
 def listed(value: Any) -> list[Any]:
+    """Wrap a single value in a list, since verl accepts either."""
     return value if isinstance(value, list) else [value]

@@ -1,4 +1,4 @@
-"""`rlcore from-verl`: prints the recipe that equals a verl command line, and what became of each key."""
+"""Implements `rlcore from-verl`, which prints the recipe for a verl command line and the fate of each key."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -65,7 +65,7 @@ _UNNECESSARY = {
     "trainer.seed decides all randomness": "*.seed *data_loader_seed",
     "trainer.profile_steps writes traces": "*profiler.* trainer.profile_*",
 }
-# Keys that have no counterpart: the values at which they do nothing, and what to do otherwise.
+# These keys have no counterpart. Each has the values at which it does nothing, and the remedy for other values.
 _IDLE: dict[str, tuple[tuple[Any, ...], str]] = {
     "*optim.lr_warmup_init": ((0,), "a warm-up starts from 0"),
     "*optim.optimizer": (("AdamW", "adam"), "the optimiser is AdamW"),
@@ -96,7 +96,7 @@ _IDLE: dict[str, tuple[tuple[Any, ...], str]] = {
 
 
 def from_verl(words: Sequence[str]) -> None:
-    """Run the command, whose words are verl's own."""
+    """Print the recipe for a verl command line. Raise UsageError afterwards if any key was refused."""
     if list(words) in ([], ["-h"], ["--help"]):
         print(_USAGE)
         return
@@ -107,6 +107,7 @@ def from_verl(words: Sequence[str]) -> None:
 
 
 def translate(words: Sequence[str]) -> Command:
+    """Translate a verl command line, and mark every key as translated, unnecessary or refused."""
     command = Command(words)
     if command.program and command.program not in _PROGRAMS:
         raise UsageError(
@@ -120,6 +121,11 @@ def translate(words: Sequence[str]) -> Command:
         odd = [key for key in command.left() if command.values[key] == "" or "$" in str(command.values[key])]
         hint = f" Is {odd[0]} from a shell variable that is not set?" if odd else " Check the numbers and lists."
         raise UsageError(f"A value is not of the kind that verl takes ({error}).{hint}") from None
+    _settle_remaining_keys(command)
+    return command
+
+
+def _settle_remaining_keys(command: Command) -> None:
     for patterns, (idle, remedy) in _IDLE.items():
         for key in command.left(patterns):
             if command.values[key] not in (None, *idle):
@@ -133,10 +139,10 @@ def translate(words: Sequence[str]) -> Command:
         else:
             near = suggest(key, command.asked)
             command.refuse(key, "no counterpart is known" + (f". {near}" if near.startswith("Did") else ""))
-    return command
 
 
 def recipe_of(command: Command) -> str:
+    """Return the recipe as YAML, followed by comments that say what became of each key."""
     tree: dict[str, Any] = {}
     for key, value in command.settings.items():
         *parents, last = key.split(".")
