@@ -1,4 +1,4 @@
-"""Rewards that are Python functions, and what a manager needs to combine them with others."""
+"""Runs rewards that are Python functions, and offers what a manager needs to combine them with others."""
 
 from typing import TYPE_CHECKING
 

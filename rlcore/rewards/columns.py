@@ -1,4 +1,4 @@
-"""What a run's rewards read from its rows."""
+"""Works out which columns of the data a run's rewards read."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,14 +13,14 @@ from rlcore.episodes import Prompt
 
 
 def check_columns(prompts: Sequence[Prompt], config: Config, agents: Agents, reward: Any) -> None:
-    """An agent that runs the user's code gets the whole row, and may use any column."""
+    """Refuse columns that nothing reads. Rows whose agent runs the user's code are exempt, since it may read any."""
     shown_only = [prompt for prompt in prompts if supports(agents.of(prompt), AgentCapability.PROMPT_ONLY)]
     data = config.data
     refuse_unused_columns(shown_only, data, {*_columns_read(reward), data.prompt_key or "", data.answer_key or ""})
 
 
 def answers_digest(prompts: Sequence[Prompt], reward: Any) -> str:
-    """The prompts' tokens have a digest of their own."""
+    """Hash the answers and the columns that rewards read. The prompts' tokens have a digest of their own."""
     digest = xxhash.xxh3_64()
     columns = sorted(_columns_read(reward))
     for prompt in prompts:
@@ -34,7 +34,7 @@ def _columns_read(reward: Any) -> set[str]:
 
 
 def _spelled(value: Any) -> str:
-    """The same in any file format. An object whose text may hold its address is left out."""
+    """Write a value as text that is the same for every file format. Other objects, whose repr may vary, give ""."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
         return repr(sorted((str(key), _spelled(item)) for key, item in value.items() if item is not None))

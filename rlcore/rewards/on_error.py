@@ -16,19 +16,19 @@ class RewardsFailed(RunError):
 
 
 class AgentFailed(RunError):
-    """It stands for its cause, which the run then raises."""
+    """An agent has failed. The run saves, and then raises this exception's cause."""
 
 
 def is_lost(episode: Episode) -> bool:
-    """Whether its agent raised, so that it has no tokens."""
+    """Tell whether the episode's agent raised, so that it has no tokens."""
     return not episode.trajectories and episode.score.error is not None
 
 
 def settle_failures(groups: Sequence[Group], on_error: str, is_batch: bool = True) -> None:
-    """Gives failed episodes their reward, and reports them.
+    """Give failed episodes the reward that `on_error` asks for, and report them.
 
-    Leaving them out would teach the model nothing against replies that break the reward, and would flatter validation.
-    Groups that are only extra to a batch may all fail by chance, and so `is_batch` is False for them.
+    Leaving them out would not penalise replies that break the reward, and would inflate validation scores.
+    `is_batch` is False for a few extra groups, which may all fail by chance without stopping the run.
     """
     played = [(group, episode) for group in groups for episode in group.episodes if not is_lost(episode)]
     failed = [(group, episode) for group, episode in played if episode.score.error and episode.score.reward is None]
@@ -45,11 +45,18 @@ def settle_failures(groups: Sequence[Group], on_error: str, is_batch: bool = Tru
             if _counts_against_model(episode, group, on_error):
                 episode.score = replace(episode.score, reward=lowest.reward, parts=episode.score.parts | lowest.parts)
     if failed:
-        penalised = sum(episode.score.reward is not None for _, episode in failed)
-        fates = {f"{penalised} get the reward {lowest.reward:g}": penalised}
-        fates[f"{len(failed) - penalised} are left out"] = len(failed) - penalised
-        fate = " and ".join(text for text, count in fates.items() if count)
+        fate = _describe_fates([episode for _, episode in failed], lowest)
         log.warning("The reward failed on %d of %d episodes: %s. %s", len(failed), len(played), fate, first)
+
+
+def _describe_fates(failed: list[Episode], lowest: Score) -> str:
+    penalised = sum(episode.score.reward is not None for episode in failed)
+    fates = []
+    if penalised:
+        fates.append(f"{penalised} get the reward {lowest.reward:g}")
+    if penalised < len(failed):
+        fates.append(f"{len(failed) - penalised} are left out")
+    return " and ".join(fates)
 
 
 def _counts_against_model(episode: Episode, group: Group, on_error: str) -> bool:
@@ -60,7 +67,7 @@ def _counts_against_model(episode: Episode, group: Group, on_error: str) -> bool
 
 
 def _lowest(scores: list[Score]) -> Score:
-    """The lower of 0 and the lowest reward, and the same for each part, since an advantage may compare those."""
+    """Return the lower of 0 and the lowest reward, and the same for each part, since an advantage may compare parts."""
     parts: dict[str, float] = defaultdict(float)
     for score in scores:
         for name, value in score.parts.items():

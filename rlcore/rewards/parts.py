@@ -1,4 +1,4 @@
-"""A reward as a sum of parts, which may come from other managers."""
+"""Adds up a reward from parts, which may come from other managers."""
 
 import math
 from collections.abc import Mapping
@@ -13,12 +13,15 @@ _LARGEST = 1e15
 
 
 def build_manager(name: str, options: Mapping[str, Any], section: str) -> RewardManager:
-    """`name` is as for `reward=`. Errors name the options as keys of `section`."""
+    """Build the manager that `reward=name` would choose. Errors name its options as keys of `section`."""
     return build_component("reward", name, options, section)
 
 
 def with_part(total: Score, name: str, weight: float, part: Score) -> Score:
-    """None or NaN skips a part. An error in any part fails the episode, since the sum would be wrong."""
+    """Return `total` with the weighted part added and logged under `name`.
+
+    A part that is None or NaN is skipped. An error in any part fails the episode, since the sum would be wrong.
+    """
     part = checked(part, name)
     reward = total.reward
     parts = total.parts | {f"{name}/{field}": value for field, value in part.parts.items()}
@@ -33,7 +36,7 @@ def with_part(total: Score, name: str, weight: float, part: Score) -> Score:
 
 
 def checked(score: Score, name: str) -> Score:
-    """With NaN as None, and with an error in place of a reward whose square would overflow in an advantage."""
+    """Turn a NaN reward into None, and a reward whose square would overflow in an advantage into an error."""
     if score.reward is None or abs(score.reward) <= _LARGEST:
         return score
     if math.isnan(score.reward):

@@ -20,12 +20,14 @@ from rlcore.registry.targets import adopt_sources, file_of, is_target, read_sour
 
 @dataclass
 class Snapshot:
+    """Holds a reward's source files as they were at launch, and their digest."""
+
     sources: dict[Path, bytes]  # the function's file, and the user's modules that it imports
     digest: str
 
 
 def take_snapshot(spec: Any, function: Callable[..., Any]) -> Snapshot | None:
-    """`spec` is the entry of reward.function that gave `function`. A shipped reward has no snapshot."""
+    """Read the source of `function`, which the entry `spec` of reward.function gave. A shipped reward gives None."""
     while isinstance(function, functools.partial):
         function = function.func
     if isinstance(spec, str) and spec.endswith(".py"):
@@ -44,7 +46,7 @@ def take_snapshot(spec: Any, function: Callable[..., Any]) -> Snapshot | None:
 
 
 def import_from_snapshot(sources: dict[Path, bytes]) -> None:
-    """From now on, this process imports these files from `sources`, whatever is on the disk."""
+    """Make this process import these files from `sources` from now on, whatever is on the disk."""
     adopt_sources(sources)
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder(sources))
     for path, source in sources.items():  # for tracebacks
@@ -52,7 +54,7 @@ def import_from_snapshot(sources: dict[Path, bytes]) -> None:
 
 
 def _of_file(file: Path, root: Path) -> Snapshot:
-    """`root` is the folder in which the file's top-level imports find the user's other modules."""
+    """Read a file and the user's modules that it imports. Its top-level imports find those in the folder `root`."""
     # The file may have added a folder such as ./lib to sys.path.
     folders = [root, *(folder for folder in map(_resolved, sys.path) if folder.is_relative_to(root))]
     folders = [folder for folder in dict.fromkeys(folders) if not _is_installed(folder)]
@@ -67,7 +69,7 @@ def _of_file(file: Path, root: Path) -> Snapshot:
 
 
 def _imported_files(path: Path, source: bytes, folders: list[Path]) -> Iterator[Path]:
-    """It reads the import statements, because those inside functions have not run yet."""
+    """Find imports by parsing the source, because those inside functions have not run yet."""
     try:
         nodes = ast.walk(ast.parse(source))
     except (SyntaxError, ValueError):
@@ -104,7 +106,7 @@ def _resolved(folder: str) -> Path:
 
 
 def _definition(function: Any) -> bytes:
-    """The source of a function or of an object's class. Without a source file, its bytecode has to do."""
+    """Return the source of a function or of an object's class, or its bytecode if it has no source file."""
     definition = function if inspect.isroutine(function) else type(function)
     try:
         return inspect.getsource(definition).encode()
@@ -121,7 +123,7 @@ def _bytecode(code: CodeType) -> bytes:
 
 
 def _digest(sources: list[bytes]) -> str:
-    """Paths are left out, so that moving a project does not change its digest."""
+    """Hash the sources without their paths, so that moving a project does not change its digest."""
     return hashlib.sha256(b"\0".join(sorted(sources))).hexdigest()
 
 

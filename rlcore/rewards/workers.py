@@ -1,4 +1,4 @@
-"""Processes that run reward functions: each on a main thread, where signals work, and each killable."""
+"""Runs reward functions in worker processes, where signal timers work and a call that hangs can be killed."""
 
 import asyncio
 import os
@@ -35,12 +35,13 @@ class WorkerPool:
         self._idle: list[_Worker] = []
 
     async def call(self, index: int, arguments: dict[str, Any], count: int, timeout_s: float | None) -> list[Score]:
+        """Run function number `index` on `count` episodes. A worker that runs out of time or is cancelled is killed."""
         async with self._room:
             worker = self._idle.pop() if self._idle else await _Worker.start(self._setup)
             try:
                 scores = await run_with_limit(worker.ask((index, arguments, count)), timeout_s, may_block=False)
             except (asyncio.IncompleteReadError, ConnectionError):
-                return [Score(None, error=f"Its process died with status {worker.kill()}.")] * count
+                return [Score(None, error=f"The reward's worker process died with status {worker.kill()}.")] * count
             except BaseException:
                 worker.kill()
                 raise
@@ -48,13 +49,15 @@ class WorkerPool:
             return scores
 
     def close(self) -> None:
+        """Kill the idle workers. A busy one is killed when its call is cancelled."""
         while self._idle:
             self._idle.pop().kill()
 
 
 class _Worker:
     def __init__(self, process: subprocess.Popen[bytes], streams: tuple[Any, Any]) -> None:
-        self._process, (self._reader, self._writer) = process, streams
+        self._process = process
+        self._reader, self._writer = streams
 
     @classmethod
     async def start(cls, setup: Any) -> "_Worker":
@@ -65,14 +68,16 @@ class _Worker:
                 [sys.executable, "-u", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                process_group=0,  # Ctrl-C is the controller's to handle, and a kill takes the function's children
+                process_group=0,  # Only the controller gets Ctrl-C, and a kill also ends the function's children.
             )
         worker = cls(process, streams)
         try:
             await worker.ask(setup)
         except (asyncio.IncompleteReadError, ConnectionError):
             worker.kill()
-            raise RunError("A reward worker did not start (see above). reward.workers=0 does without.") from None
+            raise RunError(
+                "A reward worker did not start, and its error is above. Set reward.workers=0 to score in this process."
+            ) from None
         except BaseException:
             worker.kill()
             raise
@@ -112,7 +117,7 @@ def _serve(descriptor: int, parent: int) -> None:
 
 
 def _follow(parent: int) -> None:
-    """Ends this process with its parent, even in the middle of a call."""
+    """End this process when its parent ends, even in the middle of a call."""
     while os.getppid() == parent:
         time.sleep(1)
     os.killpg(0, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""torch.compile for functions whose inputs differ only in their number of tokens."""
+"""Applies torch.compile to functions whose inputs differ only in their number of tokens."""
 
 import functools
 import threading
@@ -10,13 +10,14 @@ import torch
 
 from rlcore.contracts import Device, DeviceCapability, supports
 
-_turn, _next_turn = threading.Lock(), threading.Lock()
+_turn = threading.Lock()
+_next_turn = threading.Lock()
 
 
 @contextmanager
 def taking_turns() -> Iterator[None]:
-    """Around work that may compile, beside which no other thread may run a model: tracing patches all of torch."""
-    with _next_turn:  # so that a thread that has just had its turn cannot pass one that waits
+    """Keep other threads from running a model during work that may compile, since tracing patches all of torch."""
+    with _next_turn:  # This stops a thread that has just had its turn from overtaking one that waits.
         _turn.acquire()
     try:
         yield
@@ -25,19 +26,22 @@ def taking_turns() -> Iterator[None]:
 
 
 def may_compile(device: Device) -> bool:
-    """Not in a deterministic run: the compiler picks kernels by the first length it sees, which a resume changes."""
+    """Tell whether to use torch.compile on this device.
+
+    A deterministic run does not: the compiler picks kernels by the first length that it sees, which a resume changes.
+    """
     return supports(device, DeviceCapability.COMPILE) and not torch.are_deterministic_algorithms_enabled()
 
 
 @functools.cache
 def compile_over_rows(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, compiled once for any first dimension of its tensors. No gradient passes through it."""
+    """Compile `function` once for any first dimension of its tensors. No gradient passes through the result."""
     compiled = torch.compile(function, dynamic=False)
 
     def call(*args: Any) -> Any:
         if len(args[0]) < 2:  # the compiler treats sizes 0 and 1 as cases of their own
             return function(*args)
-        # Detached, because it would also specialise on the tensors that these are views of.
+        # Without detaching, the compiler would also specialise on the tensors that these are views of.
         args = tuple(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args)
         for arg in args:
             if isinstance(arg, torch.Tensor):
@@ -49,5 +53,8 @@ def compile_over_rows(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def many_variants() -> Any:
-    """A context with room for every role, dtype and kind of layer. Past its limit, torch stops compiling."""
+    """Return a context that raises torch's recompile limits to fit every role, dtype and kind of layer.
+
+    Past those limits, torch would stop compiling.
+    """
     return torch._dynamo.config.patch(recompile_limit=256, accumulated_recompile_limit=1024)

@@ -1,4 +1,4 @@
-"""Where a run's notices and warnings go."""
+"""Prints a run's notices and warnings, without secrets."""
 
 import logging
 import sys
@@ -17,13 +17,13 @@ class _Stderr(logging.Handler):
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         # A run whose terminal has been closed must still get to save.
         with suppress(OSError):
-            # Looks sys.stderr up each time, so that lines print above a progress bar, which replaces it.
+            # A progress bar replaces sys.stderr to print lines above itself, so look it up each time.
             print(prefix + self.format(record), file=sys.stderr, flush=True)
 
 
 @contextmanager
 def show_logs() -> Iterator[None]:
-    """Prints the "rlcore" logger and its children, unless the program has set up logging itself.
+    """Print the "rlcore" logger and its children, unless the program has set up logging itself.
 
     Log records that are made within the block, and exceptions that leave it, hold no secrets.
     """
@@ -47,7 +47,7 @@ def show_logs() -> Iterator[None]:
 
 @contextmanager
 def _scrubbing_records() -> Iterator[None]:
-    """A filter would see only one logger's records. The factory also sees those of plugins and HTTP clients."""
+    """Scrub records in the record factory, which also sees plugins and HTTP clients. A filter sees only one logger."""
     make_record = logging.getLogRecordFactory()
 
     def make_scrubbed(*args: Any, **kwargs: Any) -> logging.LogRecord:

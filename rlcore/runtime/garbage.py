@@ -1,4 +1,4 @@
-"""Modules and rows are many objects that all stay, so searching them for garbage only costs time."""
+"""Pauses garbage collection while modules and rows load, since their many objects all stay alive."""
 
 import gc
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def uncollected() -> Iterator[None]:
+    """Turn the garbage collector off within the block, and restore its state afterwards."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Shared(Generic[T]):
-    """A context that its first user enters and its last one leaves, in whatever order they end."""
+    """Holds a context that its first user enters and its last user leaves, in whatever order they end."""
 
     def __init__(self) -> None:
         self._users = 0

@@ -16,9 +16,9 @@ WARNING_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU
 
 @contextmanager
 def ignoring(numbers: Iterable[signal.Signals]) -> Iterator[None]:
-    """A signal often goes to every process of a job, and the controller needs its workers alive to save.
+    """Ignore these signals within the block, and for good in the processes that it starts.
 
-    Processes that are started meanwhile go on ignoring them.
+    A signal often goes to every process of a job, and the controller needs its workers alive to save.
     """
     previous = {number: signal.signal(number, signal.SIG_IGN) for number in numbers if _is_main_thread()}
     try:
@@ -33,7 +33,10 @@ def _is_main_thread() -> bool:
 
 
 class StopRequest:
+    """Catches stop signals while it is entered, so that the run can save before it ends."""
+
     def __enter__(self) -> Self:
+        """Install the signal handlers on the running event loop."""
         self._loop = asyncio.get_running_loop()
         self._requested: asyncio.Future[str] = self._loop.create_future()
         # nohup ignores SIGHUP, and a caller may have its own use for the others.
@@ -50,10 +53,14 @@ class StopRequest:
 
     @property
     def cause(self) -> str | None:
+        """This is the name of the signal that asked for a stop, or None if none has."""
         return self._requested.result() if self._requested.done() else None
 
     async def unless_requested(self, work: Awaitable[T]) -> T | None:
-        """Abandons `work` on a request, since a scheduler's grace period may be shorter than it."""
+        """Return the result of `work`, or cancel it and return None if a stop is requested first.
+
+        A scheduler's grace period may be shorter than the work.
+        """
         task = asyncio.ensure_future(work)
         try:
             either: list[asyncio.Future[Any]] = [task, self._requested]

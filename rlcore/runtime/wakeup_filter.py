@@ -21,13 +21,14 @@ class WakeupFilter:
         self._socket = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
 
     def forward(self) -> None:
-        """Passes on the other signals that have arrived."""
+        """Pass the signals that have arrived on to the loop's socket, apart from the dropped ones."""
         with suppress(OSError):  # none has arrived, or the loop has closed its socket
             numbers = bytes(number for number in os.read(self._reader, 2**16) if number not in self._dropped)
             if numbers and self._socket >= 0:
                 os.write(self._socket, numbers)
 
     def close(self) -> None:
+        """Restore the loop's socket, and forward what is still pending."""
         if (current := signal.set_wakeup_fd(self._socket)) != self._writer:  # somebody has set another since
             signal.set_wakeup_fd(current)
         self.forward()

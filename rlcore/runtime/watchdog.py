@@ -1,4 +1,4 @@
-"""Ends a run in which nothing progresses, and shows where each of its processes stands."""
+"""Ends a run that has stopped making progress, and prints the stacks of all its processes."""
 
 import asyncio
 import logging
@@ -16,21 +16,24 @@ from rlcore.errors import RunError
 
 log = logging.getLogger("rlcore")
 
-_ANSWER_S = 10  # for a worker to give its stacks
-_SHUTDOWN_S = 40  # for those, and for the run to end in good order
+_ANSWER_S = 10  # A worker has this long to send its stacks.
+_SHUTDOWN_S = 40  # The run has this long to collect the stacks and shut down cleanly.
 _progress = 0
 
 
 def note_progress() -> None:
+    """Tell the watchdog that some work has finished, which restarts its timeout."""
     global _progress
     _progress += 1
 
 
 class Watchdog:
-    """On a thread of its own, since the event loop may be what hangs. It stays until the run has shut down."""
+    """Watches from its own thread, since the event loop may be what hangs. It stays until the run has shut down."""
 
     def __init__(self, timeout_s: float | None) -> None:
-        self._timeout_s, self._over, self._has_fired = timeout_s, threading.Event(), False
+        self._timeout_s = timeout_s
+        self._over = threading.Event()
+        self._has_fired = False
         self._verdict = (
             f"Nothing has progressed for trainer.stall_timeout_s={timeout_s}. The stacks above show what each process "
             "waits for. If it was only slow, raise that key."
@@ -44,7 +47,9 @@ class Watchdog:
 
     @asynccontextmanager
     async def watching(self, pools: Mapping[str, Workers]) -> AsyncIterator[None]:
-        task, left = asyncio.current_task(), threading.Event()
+        """Raise RunError from the block if nothing progresses in time, after logging the stacks of these workers."""
+        task = asyncio.current_task()
+        left = threading.Event()
         if self._timeout_s:
             threading.Thread(target=self._watch, args=(self._timeout_s, task, pools, left), daemon=True).start()
         try:
@@ -58,11 +63,13 @@ class Watchdog:
             left.set()
 
     def _watch(self, timeout_s: float, task: Any, pools: Mapping[str, Workers], left: threading.Event) -> None:
-        seen, still = _progress, 0
-        while still < 20:  # counted in waits, so that a process that was suspended has not stalled
+        seen = _progress
+        idle_waits = 0
+        while idle_waits < 20:  # Counting waits instead of time keeps a suspended process from looking stalled.
             if left.wait(timeout_s / 20):
                 return
-            seen, still = _progress, still + 1 if seen == _progress else 0
+            idle_waits = idle_waits + 1 if seen == _progress else 0
+            seen = _progress
         self._has_fired = True
         log.error("The controller (process %d):\n%s", os.getpid(), _stacks(task.get_loop()))
         asyncio.run_coroutine_threadsafe(_report(pools, task), task.get_loop())
@@ -73,7 +80,8 @@ class Watchdog:
 
 async def _report(pools: Mapping[str, Workers], task: asyncio.Task[Any]) -> None:
     async def report(role: str, pool: Workers, rank: int) -> None:
-        pid, stacks = 0, "It does not answer."
+        pid = 0
+        stacks = "It does not answer."
         with suppress(Exception):
             pid, stacks = await asyncio.wait_for(pool.call(rank, _own_stacks), _ANSWER_S)
         if pid != os.getpid():
@@ -88,7 +96,7 @@ async def _own_stacks(namespace: Namespace) -> tuple[int, str]:
 
 
 def _stacks(loop: asyncio.AbstractEventLoop) -> str:
-    """Of every thread and task. Equal ones stand once, with their number."""
+    """Format the stack of every thread and task. Equal stacks are printed once, with their count."""
     frames = [frame for ident, frame in sys._current_frames().items() if ident != threading.get_ident()]
     threads = Counter("".join(traceback.format_stack(frame)) for frame in frames)
     tasks = Counter(_awaited(task.get_coro()) for task in asyncio.all_tasks(loop))
