@@ -1,4 +1,4 @@
-"""The two losses that RL and supervised training start from."""
+"""These are the default losses for RL and for supervised training."""
 
 from dataclasses import dataclass
 
@@ -10,21 +10,23 @@ from rlcore.objective import Tokens, clipped_surrogate
 
 @dataclass
 class Clipped:
-    """-min(r A, clip(r, 1 - clip_low, 1 + clip_high) A), with r the ratio of new to old probability.
+    """The loss is -min(r A, clip(r, 1 - clip_low, 1 + clip_high) A), with r the ratio of new to old probability.
 
     Schulman et al., 2017, "Proximal Policy Optimization Algorithms".
     """
 
-    clip_low: Fraction = 0.2  # how far the ratio may fall
-    clip_high: NonNegative = 0.2  # how far it may rise
+    clip_low: Fraction = 0.2  # The probability ratio is clipped at this distance below 1.
+    clip_high: NonNegative = 0.2  # The probability ratio is clipped at this distance above 1.
 
     def __call__(self, tokens: Tokens) -> torch.Tensor:
+        """Return PPO's clipped surrogate loss for each trained token."""
         return clipped_surrogate(tokens, tokens.ratio, self.clip_low, self.clip_high)
 
 
 @dataclass
 class CrossEntropy:
-    """-log p, whatever the advantage."""
+    """The loss is the negative log-probability of each trained token, whatever its advantage."""
 
     def __call__(self, tokens: Tokens) -> torch.Tensor:
+        """Return -log p for each trained token."""
         return -tokens.logprobs

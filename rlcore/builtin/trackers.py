@@ -1,4 +1,4 @@
-"""Metrics in TensorBoard, Weights & Biases and MLflow. Each takes its own settings from its usual variables."""
+"""These loggers send metrics to TensorBoard, W&B and MLflow, which read their usual environment variables."""
 
 import hashlib
 import os
@@ -36,28 +36,35 @@ _MLFLOW_BATCH = 1000  # the most metrics in one request
 
 @dataclass
 class TensorBoard:
+    """Writes TensorBoard event files to tensorboard/ in the run's folder."""
+
     def __post_init__(self) -> None:
         _require("tensorboard")
 
     def start(self, config: Config, folder: Path, total_steps: int) -> None:
+        """Choose the folder for the event files, which are opened at the first step."""
         self._folder = folder / "tensorboard"
         self._writer: Any = None
 
     def log(self, step: int, metrics: Metrics) -> None:
+        """Write each metric as a scalar, and flush."""
         if not self._writer:
-            # Opened at the first step, to hide what an interrupted run logged from there on.
+            # Opening at the first step lets purge_step hide what an interrupted run logged from that step on.
             self._writer = _require("torch.utils.tensorboard").SummaryWriter(self._folder, purge_step=step)
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
     def close(self) -> None:
+        """Close the event file, if any step was logged."""
         if self._writer:
             self._writer.close()
 
 
 @dataclass
 class WeightsAndBiases:
+    """Logs to Weights & Biases, without sending the command line, console output or source code."""
+
     supports = (LoggerCapability.OUTCOME,)
 
     def __post_init__(self) -> None:
@@ -66,8 +73,9 @@ class WeightsAndBiases:
         self._outcome: Outcome = "finished"
 
     def start(self, config: Config, folder: Path, total_steps: int) -> None:
+        """Create a W&B run, or resume the one whose id is stored in `folder`."""
         wandb = _require("wandb")
-        file = folder / "wandb_run"  # so that a resumed run goes on in the same one
+        file = folder / "wandb_run"  # the stored id lets a resumed run go on in the same W&B run
         if not file.exists():
             file.write_text(uuid.uuid4().hex)
         settings: dict[str, Any] = dict(_WANDB_PRIVACY)
@@ -90,15 +98,18 @@ class WeightsAndBiases:
             ) from error
         except wandb.errors.CommError as error:
             raise ConnectionError(str(error)) from error
-        self._run.define_metric("*", step_metric="step")  # its own step cannot go back to a checkpoint's
+        self._run.define_metric("*", step_metric="step")  # W&B's own step cannot go back to a checkpoint's
 
     def log(self, step: int, metrics: Metrics) -> None:
+        """Send the metrics, with "step" as their x-axis."""
         self._run.log({"step": step, **metrics})
 
     def set_outcome(self, outcome: Outcome) -> None:
+        """Keep the outcome, which `close` turns into an exit code."""
         self._outcome = outcome
 
     def close(self) -> None:
+        """Finish the W&B run, and mark it as preempted if it was stopped."""
         if self._outcome == "stopped":
             self._run.mark_preempting()
         self._run.finish(exit_code=0 if self._outcome == "finished" else 1)
@@ -106,11 +117,14 @@ class WeightsAndBiases:
 
 @dataclass
 class MLflow:
+    """Logs to the MLflow server or store that MLFLOW_TRACKING_URI names."""
+
     supports = (LoggerCapability.OUTCOME,)
 
     def __post_init__(self) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # which it prints with its password
+        # the printed URL would show its password
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         _require("mlflow")
         self._outcome: Outcome = "finished"
         self._unsent_parameters: list[Any] = []
@@ -118,8 +132,9 @@ class MLflow:
         self._names: set[str] = set()
 
     def start(self, config: Config, folder: Path, total_steps: int) -> None:
+        """Create an MLflow run, or reopen the one whose id is stored in `folder`."""
         mlflow = _require("mlflow")
-        file = folder / "mlflow_run"  # so that a resumed run goes on in the same one
+        file = folder / "mlflow_run"  # the stored id lets a resumed run go on in the same MLflow run
         try:
             self._client = mlflow.MlflowClient()
             with _server_errors_as_outages():
@@ -130,6 +145,7 @@ class MLflow:
         self._run = file.read_text()
 
     def log(self, step: int, metrics: Metrics) -> None:
+        """Send the metrics under names that MLflow accepts, with any that an outage has held up."""
         metric = _require("mlflow").entities.Metric
         now = int(time.time() * 1000)
         named = {_mlflow_name(name): value for name, value in metrics.items()}
@@ -138,16 +154,18 @@ class MLflow:
         self._send()
 
     def set_outcome(self, outcome: Outcome) -> None:
+        """Keep the outcome, which `close` turns into the MLflow run's status."""
         self._outcome = outcome
 
     def close(self) -> None:
+        """Send what is left, and end the MLflow run even if that fails."""
         try:
             self._send()
         finally:
             self._client.set_terminated(self._run, _MLFLOW_STATUS[self._outcome])
 
     def _reopen(self, run: str) -> bool:
-        """False if the store does not have that run, as when MLFLOW_TRACKING_URI has changed."""
+        """Return False if the store does not have that run, as when MLFLOW_TRACKING_URI has changed."""
         try:
             if self._client.get_run(run).info.lifecycle_stage == "deleted":
                 return False
@@ -168,7 +186,7 @@ class MLflow:
         return run.info.run_id
 
     def _send(self) -> None:
-        """What an outage holds up is sent with a later step. What the server refuses would be refused again."""
+        """Send the queued values. After an outage they stay queued, and after a refusal they are dropped."""
         for kind, unsent in (("params", self._unsent_parameters), ("metrics", self._unsent_metrics)):
             while batch := unsent[:_MLFLOW_BATCH]:
                 try:
@@ -181,7 +199,7 @@ class MLflow:
                 del unsent[: len(batch)]
 
     def _storable(self, name: str) -> str:
-        """A store of files cannot hold val/count/mean beside val/count, which would be a folder and a file."""
+        """Rename a metric for a file store, where val/count/mean and val/count would be a folder and a file."""
         if urlsplit(self._client.tracking_uri).scheme not in ("", "file"):
             return name
         return re.sub("/", lambda slash: "_/" if name[: slash.start()] in self._names else "/", name)
@@ -202,7 +220,7 @@ def _mlflow_name(name: str) -> str:
 
 @contextmanager
 def _server_errors_as_outages() -> Iterator[None]:
-    """MLflow gives a failed connection the status 500 too."""
+    """Raise ConnectionError for a 5xx or 429 status. MLflow also gives a failed connection the status 500."""
     try:
         yield
     except _require("mlflow").MlflowException as error:

@@ -1,4 +1,4 @@
-"""Checkpoints on disk: their formats, manifests and retention, and their export."""
+"""This package handles checkpoints on disk: their formats, manifests, retention and export."""
 
 from rlcore.checkpoints.dcp_index import Index
 

@@ -1,4 +1,4 @@
-"""The checkpoint format in which each rank writes its own shards, and which any layout loads."""
+"""In the dcp checkpoint format, each rank writes its own shards, and any parallel layout can load them."""
 
 import functools
 import warnings
@@ -17,16 +17,19 @@ from rlcore.weights import View, marking_wide
 from rlcore.weights.storage import Folder
 from rlcore.weights.tensor_files import StoredTensor, read_file, write_file
 
-_CARRIED = "carried.safetensors"  # what the model's files hold beside its weights
+_CARRIED = "carried.safetensors"  # holds the tensors of the model's files that the engine does not use
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is no cause for concern
 
 
 @dataclass
 class DcpFormat:
+    """Each rank saves its own shards in the background, and the checkpoint loads on any number of ranks."""
+
     supports = frozenset({CheckpointCapability.OPTIMIZER})
 
     def save(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> Callable[[], None]:
+        """Copy this rank's tensors to host memory, and return a function that writes them."""
         from torch.distributed import checkpoint as dcp
 
         from rlcore.checkpoints.dcp_storage import Writer
@@ -50,17 +53,20 @@ class DcpFormat:
         return write
 
     def load(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> None:
+        """Read the parts of each tensor that this rank holds into the engine's state."""
         from torch.distributed import checkpoint as dcp
 
         from rlcore.checkpoints.dcp_storage import Reader
 
-        index, tensors = Index.read(folder), _tensors(engine.state(), contents)
+        index = Index.read(folder)
+        tensors = _tensors(engine.state(), contents)
         stored = {name: entry["shape"] for name, entry in index.tensors.items() if name.partition("/")[0] in contents}
         names = stored_names(folder, stored, {name: tensor.shape for name, tensor in tensors.items()})
         targets = {own: tensors[name] for name, own in names.items()}
         _unwrapped(dcp.load, targets, storage_reader=Reader(index), no_dist=True)
 
     def weights(self, folder: Folder) -> dict[str, StoredTensor]:
+        """Return lazy tensors under their Hugging Face names, which are joined from the shards when read."""
         index = Index.read(folder)
         trained = {
             file_name: View(tuple(shape), tuple(stride), *rest).into_stored(index.whole(f"model/{name}"))
@@ -78,12 +84,12 @@ def _tensors(state: EngineState, contents: Sequence[str]) -> dict[str, Tensor]:
 
 @functools.lru_cache(maxsize=1)
 def _background_group(world: dist.ProcessGroup) -> Any:
-    """Its own, since collectives of two threads in one group would cross."""
+    """Return a process group for saving, since collectives from two threads in one group would interleave."""
     return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
 
 
 def _unwrapped(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """torch wraps the errors of all ranks in one that is no Exception."""
+    """Call the function, and raise the first rank's error in place of torch's wrapper, which is no Exception."""
     from torch.distributed.checkpoint import CheckpointException
 
     try:

@@ -1,4 +1,4 @@
-"""Storage for torch.distributed.checkpoint, which decides who writes and who reads which chunk."""
+"""This is the storage for torch.distributed.checkpoint, which decides which rank writes and reads each chunk."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from rlcore.weights.tensor_files import DTYPE_NAMES, DTYPES, StoredTensor, slab_
 
 
 class _Plain:
-    """The steps of torch's interface that need no work here."""
+    """This base class has the steps of torch's storage interface that need no work here."""
 
     def reset(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -32,12 +32,14 @@ class _Plain:
 
 
 class Writer(_Plain, dcp.StorageWriter):
-    """A safetensors file for each content and rank."""
+    """Writes one safetensors file for each content, such as the model or the optimiser, on each rank."""
 
     def __init__(self, index: Index, rank: int) -> None:
-        self._index, self._rank = index, rank
+        self._index = index
+        self._rank = rank
 
     def write_data(self, plan: Any, planner: Any) -> Future[list[WriteResult]]:
+        """Write this rank's chunks that are not empty, and return where each one is stored."""
         results = []
         items = [item for item in plan.items if item.tensor_storage_size() and all(item.tensor_data.chunk.sizes)]
         for content in sorted({item.index.fqn.partition("/")[0] for item in items}):
@@ -51,6 +53,7 @@ class Writer(_Plain, dcp.StorageWriter):
         return _done(results)
 
     def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
+        """Gather all ranks' chunks into the index, and write it. torch calls this on the coordinating rank only."""
         for name, tensor in metadata.state_dict_metadata.items():
             self._index.tensors[name] = {
                 "shape": tensor.size,
@@ -63,10 +66,13 @@ class Writer(_Plain, dcp.StorageWriter):
 
 
 class Reader(_Plain, dcp.StorageReader):
+    """Reads the files that `Writer` wrote, a few rows at a time."""
+
     def __init__(self, index: Index) -> None:
         self._index = index
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        """Describe the index's tensors and chunks in the form that torch's planner takes."""
         described: dict[str, Any] = {}
         for name, entry in self._index.tensors.items():
             chunks = [ChunkStorageMetadata(torch.Size(c["offsets"]), torch.Size(c["sizes"])) for c in entry["chunks"]]
@@ -76,10 +82,12 @@ class Reader(_Plain, dcp.StorageReader):
         return dcp.Metadata(described)
 
     def read_data(self, plan: Any, planner: Any) -> Future[None]:
+        """Copy each planned part of a stored chunk into its target tensor."""
         for item in plan.items:
             name = item.storage_index.fqn
             chunk = self._index.chunk(name, self._index.tensors[name]["chunks"][item.storage_index.index])
-            (top, *corner), (_, *sizes) = item.storage_offsets or [0], item.lengths or [1]
+            top, *corner = item.storage_offsets or [0]
+            _, *sizes = item.lengths or [1]
             box = [slice(offset, offset + size) for offset, size in zip(corner, sizes, strict=True)]
             target = torch.atleast_1d(planner.resolve_tensor(item).detach())
             for start, stop in slab_spans(item.lengths):

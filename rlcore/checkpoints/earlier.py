@@ -1,4 +1,4 @@
-"""Finds the earlier run that this one goes on from, or could, before any model is opened."""
+"""This module finds the earlier run that a run resumes, or could resume, before any model is opened."""
 
 import json
 import logging
@@ -24,6 +24,8 @@ _MOST_NEIGHBOURS = 200
 
 @dataclass
 class EarlierRun:
+    """This is what a run must know of the checkpoint that it resumes. All fields are empty for a new run."""
+
     step: int = 0
     inputs: Inputs = field(default_factory=Inputs)
     homes: list[Path] = field(default_factory=list)  # the run's folder now, and the one that it had then
@@ -31,14 +33,14 @@ class EarlierRun:
 
     @classmethod
     def find(cls, config: Config) -> "EarlierRun":
-        """`Resumption` later checks the checkpoint, and reports whatever is wrong with it."""
+        """Read the newest checkpoint that the settings resume from. `Resumption` later reports any fault in it."""
         trainer = config.trainer
         home = Path(trainer.output_dir).expanduser() if trainer.output_dir else None
         candidates = []
         if trainer.resume_mode not in ("auto", "disable"):
             candidates = checkpoints_at(trainer.resume_mode)
         elif trainer.resume_mode == "auto" and (root := trainer.checkpoint_dir or (home and home / "checkpoints")):
-            with suppress(Exception):  # each file system has its own
+            with suppress(Exception):  # each file system raises its own error types
                 candidates = newest_first(Folder(root))
         for folder in candidates:
             with suppress(Damaged):
@@ -51,7 +53,7 @@ class EarlierRun:
 
 
 def go_on_if_requeued(config: Config) -> None:
-    """A job that a scheduler has started again takes the folder of the unfinished run with the same settings."""
+    """Point a job that a scheduler has restarted at the folder of the unfinished run with the same settings."""
     is_requeued = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
     if not is_requeued or config.trainer.output_dir or config.trainer.resume_mode != "auto":
         return
@@ -64,7 +66,7 @@ def go_on_if_requeued(config: Config) -> None:
 
 
 def unfinished_twin(config: Config, data: str) -> str | None:
-    """A sentence on the newest unfinished run of the same model, rows and loss, if there is one beside this run."""
+    """Return a notice about the newest unfinished run nearby with the same model, rows and loss, or None."""
     settings = flat_settings(config)
     for home, manifest in _unfinished_neighbours(config):
         if manifest.data == data and all(manifest.config[key] == settings[key] for key in ("model.path", "loss.name")):
@@ -76,7 +78,7 @@ def unfinished_twin(config: Config, data: str) -> str | None:
 
 
 def _unfinished_neighbours(config: Config) -> Iterator[tuple[Path, Manifest]]:
-    """The newest first."""
+    """Yield the folder and newest manifest of each unfinished run beside this one, newest first."""
     given = config.trainer.output_dir
     parent = Path(given).expanduser().parent if given else Path("runs")
     found = []

@@ -1,4 +1,4 @@
-"""`rlcore export`: a checkpoint as a Hugging Face folder, in little memory."""
+"""`rlcore export` writes a checkpoint as a Hugging Face folder, using little memory."""
 
 import json
 import math
@@ -33,11 +33,13 @@ from rlcore.weights.tensor_files import (
 
 @dataclass
 class StoredModel:
-    folder: Folder  # that it is read from
-    is_model_folder: bool  # as opposed to a checkpoint
+    """This is a model on disk, whose tensors are read only when they are needed."""
+
+    folder: Folder  # where it is read from
+    is_model_folder: bool  # False for a checkpoint
     tensors: dict[str, StoredTensor]
-    files: dict[str, bytes]  # all but the weights
-    dtype: str | None  # that the run computed in
+    files: dict[str, bytes]  # every file but the weights
+    dtype: str | None  # the run's compute dtype
     base: str = ""  # a fingerprint of the weights under an adapter
 
 
@@ -50,7 +52,10 @@ def export(
     role: str = "policy",
     shard_gb: float = 2.0,
 ) -> Path:
-    """`source` is a checkpoint, a run or a model's folder. `merge` adds an adapter into `base`, or its own base."""
+    """Write a checkpoint, a run or a model's folder to `out`, as a Hugging Face folder.
+
+    `merge` adds a LoRA adapter into `base`, or into the base model that the adapter names.
+    """
     out = Path(out).expanduser()
     if ":/" in out.as_posix() or (out.exists() and (out.is_file() or any(out.iterdir()))):
         raise UsageError(f"{out} must be a new or empty local folder. Choose another.")
@@ -72,7 +77,7 @@ def export(
 
 
 def write_folder(model: StoredModel, out: Path, shard_gb: float = 2.0) -> None:
-    """`out` exists only once it is complete."""
+    """Write the model to a temporary folder and rename that, so that `out` exists only once it is complete."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
@@ -84,8 +89,9 @@ def write_folder(model: StoredModel, out: Path, shard_gb: float = 2.0) -> None:
 
 
 def compare(folder: Path, reference: str) -> int:
-    """Returns the number of tensors, if all are equal in the narrower of their two dtypes."""
-    ours, theirs = read_model(Folder(folder)), read_model(_model_at(reference))
+    """Return the number of tensors, or raise RunError if any differs from the reference's in the narrower dtype."""
+    ours = read_model(Folder(folder))
+    theirs = read_model(_model_at(reference))
     config = folder / "config.json"
     is_tied = config.exists() and json.loads(config.read_text()).get("tie_word_embeddings", True)
     if is_tied and ("lm_head.weight" in ours) != ("lm_head.weight" in theirs):  # some files hold a tied tensor twice
@@ -110,14 +116,15 @@ def compare(folder: Path, reference: str) -> int:
 
 
 def open_stored(location: str, role: str, or_policy: bool = False) -> StoredModel:
-    """The newest weights of a run, or those of a checkpoint or a model's folder. No tensor is read yet."""
-    found, given = checkpoints_at(location), Folder(location)
+    """Open the newest weights of a run, or those of a checkpoint or a model's folder, without reading a tensor."""
+    found = checkpoints_at(location)
+    given = Folder(location)
     manifest = Manifest.read(found[0]) if found else None
     if or_policy and not (manifest and role in manifest.roles):
         role = "policy"
-    # A run's final model is newer than any checkpoint but that of its last step.
     if role != "policy" and not manifest:
         raise UsageError(f"Only a checkpoint can hold a {role}, and {location} has none. Set trainer.save_freq.")
+    # A run's final model is newer than any checkpoint but that of its last step.
     if not manifest or (role == "policy" and manifest.step < manifest.total_steps and "model" in given.names()):
         if not {"model", "config.json", "adapter_config.json"} & set(given.names()):
             raise UsageError(f"{location} holds no checkpoint and no model. Give a run that has saved one.")
@@ -145,6 +152,7 @@ def _open_model(folder: Folder) -> StoredModel:
 
 
 def merged_into_base(adapter: StoredModel, base: str | None) -> StoredModel:
+    """Return the base model with the adapter added to it. Refuse a base that the adapter was not trained on."""
     settings = json.loads(adapter.files.pop("adapter_config.json"))
     try:
         model = _open_model(_model_at(base) if base else _base_of(adapter, settings))
@@ -154,7 +162,7 @@ def merged_into_base(adapter: StoredModel, base: str | None) -> StoredModel:
         ) from error
     if adapter.base and adapter.base != fingerprint(model.tensors):
         raise UsageError("The adapter was trained on other weights than its base now has. Give those with --base.")
-    has_template = "tokenizer_config.json" in adapter.files  # which may be the run's own
+    has_template = "tokenizer_config.json" in adapter.files  # the adapter's chat template may be the run's own
     files = {name: data for name, data in model.files.items() if not (has_template and "chat_template" in name)}
     usual = str(max(model.tensors.values(), key=lambda tensor: tensor.nbytes).dtype).removeprefix("torch.")
     tensors, config = merged(model.tensors, model.files.get("config.json", b"{}"), adapter.tensors, settings)
@@ -164,7 +172,7 @@ def merged_into_base(adapter: StoredModel, base: str | None) -> StoredModel:
 
 
 def _base_of(adapter: StoredModel, settings: dict[str, Any]) -> Folder:
-    """A base that the run wrote into its own folder has moved with that folder."""
+    """Find the adapter's base model. A base that the run wrote into its own folder has moved with that folder."""
     named = settings["base_model_name_or_path"]
     if adapter.folder.is_local and str(named).endswith(f"/{INITIAL}/policy"):
         for home in Path(adapter.folder.path).parents[:2]:

@@ -1,4 +1,4 @@
-"""A folder that `from_pretrained` loads: the final model, and the checkpoint format of weights alone."""
+"""This module writes folders that `from_pretrained` loads: the final model, and checkpoints of weights alone."""
 
 import math
 import shutil
@@ -24,19 +24,22 @@ _SHARD_BYTES = 2**31
 
 @dataclass
 class HuggingFaceFormat:
-    """In the compute dtype, and written at once, since no host need have room for a copy."""
+    """Saves only the weights, as a Hugging Face folder in the compute dtype. Training waits for the save."""
 
     def save(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> Callable[[], None]:
+        """Write the weights at once, since a host may have no room for a copy. The returned function does nothing."""
         write_weights(engine, folder)
         return lambda: None
 
     @torch.no_grad()
     def load(self, engine: Engine, folder: Folder, contents: Sequence[str]) -> None:
+        """Copy the stored weights into the engine's state, sharding them as the engine does."""
         from torch.distributed.tensor import DTensor, distribute_tensor
 
-        if hasattr(engine, "checkpoint_formats"):  # its state is not whole tensors
+        if hasattr(engine, "checkpoint_formats"):  # such an engine's state does not hold whole tensors
             return engine.load_weights(read_model(folder))  # type: ignore[attr-defined]
-        state, files = engine.state(), read_model(folder)
+        state = engine.state()
+        files = read_model(folder)
         unread = carried_weights(engine).keys() | state.copies.keys()
         stored = {name: tensor.shape for name, tensor in files.items() if name not in unread}
         needed = {name: view.shape for views in state.views.values() for name, view in views.items()}
@@ -50,11 +53,12 @@ class HuggingFaceFormat:
             tensor.copy_(whole)
 
     def weights(self, folder: Folder) -> dict[str, StoredTensor]:
+        """Return the folder's tensors, which already have their Hugging Face names."""
         return read_model(folder)
 
 
 def write_weights(engine: Engine, folder: Folder) -> None:
-    """On every worker, of which the first writes."""
+    """Write the engine's weights as safetensors files. Every worker must call this, and the first one writes."""
     writes = not dist.is_initialized() or dist.get_rank() == 0
     state = engine.state()
     bucket_bytes = math.inf if holds_adapter(state.model) else _SHARD_BYTES  # peft reads only one file
@@ -69,7 +73,7 @@ def write_weights(engine: Engine, folder: Folder) -> None:
 
 
 def write_metadata(role: EngineRole, folder: Folder) -> list[str]:
-    """Every file but the weights. Returns their names."""
+    """Write the model's config, tokenizer and other side files, and return their names."""
     with tempfile.TemporaryDirectory() as scratch:
         role.model.save_metadata(Path(scratch), role.dtype)
         files = {
@@ -81,7 +85,7 @@ def write_metadata(role: EngineRole, folder: Folder) -> list[str]:
 
 
 async def save_model(role: EngineRole, folder: Path) -> None:
-    """`folder` exists only once it is complete."""
+    """Write the role's model as a Hugging Face folder, which exists only once it is complete."""
     partial = folder.with_name(f"{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:

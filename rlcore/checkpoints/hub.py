@@ -1,4 +1,4 @@
-"""Uploads a model's folder to the Hugging Face hub."""
+"""This module uploads a model's folder to the Hugging Face hub."""
 
 import json
 from fnmatch import fnmatchcase
@@ -7,7 +7,7 @@ from typing import Any
 
 from rlcore.errors import RunError
 
-# What transformers and peft would load beside, or in place of, a newer model's files.
+# transformers and peft would load these files beside, or in place of, a newer model's files.
 _LOADED_FILES = (
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
@@ -20,7 +20,10 @@ _LOADED_FILES = (
 
 
 def push(folder: Path, repository: str, private: bool) -> str:
-    """Returns the repository's address. Without `private`, a new one gets its owner's default visibility."""
+    """Upload the folder in one commit, and return the repository's address.
+
+    Without `private`, a new repository gets its owner's default visibility.
+    """
     import huggingface_hub as hub
 
     def failure(cause: str) -> RunError:
@@ -48,13 +51,13 @@ def push(folder: Path, repository: str, private: bool) -> str:
         raise failure(causes.get(error.response.status_code, str(error))) from error
     except ValueError as error:
         raise failure(str(error)) from error
-    except Exception as error:  # the HTTP library's, which differs between the hub's releases
+    except Exception as error:  # the hub's releases use different HTTP libraries, each with its own errors
         raise failure(f"{api.endpoint} cannot be reached. Check the network ({error!r}).") from error
     return str(address)
 
 
 def _operations(folder: Path, repository: str, present: list[str]) -> list[Any]:
-    """Adds the folder's files, and deletes those of an earlier model that they do not replace."""
+    """Return operations that add the folder's files and delete the leftover files of an earlier model."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
     files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}

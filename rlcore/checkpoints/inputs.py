@@ -1,4 +1,4 @@
-"""inputs.json: what a run's names stood for when it began, so that a resumed run gets the same, or notices."""
+"""inputs.json records what a run's paths and names pointed to, so a resumed run gets the same or notices a change."""
 
 import json
 from contextlib import suppress
@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass, field
 from rlcore.weights.storage import Folder
 
 INPUTS = "inputs.json"
-INITIAL = "initial"  # the folder in which a run writes first weights that were no Hugging Face folder, by role
+INITIAL = "initial"  # a run writes starting weights that were not a Hugging Face folder here, by role
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a model's first weights came from."""
+    """An origin says where a model's starting weights came from."""
 
     name: str  # the path as it was given, with any revision
     source: str  # the one folder or hub model that this meant
@@ -20,7 +20,7 @@ class Origin:
     weights: str = ""  # a digest of a folder's tensors
 
     def differs_from(self, other: "Origin") -> bool:
-        """False where the two cannot be compared, as a hub model cannot be with its download."""
+        """Return whether the two are known to differ. A hub model cannot be compared with its download."""
         pairs = [(self.revision, other.revision), (self.weights, other.weights)]
         return any(ours and theirs and ours != theirs for ours, theirs in pairs)
 
@@ -31,6 +31,8 @@ class Origin:
 
 @dataclass
 class Inputs:
+    """These are digests and origins of what a run reads, which its settings alone do not identify."""
+
     models: dict[str, Origin] = field(default_factory=dict)  # by role
     answers: str = ""  # a digest of what rewards read from the training rows
     code: dict[str, str] = field(default_factory=dict)  # a digest of each reward function's source
@@ -40,11 +42,15 @@ class Inputs:
 
     @classmethod
     def read(cls, folder: Folder) -> "Inputs":
-        """Empty for a folder without the file. If it is damaged, so is its checkpoint, which is then passed over."""
+        """Read a folder's inputs.json, or return empty inputs if it is missing or damaged.
+
+        A damaged file also fails its checkpoint's checksums, so that checkpoint is skipped.
+        """
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             fields = json.loads(folder.read(INPUTS))
             return cls(**fields | {"models": {role: Origin(**origin) for role, origin in fields["models"].items()}})
         return cls()
 
     def as_json(self) -> bytes:
+        """Return the contents of inputs.json."""
         return json.dumps(asdict(self), indent=1).encode()

@@ -1,4 +1,7 @@
-"""A lock for storage that has none: a file that its holder renews, and that another run may take once it lapses."""
+"""A lease locks storage that has no locks.
+
+It is a file that its holder renews, and that others may take if it lapses.
+"""
 
 import json
 import logging
@@ -28,7 +31,10 @@ class LeaseLost(RunError):
 
 @contextmanager
 def leased(folder: Folder) -> Iterator[None]:
-    """Holds the lease. Every later change through `folder` or its subfolders first verifies it, also on workers."""
+    """Hold the lease for the block.
+
+    Every write through `folder` or its subfolders verifies it first, also on workers.
+    """
     lease = Lease(folder.afresh())
     lease.acquire()
     folder.claim = lease
@@ -42,17 +48,20 @@ def leased(folder: Folder) -> Iterator[None]:
         keeper.join()
         if not lease.loss:
             folder.claim = None
-        with suppress(Exception):  # it lapses by itself
+        with suppress(Exception):  # a lease that cannot be released lapses by itself
             lease.release()
 
 
 class Lease:
+    """A lease is one process's claim on a folder, which lapses a minute after it was last renewed."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.loss: str | None = None  # the message, once it is lost
         self._holder = {"host": socket.gethostname(), "pid": os.getpid(), "id": uuid.uuid4().hex}
 
     def acquire(self) -> None:
+        """Take the lease, or raise UsageError if a running process holds it."""
         record, etag = self._read()
         self._refuse_if_held(record)
         self._write(etag, time.time())
@@ -63,22 +72,25 @@ class Lease:
             raise UsageError(f"Another run has just claimed {self.folder}. Stop it, or choose another folder.")
 
     def renew(self) -> None:
+        """Extend the lease, or raise LeaseLost if another run has taken it."""
         _, etag = self._read_own()
         # The condition stops a request that an outage held up from overwriting the next holder's lease.
         self._write(etag, time.time())
         self._read_own()
 
     def verify(self) -> None:
-        """A lease that is about to lapse is renewed first, since another run could take it during the change."""
+        """Raise LeaseLost unless the lease is still held. Renew it if it could lapse during the coming write."""
         record, _ = self._read_own()
         if _seconds_left(record) < _LEASE_S / 2:
             self.renew()
 
     def raise_if_lost(self) -> None:
+        """Raise LeaseLost if an earlier check found the lease taken, without reading the storage."""
         if self.loss:
             raise LeaseLost(self.loss)
 
     def release(self) -> None:
+        """Remove the lease's file, or mark it as lapsed where the storage refuses deletes."""
         _, etag = self._read_own()
         if not self.folder.remove(_FILE):
             self._write(etag, renewed=0)
@@ -94,7 +106,10 @@ class Lease:
             return {}, etag
 
     def _read_own(self) -> tuple[dict[str, Any], str | None]:
-        """A missing file counts as lost too, since a run that took the folder may have finished."""
+        """Read the lease, or raise LeaseLost.
+
+        A missing file counts as lost, since the run that took it may have ended.
+        """
         self.raise_if_lost()
         record, etag = self._read()
         if not self._is_ours(record):
@@ -136,7 +151,7 @@ def _keep(lease: Lease, ended: threading.Event) -> None:
         except LeaseLost as loss:
             log.warning("%s", loss)
             return
-        except Exception as error:  # each file system has its own
+        except Exception as error:  # each file system raises its own error types
             if not is_failing:
                 log.warning("The lease on %s could not be renewed, and is tried again: %s", lease.folder, error)
             is_failing = True

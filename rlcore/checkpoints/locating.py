@@ -1,4 +1,4 @@
-"""Finds the checkpoints behind a path that a user gave."""
+"""This module finds the checkpoints behind a path that a user gave."""
 
 from contextlib import suppress
 
@@ -10,11 +10,14 @@ from rlcore.weights.storage import Folder
 
 
 def checkpoints_at(location: str) -> list[Folder]:
-    """Newest first. `location` is a checkpoint, a folder of them, or a run's folder."""
+    """Return the checkpoints at `location`, newest first.
+
+    It may be a checkpoint, a folder of them or a run's folder.
+    """
     folder = Folder(location)
     try:
         names = folder.names()
-    except Exception as error:  # each file system has its own
+    except Exception as error:  # each file system raises its own error types
         raise UsageError(f"{folder} cannot be read. Check the address and the credentials: {error!r}") from error
     if MANIFEST in names:
         return [folder]
@@ -24,8 +27,12 @@ def checkpoints_at(location: str) -> list[Folder]:
     with suppress(FileNotFoundError, NotADirectoryError, KeyError, TypeError, yaml.YAMLError):
         if apart := yaml.safe_load(folder.read("config.yaml"))["trainer"]["checkpoint_dir"]:
             roots.append(Folder(apart))
-    return next((found for root in roots if (found := newest_first(root))), [])
+    for root in roots:
+        if found := newest_first(root):
+            return found
+    return []
 
 
 def newest_first(root: Folder) -> list[Folder]:
+    """Return the checkpoints directly under `root` by falling step, without those whose save was interrupted."""
     return [root / f"step_{step}" for step in reversed(steps_in(root)[0])]

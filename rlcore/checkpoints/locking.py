@@ -1,4 +1,4 @@
-"""Keeps two runs out of one folder."""
+"""This module keeps two runs from writing to one folder."""
 
 import errno
 import fcntl
@@ -13,7 +13,7 @@ from rlcore.weights.storage import Folder
 
 @contextmanager
 def locked(folder: Folder) -> Iterator[None]:
-    """Uses the kernel's lock, which ends with its process however that ends, or a lease where there is no lock."""
+    """Lock the folder with flock, which ends with its process, or with a lease where the storage has no locks."""
     if folder.is_local:
         Path(folder.path).mkdir(parents=True, exist_ok=True)
         with Path(folder.path, ".lock").open("a") as file:

@@ -1,4 +1,4 @@
-"""The file that describes a checkpoint. A checkpoint exists only once its manifest does."""
+"""A manifest describes a checkpoint. A checkpoint exists only once its manifest does."""
 
 import json
 import re
@@ -19,19 +19,23 @@ FORMAT_VERSION = 1
 
 
 class Damaged(UsageError):
-    """A checkpoint is not as it was written."""
+    """A file of a checkpoint is missing, or has changed since it was written."""
 
 
 @dataclass
 class Role:
+    """This records how one role, such as the policy or the critic, was run when it was saved."""
+
     workers: int
     data_parallel_size: int
-    dtype: str  # of compute
+    dtype: str  # the compute dtype
     metadata: list[str]  # the files in its folder that a Hugging Face folder has beside the weights
 
 
 @dataclass
 class Manifest:
+    """A manifest holds a checkpoint's step, settings and roles, and the size and checksum of each of its files."""
+
     step: int
     total_steps: int
     created: str
@@ -46,12 +50,14 @@ class Manifest:
     base: str = ""  # a fingerprint of the weights under an adapter
 
     def commit(self, folder: Folder) -> None:
+        """Write the manifest under a temporary name and rename it, which completes the checkpoint."""
         fields = {"format_version": FORMAT_VERSION, **asdict(self)}
         folder.write(UNFINISHED, json.dumps(fields | {"checksum": _checksum(fields)}, indent=1).encode())
         folder.move(UNFINISHED, MANIFEST)
 
     @classmethod
     def read(cls, folder: Folder) -> "Manifest":
+        """Read and validate a checkpoint's manifest, or raise Damaged."""
         try:
             fields = json.loads(folder.read(MANIFEST))
             if fields.pop("checksum") != _checksum(fields):
@@ -75,7 +81,8 @@ class Manifest:
         return manifest
 
     def reader(self, registry: Registry) -> CheckpointFormat:
-        if self.format not in registry.names("checkpoint"):  # never a "file.py:Class" that a checkpoint names
+        """Return the installed checkpoint format that wrote this checkpoint, with its default options."""
+        if self.format not in registry.names("checkpoint"):  # a checkpoint must never make us import a "file.py:Class"
             raise UsageError(
                 f"No installed plugin offers the checkpoint format {self.format!r}. Install the one that does."
             )
@@ -83,7 +90,7 @@ class Manifest:
 
 
 def faults(folder: Folder, files: dict[str, Digest]) -> list[str]:
-    """What is wrong with each file that is not as it was written."""
+    """Return a sentence for each file that is missing, or has another size or checksum than it was written with."""
     found = []
     for name, digest in files.items():
         if (size := folder.size(name)) is None:
@@ -96,7 +103,7 @@ def faults(folder: Folder, files: dict[str, Digest]) -> list[str]:
 
 
 def steps_in(root: Folder) -> tuple[list[int], list[int]]:
-    """The steps that pass for checkpoints, and those whose save or removal was interrupted, each in order."""
+    """Return, sorted, the steps that look like checkpoints and those whose save or removal was interrupted."""
     steps = sorted(int(match[1]) for name in root.names() if (match := re.fullmatch(r"step_([1-9]\d*)", name)))
     listed = {step: (root / f"step_{step}").names() or [UNFINISHED] for step in steps}
     interrupted = [step for step, names in listed.items() if UNFINISHED in names and MANIFEST not in names]
@@ -104,12 +111,13 @@ def steps_in(root: Folder) -> tuple[list[int], list[int]]:
 
 
 def begin(root: Folder, name: str) -> None:
-    discard(root, name)  # what an interrupted save of this step left
+    """Create an empty folder for a checkpoint, marked as unfinished."""
+    discard(root, name)  # removes what an interrupted save of this step left
     (root.afresh() / name).write(UNFINISHED, b"")
 
 
 def discard(root: Folder, name: str) -> None:
-    """In such an order that half a checkpoint never passes for a whole one. A link's target stays."""
+    """Delete a checkpoint, manifest first, so that half of one never looks whole. A symlink's target is kept."""
     folder = root / name
     if not folder.is_link:
         if MANIFEST in folder.names():

@@ -1,4 +1,4 @@
-"""Adds a LoRA adapter, from rlcore or from peft, into its base's weights."""
+"""This module merges a LoRA adapter, from rlcore or from peft, into its base model's weights."""
 
 import json
 import re
@@ -35,13 +35,13 @@ _UNSUPPORTED = (
 
 @dataclass
 class _Change:
-    """Of one tensor, as the model has it in memory."""
+    """This is what an adapter does to one tensor, in the shape that the model has in memory."""
 
     replacement: StoredTensor | None = None  # from modules_to_save, or a trained bias
     update: StoredTensor | None = None  # the product of an adapter's factors
 
     def applied(self, stored: StoredTensor, view: View) -> StoredTensor:
-        """To one of its parts in the files."""
+        """Return one of the tensor's parts in the model's files, with the change applied."""
         start = view.into_stored(self.replacement) if self.replacement else stored
         if not self.update:
             return replace(start, keeps_dtype=stored.keeps_dtype)
@@ -52,7 +52,7 @@ class _Change:
 def merged(
     base: Mapping[str, StoredTensor], config: bytes, adapter: Mapping[str, StoredTensor], settings: Mapping[str, Any]
 ) -> tuple[dict[str, StoredTensor], bytes]:
-    """The tensors and the config.json of the merged model. `settings` is the adapter's config."""
+    """Return the tensors and the config.json of the merged model. `settings` is the adapter's config."""
     if settings.get("peft_type", "LORA") != "LORA" or any(settings.get(option) for option in _UNSUPPORTED):
         raise UsageError("The adapter is no plain LoRA, as rlcore's own are. Merge it with peft.")
     shapes, views, ties = _describe(base, config)
@@ -113,7 +113,7 @@ def _product(down: StoredTensor, up: StoredTensor, scale: float, is_transposed: 
 def _describe(
     base: Mapping[str, StoredTensor], config: bytes
 ) -> tuple[dict[str, tuple[int, ...]], dict[str, dict[str, View]], list[list[str]]]:
-    """By names in memory: each tensor's shape, its parts in the files, and the names that are tied together."""
+    """Return each tensor's shape, its parts in the files, and the groups of tied names, all by names in memory."""
     if json.loads(config).get("model_type") not in CONFIG_MAPPING:  # its own code is not run, and renames nothing
         views = {name: {name: View.of(torch.empty(tensor.shape, device="meta"))} for name, tensor in base.items()}
         return {name: tensor.shape for name, tensor in base.items()}, views, []
@@ -122,7 +122,8 @@ def _describe(
         settings = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         shell = auto_class(settings).from_config(settings, trust_remote_code=False)
     layout = FileLayout.of(shell, base)
-    views, ties = layout.views, []
+    views = layout.views
+    ties = []
     for source, *others in (names for names in tied_names(shell) if len(names) > 1 and names[0] in views):
         ((file, view),) = views[source].items()
         copies = [copy for copy, original in layout.copies.items() if original == file]

@@ -1,8 +1,8 @@
-"""Matches an engine's tensors with those of a checkpoint that names them in an earlier way.
+"""This module matches an engine's tensors with those of a checkpoint that names them in an earlier way.
 
-Some checkpoints of format version 1 hold a multimodal model as a model of text. They name the language tower as the
-whole model. They lack the other towers, or hold adapters and optimiser state for them. No gradient reached those
-towers, so the model's own files still have their values. Other such checkpoints add a prefix that the files lack.
+Some checkpoints of format version 1 hold a multimodal model as a text model. They name the language tower as the whole
+model. They lack the other towers, or hold adapters and optimiser state for them. No gradient reached those towers, so
+the model's own files still have their values. Other such checkpoints add a prefix that the files lack.
 """
 
 import re
@@ -18,7 +18,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def stored_names(folder: Folder, stored: Shapes, needed: Shapes) -> dict[str, str]:
-    """The checkpoint's name for each tensor that is to be read. Raises UsageError if it does not fit the model."""
+    """Return the checkpoint's name for each tensor to read, or raise UsageError if it does not fit the model."""
     spellings = {name.partition(".")[2]: name for name in stored}
     spellings |= {text_name(name): name for name in stored} | {name: name for name in stored}
     has_towers = any(map(_TOWER.search, stored))

@@ -1,4 +1,4 @@
-"""Removes the checkpoints that a run no longer needs."""
+"""This module removes the checkpoints that a run no longer needs."""
 
 import logging
 from contextlib import suppress
@@ -12,13 +12,14 @@ log = logging.getLogger("rlcore")
 
 
 def prune(root: Folder, trainer: TrainerConfig) -> None:
-    """Called only after a commit, while no save is under way."""
+    """Remove all checkpoints but the newest, the milestones and the best. Call this only while no save is running."""
     committed, interrupted = steps_in(root)
     kept = set(committed[-(trainer.max_ckpt_to_keep or 0) :])
     kept |= {step for step in committed if trainer.keep_every and step % trainer.keep_every == 0}
     if trainer.keep_best and len(kept) < len(committed):
         scores = {step: score for step in committed if (score := _score(root / f"step_{step}")) is not None}
-        kept |= {max(scores, key=scores.__getitem__)} if scores else set()
+        if scores:
+            kept.add(max(scores, key=scores.__getitem__))
     old = sorted({*committed, *interrupted} - kept)
     # A folder with neither a manifest nor a marker may be someone else's.
     ours = [step for step in old if step in interrupted or MANIFEST in (root / f"step_{step}").names()]
@@ -26,13 +27,14 @@ def prune(root: Folder, trainer: TrainerConfig) -> None:
 
 
 def remove_checkpoints(root: Folder, names: list[str]) -> None:
+    """Delete the named checkpoints, and log one warning for those that cannot be deleted."""
     remaining: dict[str, str] = {}  # the cause, by the checkpoint's name
     for name in names:
         try:
             _remove(root, name)
         except RunError:  # another run has taken the folder
             raise
-        except Exception as error:  # each file system has its own
+        except Exception as error:  # each file system raises its own error types
             remaining[name] = str(error)
     if remaining:
         name, cause = next(iter(remaining.items()))

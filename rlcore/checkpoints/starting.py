@@ -1,4 +1,4 @@
-"""Opens a model by any name: a Hugging Face folder, a hub name, a run, a checkpoint or an adapter.
+"""This module opens a model by any name: a Hugging Face folder, a hub name, a run, a checkpoint or an adapter.
 
 Engines and servers read only Hugging Face folders. Other weights are therefore written as one, in the run's folder.
 """
@@ -28,66 +28,84 @@ _RUN_FILES = {"manifest.json", "policy", "model", "checkpoints", "config.yaml", 
 
 
 class _HoldsNan(UsageError):
-    """A model's weights are not numbers."""
+    """A model's weights contain NaN."""
 
 
 @dataclass
 class ModelOpener:
-    pinned: Mapping[str, Origin] = field(default_factory=dict)  # by the run that this one goes on from
+    """Opens each role's model, and records where its weights came from so that a resumed run gets the same ones."""
+
+    pinned: Mapping[str, Origin] = field(default_factory=dict)  # the origins that the resumed run recorded
     homes: Sequence[Path] = ()  # where that run may have written weights
     origins: dict[str, Origin] = field(default_factory=dict)  # of the models opened so far, by role
     _unwritten: dict[str, tuple[Model, StoredModel]] = field(default_factory=dict)
 
     def open(self, role: str, settings: ModelConfig) -> Model:
+        """Return the model that `settings` names. Weights that are not a Hugging Face folder wait for `write`."""
         name = f"{settings.path}@{settings.revision}" if settings.revision else settings.path
-        path, revision = settings.path, settings.revision
-        if (pinned := self.pinned.get(role)) and pinned.name == name:
-            if written := [folder for home in self.homes if (folder := home / INITIAL / role).is_dir()]:
+        path = settings.path
+        revision = settings.revision
+        pinned = self.pinned.get(role)
+        if pinned and pinned.name == name:
+            if written := self._written_earlier(role):
                 self.origins[role] = pinned
-                return Model.open(replace(settings, path=str(written[0]), revision=None))
+                return Model.open(replace(settings, path=str(written), revision=None))
             if pinned.revision or not _is_model_folder(path):
-                path, revision = pinned.source, pinned.revision
+                path = pinned.source
+                revision = pinned.revision
+        if path.startswith("~"):
+            path = str(Path(path).expanduser())
+        return self._open_resolved(role, name, settings, path, revision)
 
-        path = str(Path(path).expanduser()) if path.startswith("~") else path
+    @property
+    def bytes_to_write(self) -> int:
+        """This is the disk space that `write` will need."""
+        return sum(tensor.nbytes for _, stored in self._unwritten.values() for tensor in stored.tensors.values())
+
+    def write(self, home: Path) -> None:
+        """Write a Hugging Face folder under `home` for each model that lacks one, and point the model at it."""
+        while self._unwritten:
+            role, (model, stored) = self._unwritten.popitem()
+            folder = (home / INITIAL / role).resolve()
+            log.info("Writing the weights of %s to %s", self.origins[role].source, folder)
+            shutil.rmtree(folder, ignore_errors=True)  # left by an earlier start that saved no checkpoint
+            write_folder(stored, folder)
+            model.move_to(folder)
+
+    def _written_earlier(self, role: str) -> Path | None:
+        """Return the folder to which the resumed run wrote this role's starting weights, if it did."""
+        folders = [home / INITIAL / role for home in self.homes]
+        return next((folder for folder in folders if folder.is_dir()), None)
+
+    def _open_resolved(self, role: str, name: str, settings: ModelConfig, path: str, revision: str | None) -> Model:
+        """Open `path` at `revision`, which is what the user's `name` stands for in this run."""
         is_hub_name = "://" not in path and not Path(path).is_dir()
         if revision and not is_hub_name:
             raise UsageError(f"model.path: {path} is a folder, and a revision is for a hub model. Unset the revision.")
         revision, hub_adapter = _hub_commit(path, revision) if is_hub_name else (None, None)
         if not hub_adapter and (is_hub_name or _is_model_folder(path)):
             model = Model.open(replace(settings, path=path, revision=revision))
-            self.origins[role] = Origin(
-                name, model.settings.location, revision, "" if is_hub_name else _digest_at(path)
-            )
+            digest = "" if is_hub_name else _digest_at(path)
+            self.origins[role] = Origin(name, model.settings.location, revision, digest)
             return model
 
         stored = open_stored(hub_adapter or path, "critic" if role == "critic" else "policy", or_policy=True)
         source = path if hub_adapter else str(stored.folder)
-        if stored.is_model_folder and stored.folder.is_local and not holds_adapter(stored.tensors):
-            self.origins[role] = Origin(name, source, None, _digest(stored.tensors))
-            return Model.open(replace(settings, path=stored.folder.path, revision=None))
+        return self._open_stored(role, Origin(name, source, revision), settings, stored)
+
+    def _open_stored(self, role: str, origin: Origin, settings: ModelConfig, stored: StoredModel) -> Model:
+        """Open the weights of a run, a checkpoint or an adapter. An adapter is merged into its base."""
         if holds_adapter(stored.tensors):
             stored = merged_into_base(stored, None)
-        self.origins[role] = Origin(name, source, revision, _digest(stored.tensors))
+        self.origins[role] = replace(origin, weights=_digest(stored.tensors))
+        if stored.is_model_folder and stored.folder.is_local:
+            return Model.open(replace(settings, path=stored.folder.path, revision=None))
         model = self._open_unwritten(settings, stored)
         self._unwritten[role] = model, stored
         return model
 
-    @property
-    def bytes_to_write(self) -> int:
-        return sum(tensor.nbytes for _, stored in self._unwritten.values() for tensor in stored.tensors.values())
-
-    def write(self, home: Path) -> None:
-        """Gives each model that has no Hugging Face folder one, which its settings then name."""
-        while self._unwritten:
-            role, (model, stored) = self._unwritten.popitem()
-            folder = (home / INITIAL / role).resolve()
-            log.info("Writing the weights of %s to %s", self.origins[role].source, folder)
-            shutil.rmtree(folder, ignore_errors=True)  # from a start that left no checkpoint
-            write_folder(stored, folder)
-            model.move_to(folder)
-
     def _open_unwritten(self, settings: ModelConfig, stored: StoredModel) -> Model:
-        """From its small files alone, so that a mistake elsewhere shows before gigabytes are written."""
+        """Open the model from its small files alone, so that a mistake elsewhere shows before gigabytes are written."""
         scratch = tempfile.mkdtemp(prefix="rlcore-model-")
         weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
         for name, data in stored.files.items():
@@ -101,7 +119,7 @@ class ModelOpener:
 
 
 def _is_model_folder(path: str) -> bool:
-    """Also a folder that is nothing else either, so that Model.open says what it lacks."""
+    """Return True unless the path is a URL, a run, a checkpoint or an adapter. Model.open reports a wrong folder."""
     if "://" in path:
         return False
     names = set(Folder(path).names()) if Path(path).is_dir() else set()
@@ -111,14 +129,15 @@ def _is_model_folder(path: str) -> bool:
 
 
 def _hub_commit(name: str, revision: str | None) -> tuple[str | None, str | None]:
-    """The commit that the revision stands for now, and a folder with its files if it is an adapter."""
+    """Return the commit that the revision stands for now, and a folder with its files if it is an adapter."""
     from transformers.utils import cached_file
 
     if name.startswith((".", "/")) or name.count("/") > 1:  # a folder that is missing
         return revision, None
     for file in ("config.json", "adapter_config.json"):
-        with suppress(Exception):  # Model.open says why the model cannot be had
-            commit = Path(cached_file(name, file, revision=revision)).parent.name  # the cache names folders so
+        with suppress(Exception):  # Model.open reports why the model cannot be fetched
+            # the cache names each folder by its commit
+            commit = Path(cached_file(name, file, revision=revision)).parent.name
             if file == "config.json":
                 return commit, None
             return commit, str(model_folder(name, *SIDE_FILES, "adapter_model.safetensors", revision=commit))
@@ -135,7 +154,7 @@ def _digest_at(path: str) -> str:
 
 
 def _digest(tensors: Mapping[str, StoredTensor]) -> str:
-    """Of three rows of each tensor, which any further training changes."""
+    """Return a digest of three rows of each tensor, which any further training changes."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
         count = (tensors[name].shape or (1,))[0]

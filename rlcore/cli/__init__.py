@@ -1,4 +1,4 @@
-"""The `rlcore` command."""
+"""This package implements the `rlcore` command."""
 
 import argparse
 import dataclasses
@@ -18,6 +18,7 @@ from rlcore.runtime.redaction import scrubbed
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that `argv` names. Return 0 on success, 2 for a usage error and 1 for any other failure."""
     words = sys.argv[1:] if argv is None else list(argv)
     offered = {command.name: command for plugin in Registry().plugins for command in plugin.commands}
     parser, own = _parser(offered.values())
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
         remedy = ". Write a setting as key=value, without dashes." if hasattr(args, "overrides") else ""
         parser.error(f"unrecognized arguments: {scrubbed(' '.join(rest))}{remedy}")
-    args.overrides = getattr(args, "overrides", []) + rest  # those after a flag
+    args.overrides = getattr(args, "overrides", []) + rest  # argparse leaves over the settings that follow a flag
     return _exit_status(lambda: args.command(args))
 
 
@@ -49,7 +50,7 @@ def _exit_status(work: Callable[[], object]) -> int:
 
 
 def _parser(offered: Iterable[Command]) -> tuple[argparse.ArgumentParser, set[str]]:
-    """Also return the names of the core's own commands, which a plugin cannot replace."""
+    """Return the parser and the names of the core's own commands, which a plugin cannot replace."""
     parser = argparse.ArgumentParser(prog="rlcore", description=rlcore.__doc__)
     parser.add_argument("--version", action="version", version=f"rlcore {rlcore.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -167,18 +168,22 @@ def _plugins(args: argparse.Namespace) -> None:
     elif args.json:
         print(json.dumps([dataclasses.asdict(plugin) for plugin in registry.plugins], indent=2))
     else:
-        for plugin in registry.plugins:
-            print(plugin.package, plugin.version)
-            if plugin.error:
-                print(f"  failed to load: {plugin.error}")
-            for kind, components in plugin.components.items():
-                print(f"  {kind:<11}{', '.join(component.name for component in components)}")
-            if plugin.recipes:
-                print(f"  {'recipe':<11}{', '.join(sorted(plugin.recipes))}")
-            if plugin.commands:
-                print(f"  {'command':<11}{', '.join(command.name for command in plugin.commands)}")
+        _print_plugins(registry)
     if conflicts := registry.conflicts():
         raise UsageError("\n".join(conflicts.values()))
+
+
+def _print_plugins(registry: Registry) -> None:
+    for plugin in registry.plugins:
+        print(plugin.package, plugin.version)
+        if plugin.error:
+            print(f"  failed to load: {plugin.error}")
+        for kind, components in plugin.components.items():
+            print(f"  {kind:<11}{', '.join(component.name for component in components)}")
+        if plugin.recipes:
+            print(f"  {'recipe':<11}{', '.join(sorted(plugin.recipes))}")
+        if plugin.commands:
+            print(f"  {'command':<11}{', '.join(command.name for command in plugin.commands)}")
 
 
 def _print_capabilities() -> None:

@@ -1,4 +1,4 @@
-"""`rlcore inspect`: what a checkpoint holds, and whether it is whole."""
+"""`rlcore inspect` shows what a checkpoint holds, and whether its files are intact."""
 
 from rlcore.checkpoints.locating import checkpoints_at
 from rlcore.checkpoints.manifest import FORMAT_VERSION, Damaged, Manifest, faults
@@ -6,7 +6,7 @@ from rlcore.errors import UsageError
 
 
 def inspect(location: str) -> None:
-    """Prints the newest checkpoint there."""
+    """Describe the newest checkpoint at `location`, and raise Damaged unless every file matches its checksum."""
     if not (found := checkpoints_at(location)):
         raise UsageError(f"{location} holds no checkpoint. Give a checkpoint, or a run that had trainer.save_freq.")
     manifest = Manifest.read(found[0])

@@ -1,4 +1,4 @@
-"""The controller's view of an engine or a rollout, wherever its workers are."""
+"""A role is the controller's view of an engine or a rollout, wherever its workers are."""
 
 from rlcore.roles.engine import EngineRole
 from rlcore.roles.placement import call_all, compute_dtype, start_workers

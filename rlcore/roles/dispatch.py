@@ -1,4 +1,4 @@
-"""Takes requests to one replica, many to a message, and repeats those that its failure has lost."""
+"""This module sends requests to one replica in batches, and retries those that its failure has lost."""
 
 import asyncio
 import time
@@ -14,14 +14,18 @@ from rlcore.runtime.watchdog import note_progress
 
 
 class Dispatcher:
+    """Queues the requests for one replica, and has the replica restarted if it fails."""
+
     def __init__(
         self, replica: Replica, restart: Callable[[Replica], Awaitable[None]], made: Callable[[], int]
     ) -> None:
-        """`made` counts the requests to all replicas."""
-        self.replica, self._restart, self._made = replica, restart, made
-        self.error: Exception | None = None  # which ends the run
-        self._unsent: dict[int, Request] = {}  # by number, lowest first
-        self._sent: dict[int, Request] = {}  # and not yet answered
+        """`made` returns the number of requests that have been made to all replicas."""
+        self.replica = replica
+        self._restart = restart
+        self._made = made
+        self.error: Exception | None = None  # once set, this ends the run
+        self._unsent: dict[int, Request] = {}  # by number; the lowest is sent first
+        self._sent: dict[int, Request] = {}  # these are not answered yet
         self._answers: dict[int, asyncio.Future[Generation]] = {}
         self._gate = asyncio.Lock()  # held while nothing may be sent
         self._sender: asyncio.Task[None] | None = None
@@ -31,20 +35,22 @@ class Dispatcher:
 
     @property
     def busy_s(self) -> float:
-        """For how long the replica has had requests."""
+        """This is the total time, in seconds, for which the replica has had requests to work on."""
         return self._busy_s + (time.perf_counter() - self._busy_since if self._busy_since else 0)
 
     async def ask(self, number: int, request: Request) -> Generation:
+        """Queue a request and wait for its answer. Among waiting requests, lower numbers are sent first."""
         if self.error:
             raise self.error
         self._unsent[number] = request
-        self._answers[number] = answer = asyncio.get_running_loop().create_future()
+        answer = asyncio.get_running_loop().create_future()
+        self._answers[number] = answer
         self._wake_sender()
         return await answer
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
-        """Running requests end as "abort". Others wait here, so that the replica itself can still be probed."""
+        """End running requests as "abort", and hold new ones here, so that the replica itself can still be probed."""
         async with self._gate:
             with suppress(ReplicaFailed):
                 if self._sent and not self.replica.failure:
@@ -55,10 +61,12 @@ class Dispatcher:
             yield
 
     async def settle(self) -> None:
+        """Wait until no request is queued or running."""
         while not all(task is None or task.done() for task in (self._sender, self._collector)):
             await _ended(self._sender, self._collector)
 
     async def close(self) -> None:
+        """Stop sending and collecting, and make later requests fail."""
         self.error = self.error or ReplicaFailed("The rollout has closed.")
         for task in filter(None, (self._sender, self._collector)):
             task.cancel()
@@ -77,7 +85,8 @@ class Dispatcher:
                 await self._restart(self.replica)
             async with self._gate:
                 if not self.replica.failure:
-                    requests, self._unsent = dict(sorted(self._unsent.items())), {}
+                    requests = dict(sorted(self._unsent.items()))
+                    self._unsent = {}
                     self._sent |= requests
                     await self.replica.submit(requests)
                     if self._collector is None or self._collector.done():
@@ -95,17 +104,19 @@ class Dispatcher:
         except ReplicaFailed:
             self._requeue()
         finally:
-            self._busy_s, self._busy_since = self.busy_s, None
+            self._busy_s = self.busy_s
+            self._busy_since = None
 
     async def _take_back(self) -> None:
-        """What a failed replica has not answered."""
+        """Queue again the requests that a failed replica has not answered."""
         if self.replica.failure and self._collector:
             self._collector.cancel()
             await _ended(self._collector)
             self._requeue()
 
     def _requeue(self) -> None:
-        self._unsent, self._sent = self._unsent | self._sent, {}
+        self._unsent = self._unsent | self._sent
+        self._sent = {}
         self._wake_sender()
 
     async def _guarded(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:

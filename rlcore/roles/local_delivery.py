@@ -1,4 +1,4 @@
-"""Delivers the policy's weights to replicas that live in their workers' own processes."""
+"""This module delivers the policy's weights to replicas that live in their workers' own processes."""
 
 import queue
 from collections.abc import Sequence
@@ -29,7 +29,8 @@ class LocalDelivery:
             return
 
         async def relay() -> None:
-            more, trainers = True, self._trainers
+            trainers = self._trainers
+            more = True
             while more:
                 bucket, *_ = await gather(trainers.hold(rank, _next_bucket, rank == 0) for rank in range(trainers.size))
                 more = all(await call_all(workers, _offer_bucket, bucket))

@@ -1,4 +1,4 @@
-"""Which models a run needs beside its rollout, and what each must be."""
+"""This module decides which models a run needs beside its rollout, and checks that each fits its role."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,13 +15,15 @@ RoleModels = dict[str, tuple[Config, Model]]  # by role, in the order in which t
 
 
 def columns_needed(config: Config) -> set[str]:
+    """Return the needs of the loss and the advantage, with the reference's log-probabilities if there is a KL term."""
     parts = config.components
     return needs(parts.loss) | needs(parts.advantage) | ({"ref_logprobs"} if config.algorithm.kl_coef else set())
 
 
 def engine_roles(config: Config, training: bool) -> list[str]:
-    """Those that train come last, since they size their micro-batches by the memory that is left."""
-    parts, samples = config.components, Need.ROLLOUT in needs(config.components.source)
+    """Return the roles to start, in order. Trained ones come last, as they size micro-batches by the memory left."""
+    parts = config.components
+    samples = Need.ROLLOUT in needs(parts.source)
     columns = columns_needed(config) if training or supports(parts.source, SourceCapability.PREFERENCES) else set()
     is_under_adapters = config.model.lora_rank and not config.reference.path  # the policy then serves as the reference
     used = {
@@ -37,22 +39,20 @@ def engine_roles(config: Config, training: bool) -> list[str]:
 def open_models(
     config: Config, model: Model, training: bool, open_model: Callable[[str, ModelConfig], Model]
 ) -> RoleModels:
-    """Checks all that it can without loading a weight."""
-    models, roles = {}, engine_roles(config, training)
-    for role in ROLES:
-        if role in roles and role in ("reward_model", "teacher") and not getattr(config, role).path:
-            raise UsageError(f"{role}.path is required: a model's folder or hub name.")
-        if training and role not in roles and getattr(config, role).path:
-            raise UsageError(f"{role}.path is set, but nothing in this recipe uses a {role}. Unset it.")
+    """Open the model of each role, and check all that can be checked without loading a weight."""
+    roles = engine_roles(config, training)
+    _check_paths(config, roles, training)
+    models = {}
     for role in roles:
         own = config_of(config, role)
         if role == "policy" or (role == "reference" and not config.reference.path):
             models[role] = own, model
             continue
         try:
-            models[role] = own, opened = own, open_model(role, own.model)
+            opened = open_model(role, own.model)
         except UsageError as error:
             raise UsageError(str(error).replace("model.path", f"{role}.path", 1)) from error
+        models[role] = own, opened
         opened.value_head = role in ("critic", "reward_model")
         if role != "reward_model" and not _reads_alike(opened, model):
             raise UsageError(f"{role}.path has another vocabulary than model.path. Choose a model of the same family.")
@@ -65,6 +65,15 @@ def open_models(
     return models
 
 
+def _check_paths(config: Config, roles: list[str], training: bool) -> None:
+    """Refuse a role that lacks its model's path, and a path for a role that the run does not use."""
+    for role in ROLES:
+        if role in roles and role in ("reward_model", "teacher") and not getattr(config, role).path:
+            raise UsageError(f"{role}.path is required: a model's folder or hub name.")
+        if training and role not in roles and getattr(config, role).path:
+            raise UsageError(f"{role}.path is set, but nothing in this recipe uses a {role}. Unset it.")
+
+
 def _has_value_head(model: Model) -> bool:
     with suppress(Exception):
         return bool(model.read_weights()["score.weight"].rows(0, 1).any())
@@ -72,7 +81,7 @@ def _has_value_head(model: Model) -> bool:
 
 
 def _reads_alike(other: Model, model: Model) -> bool:
-    """Relatives may differ in their added tokens."""
+    """Return whether the two tokenizers give the same ids. Models of one family may differ in their added tokens."""
     ours, theirs = (each.tokenizer.get_vocab() for each in (model, other))
     added = set(model.tokenizer.get_added_vocab()) - set(theirs)
     return all(theirs.get(token) == index for token, index in ours.items() if token not in added)

@@ -1,4 +1,4 @@
-"""Which workers each role gets, and what all workers have in common."""
+"""This module decides which workers each role gets, and sets up what all workers have in common."""
 
 import os
 import random
@@ -17,11 +17,12 @@ from rlcore.runtime.seeds import derive_seed
 
 
 async def start_workers(config: Config, roles: Collection[str], folder: Path) -> dict[str, Workers]:
-    """Colocated roles get the policy's workers, and so share its processes and devices."""
+    """Start and seed the workers, and return each role's pool. Colocated roles share the policy's processes."""
     apart = {role: getattr(config, role).workers for role in roles if not _is_colocated(config, role)}
     sizes = ({"policy": None} if len(apart) < len(roles) else {}) | apart
     pools = await config.components.launcher.start(config.components.device, sizes)
-    seed, deterministic = config.trainer.seed, config.trainer.deterministic
+    seed = config.trainer.seed
+    deterministic = config.trainer.deterministic
     await gather(
         pool.call(rank, _prepare, derive_seed(seed, name, rank), deterministic, folder.resolve())
         for name, pool in pools.items()
@@ -32,20 +33,23 @@ async def start_workers(config: Config, roles: Collection[str], folder: Path) ->
 
 
 async def call_all(workers: Workers, function: Callable[..., Any], *args: Any) -> list[Any]:
+    """Run `function(namespace, *args)` on every worker at once, and return the results by rank."""
     return await gather(workers.call(rank, function, *args) for rank in range(workers.size))
 
 
 async def ask_device(config: Config, workers: Workers, name: str) -> Any:
-    """An attribute of a worker's device, since the controller's machine may have none."""
+    """Read an attribute of the device on a worker, since the controller's machine may have no such device."""
     return await workers.call(0, _attribute, config.components.device, name)
 
 
 async def compute_dtype(config: Config, workers: Workers) -> torch.dtype:
+    """Return model.dtype, or the dtype of the workers' device if that is "auto"."""
     name = config.model.dtype
     return await ask_device(config, workers, "dtype") if name == "auto" else getattr(torch, name)
 
 
 async def run_folder(workers: Workers) -> Path:
+    """Return the run's folder, as the workers were given it at their start."""
     return await workers.call(0, _folder)
 
 
@@ -74,7 +78,7 @@ def _prepare(namespace: Namespace, seed: int, deterministic: bool, folder: Path)
 
 
 def _seed(seed: int) -> None:
-    """For users' code. rlcore's own randomness is addressed, and uses none of these generators."""
+    """Seed the global generators for users' code. rlcore's own randomness uses none of them."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)

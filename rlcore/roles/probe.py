@@ -1,4 +1,4 @@
-"""Servers can accept an update and change nothing, so each new one must show that it samples as the policy scores."""
+"""A server can accept a weight sync and change nothing, so its log-probabilities are compared with the policy's."""
 
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -17,11 +17,14 @@ from rlcore.roles.replica import Replica
 from rlcore.runtime.concurrency import settle
 
 _TEXT = "The quick brown fox jumps over the lazy dog, and then"
-_TOKENS, _FEW_TOKENS, _MANY_TOKENS = 24, 4, 128
+_TOKENS = 24
+_FEW_TOKENS = 4
+_MANY_TOKENS = 128
 _TEMPERATURE = 0.8  # not 1, at which a server that ignores it would pass
 
 
 async def probe(policy: EngineRole, replicas: Sequence[Replica], tokens: int = _TOKENS) -> None:
+    """Sample from each replica, and raise RunError if its log-probabilities are too far from the policy's."""
     rows = await _sample(policy, replicas, tokens)
     limit = _limit(policy)
     for replica, gap in zip(replicas, await _gaps(policy, rows), strict=True):
@@ -42,9 +45,11 @@ class SyncWatch:
         self._earlier: list[tuple[np.ndarray, np.ndarray]] = []
 
     async def check(self, sync: Callable[[], Awaitable[None]]) -> None:
-        """After a sync, which `sync` repeats."""
-        policy, earlier = self._policy, self._earlier
-        self._earlier = found = await _logprobs(policy, await _sample(policy, self._replicas, _FEW_TOKENS))
+        """Check the replicas after a weight sync. `sync` repeats that sync, for when a closer test is needed."""
+        policy = self._policy
+        earlier = self._earlier
+        found = await _logprobs(policy, await _sample(policy, self._replicas, _FEW_TOKENS))
+        self._earlier = found
         if not all(np.abs(sampled - scored).mean() <= _limit(policy) for sampled, scored in found):
             await probe(policy, self._replicas, _MANY_TOKENS)  # one token can be far off by chance
         stuck = [
@@ -52,7 +57,7 @@ class SyncWatch:
             for replica, now, before in zip(self._replicas, found, earlier, strict=False)
             if np.array_equal(now[0], before[0]) and not np.array_equal(now[1], before[1])
         ]
-        if stuck:  # or a small update has been rounded away
+        if stuck:  # a small update may only have been rounded away, so test with a large one
             await probe_by_disturbing(policy, stuck, sync)
             await sync()
 
@@ -60,7 +65,10 @@ class SyncWatch:
 async def probe_by_disturbing(
     policy: EngineRole, replicas: Sequence[Replica], sync: Callable[[], Awaitable[None]]
 ) -> None:
-    """Syncs weights that no server can have had. The policy gets its own back, bit for bit."""
+    """Sync perturbed weights, which no server can have had, and check that they arrive.
+
+    The policy gets its own weights back, bit for bit.
+    """
     settings = policy.config.model
     # An adapter's output then has about a tenth of its input's size, whatever its rank.
     await call_all(policy.workers, _disturb, settings.lora_rank**0.5 / (4 * settings.lora_alpha))
@@ -85,10 +93,11 @@ def _limit(policy: EngineRole) -> float:
 
 
 async def _sample(policy: EngineRole, replicas: Sequence[Replica], tokens: int = _TOKENS) -> list[Row]:
-    model, rollout = policy.model, policy.config.rollout
+    model = policy.model
     prompt = Prompt(np.array(model.tokenizer.encode(_TEXT)[: model.context_length // 2], np.int32))
-    length, keeps = min(tokens, model.context_length // 2), rollout.truncates
-    sampling = Sampling(length, _TEMPERATURE, 64 * keeps, return_kept_ids=keeps)
+    length = min(tokens, model.context_length // 2)
+    truncates = policy.config.rollout.truncates
+    sampling = Sampling(length, _TEMPERATURE, top_k=64 if truncates else 0, return_kept_ids=truncates)
     groups = []
     for generation in await settle(each.call("generate", Request(prompt.token_ids, sampling, 0)) for each in replicas):
         trajectory = Trajectory(prompt.token_ids)
@@ -102,7 +111,7 @@ async def _gaps(policy: EngineRole, rows: list[Row]) -> list[float]:
 
 
 async def _logprobs(policy: EngineRole, rows: list[Row]) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Of each row, by the sampler and by the policy."""
+    """Return the sampler's and the policy's log-probabilities for each row."""
     scored = (await policy.logprobs(rows)).split([row.count for row in rows]) if rows else ()
     return [(row.columns["sampler_logprobs"], own.numpy()) for row, own in zip(rows, scored, strict=True)]
 
@@ -120,12 +129,14 @@ def _mismatch(replica: Replica, extent: str) -> RunError:
 
 @torch.no_grad()
 def _disturb(namespace: Namespace, adapter_size: float) -> None:
-    """The adapters' output matrices, or without adapters, every vector."""
+    """Perturb the adapters' output matrices or, without adapters, every vector such as a norm's weight."""
     engine = namespace["policy"]
     saved: list[tuple[Tensor, Tensor]] = namespace.setdefault("undisturbed", [])
     for name, tensor in engine.state().model.items():
-        is_vector = tensor.ndim == 1 and tensor.numel() <= 2**16 and tensor.is_floating_point()  # and no flat shard
-        if "lora_B" in name if adapter_size else is_vector:
+        # The limit on the size leaves out flat shards of matrices.
+        is_vector = tensor.ndim == 1 and tensor.numel() <= 2**16 and tensor.is_floating_point()
+        is_chosen = "lora_B" in name if adapter_size else is_vector
+        if is_chosen:
             local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
             saved.append((local, local.clone()))
             wave = torch.arange(local.numel(), device=local.device).square().remainder(1009).sin().view(local.shape)

@@ -1,4 +1,4 @@
-"""One copy of the rollout, on one worker or several."""
+"""A replica is one copy of the rollout, on one worker or several."""
 
 import asyncio
 import copy
@@ -17,18 +17,24 @@ from rlcore.runtime.concurrency import gather
 
 
 class Replica:
-    """Requests and answers travel many to a message, since a call to another process is dear."""
+    """This is the controller's handle on a replica. Requests travel in batches, since a remote call is slow."""
 
     def __init__(self, workers: Workers, ranks: Sequence[int], configured: Rollout, setup: RolloutSetup) -> None:
-        self.workers, self.ranks, self.index = workers, ranks, setup.replica
-        self._configured, self._setup = configured, setup
-        self.is_up, self.starts = False, 0
+        self.workers = workers
+        self.ranks = ranks
+        self.index = setup.replica
+        self._configured = configured
+        self._setup = setup
+        self.is_up = False
+        self.starts = 0
         self.failure: ReplicaFailed | None = None
-        self.state: Any = None  # what it resolved for itself
+        self.state: Any = None  # what the rollout chose for itself, such as the size of its KV cache
 
     async def start(self) -> None:
+        """Start or restart the rollout on each of its workers, and clear any earlier failure."""
         setup = replace(self._setup, is_restart=self.starts > 0)
-        self.starts, self.failure = self.starts + 1, None
+        self.starts += 1
+        self.failure = None
         starts = (
             self.workers.call(w, _start, self._configured, replace(setup, rank=i)) for i, w in enumerate(self.ranks)
         )
@@ -36,24 +42,28 @@ class Replica:
         self.is_up = True
 
     async def stop(self) -> None:
+        """Close the rollout on each of its workers, which themselves keep running."""
         self.is_up = False
         await gather(self.workers.call(rank, _stop, self.index) for rank in self.ranks)
 
     async def restore(self, state: Any) -> None:
+        """Give the rollout a checkpoint's state, and keep the state that it then reports."""
         self.state = await self.workers.call(self.ranks[0], _restore, self.index, state)
 
     async def call(self, method: str, *args: Any) -> Any:
+        """Await the rollout's method of that name on the replica's first worker."""
         return await self.run(_call, method, *args)
 
     async def submit(self, requests: dict[int, Request]) -> None:
+        """Start generating for these numbered requests, without waiting for their answers."""
         await self.run(_submit, requests)
 
     async def collect(self) -> list[tuple[int, Generation]]:
-        """Waits for one answer, and returns all that there are, each with its request's number."""
+        """Wait for one answer, and return all that are ready, each with its request's number."""
         return await self.run(_collect)
 
     async def run(self, function: Any, *args: Any) -> Any:
-        """`function(namespace, index, *args)` on its first worker."""
+        """Run `function(namespace, index, *args)` on the first worker, and remember a ReplicaFailed that it raises."""
         try:
             return await self.workers.call(self.ranks[0], function, self.index, *args)
         except ReplicaFailed as error:
@@ -66,6 +76,8 @@ class Replica:
 
 @dataclass
 class Hosted:
+    """This is what a worker keeps for one replica: the rollout and its running requests."""
+
     rollout: Any
     rank: int  # of this worker in the replica
     requests: dict[asyncio.Task[Generation], int] = field(default_factory=dict)
@@ -74,18 +86,20 @@ class Hosted:
 
 
 def locate(namespace: Namespace, device: Device, reserves: bool) -> Place:
-    host, index = namespace.get("host", LOOPBACK), device.activate().index or 0
+    """Return this worker's host and device, with a reserved port if `reserves` is set."""
+    host = namespace.get("host", LOOPBACK)
+    index = device.activate().index or 0
     visible = os.environ.get(device.visible_devices_variable or "")
     port = namespace["on_exit"].enter_context(reserved_port(host)) if reserves else 0
     return Place(host, visible.split(",")[index] if visible else str(index), port)
 
 
 async def trace_replicas(namespace: Namespace, step: int | None) -> None:
-    """Starts or ends the traces of the servers that this worker talks to."""
+    """Start a trace of `step` on the servers that this worker talks to, or end it if `step` is None."""
     for index, hosted in namespace.get("replicas", {}).items():
         if supports(hosted.rollout, RolloutCapability.SERVER) and not hosted.rank and (step or hosted.is_traced):
             hosted.is_traced = bool(step)
-            with suppress(ReplicaFailed):  # which the next request finds too
+            with suppress(ReplicaFailed):  # the next request finds the failure too
                 await hosted.rollout.profile(f"step_{step}_replica_{index}" if step else None)
 
 
@@ -119,7 +133,8 @@ async def _call(namespace: Namespace, index: int, method: str, *args: Any) -> An
 async def _submit(namespace: Namespace, index: int, requests: dict[int, Request]) -> None:
     hosted = namespace["replicas"][index]
     for number, request in requests.items():
-        hosted.requests[task := asyncio.ensure_future(hosted.rollout.generate(request))] = number
+        task = asyncio.ensure_future(hosted.rollout.generate(request))
+        hosted.requests[task] = number
         task.add_done_callback(hosted.answered.put_nowait)
         task.add_done_callback(lambda task: task.cancelled() or task.exception())  # `_collect` reports the first
 

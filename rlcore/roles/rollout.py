@@ -1,4 +1,4 @@
-"""The replicas of a rollout, as one that does not fail."""
+"""This module presents the replicas of a rollout as one rollout that survives their failures."""
 
 import time
 from collections import Counter
@@ -27,8 +27,13 @@ _STEPS_BETWEEN_CHECKS = 10
 
 
 class RolloutRole:
+    """Routes requests to the replicas, syncs their weights, and puts them to sleep while training needs the memory."""
+
     def __init__(self, config: Config, model: Model, workers: Workers, policy: EngineRole | None) -> None:
-        self.config, self.model, self.workers, self.policy = config, model, workers, policy
+        self.config = config
+        self.model = model
+        self.workers = workers
+        self.policy = policy
         self.runs_ahead = bool(policy and config.algorithm.max_staleness)
         self._requests = 0
         self._dispatchers: list[Dispatcher] = []
@@ -36,13 +41,18 @@ class RolloutRole:
         self._metrics = Counter[str]()
 
     async def start(self) -> None:
-        config, rollout, device = self.config, self.config.components.rollout, self.config.components.device
+        """Divide the workers into replicas, and start them all."""
+        config = self.config
+        rollout = config.components.rollout
+        device = config.components.device
         is_colocated = bool(self.policy and self.policy.workers is self.workers)
         self.sleeps = is_colocated and not self.runs_ahead
         served: Any = rollout if supports(rollout, RolloutCapability.SERVER) else None
         self._is_served = served is not None
-        urls, size = served.urls if served else (), served.ranks if served and not served.urls else 1
-        places, folder = await call_all(self.workers, locate, device, size > 1), await run_folder(self.workers)
+        urls = served.urls if served else ()
+        size = served.ranks if served and not urls else 1  # the number of workers in a replica
+        places = await call_all(self.workers, locate, device, size > 1)
+        folder = await run_folder(self.workers)
         setup = RolloutSetup(
             self.model,
             device,
@@ -63,44 +73,50 @@ class RolloutRole:
         is_in_process = supports(rollout, RolloutCapability.EMBEDDED) and self.sleeps
         self._watch = SyncWatch(self.policy, self.replicas) if self.policy and not is_in_process else None
         self._router = Router(len(self.replicas))
-        self.supervisor = supervisor = Supervisor(config, self.policy, self.replicas, setup)
+        supervisor = Supervisor(config, self.policy, self.replicas, setup)
+        self.supervisor = supervisor
         self._dispatchers = [Dispatcher(each, supervisor.restart, lambda: self._requests) for each in self.replicas]
         await supervisor.bring_up(self.replicas)
         await self._count()
-        self._metrics.clear()  # an attached server has a past
+        self._metrics.clear()  # an attached server's counters include work from before this run
         self._reported = time.perf_counter(), 0.0  # when, and how long the replicas had been busy
 
     @property
     def states(self) -> list[Any]:
+        """These are the replicas' states, such as their KV cache sizes, for a checkpoint."""
         return [replica.state for replica in self.replicas]
 
     @property
     def error(self) -> Exception | None:
-        """What has ended the run, whatever an agent made of it."""
+        """This is the rollout's error that has ended the run, even if an agent has caught it."""
         return next((each.error for each in self._dispatchers if each.error), None)
 
     async def restore(self, states: list[Any]) -> None:
+        """Give each replica its saved state, unless the number of replicas has changed or one has no state."""
         if len(states) == len(self.replicas) and None not in states + self.states:
             await gather(replica.restore(state) for replica, state in zip(self.replicas, states, strict=True))
 
     async def generate(self, group: Hashable, request: Request, due: int = 0) -> Generation:
-        """A group's requests go to one replica, which then computes their prompt once, until it is released.
+        """Sample one continuation.
 
-        Of those that are sent together, the ones that are `due` at the earliest step go first.
+        Until a group is released, its requests go to one replica, which then computes their prompt once. Of the
+        requests that are sent together, those that are `due` at the earliest step go first.
         """
         self._requests += 1
         with self._router.route(group, len(request.token_ids) + request.sampling.max_new_tokens) as replica:
             return await self._dispatchers[replica].ask((due << 48) + self._requests, request)
 
     def release(self, group: Hashable) -> None:
+        """Tell the router that the group will make no more requests."""
         self._router.release(group)
 
     async def settle(self) -> None:
-        """Waits for requests that an agent has abandoned, and takes the replicas' counts."""
+        """Wait for requests that an agent has abandoned, and read the replicas' counters."""
         await gather(each.settle() for each in self._dispatchers)
         await self._count()
 
     async def sleep(self) -> None:
+        """Wait for running requests, then free the replicas' memory if they share devices with training."""
         await self.settle()
         if self.sleeps:
             with suppress(ReplicaFailed):
@@ -108,7 +124,7 @@ class RolloutRole:
         await self.supervisor.retire(self.replicas)  # a stalled one would hold on to its memory
 
     async def wake_with(self, version: int) -> None:
-        """Wakes every replica, with the policy's present weights. Running requests end as "abort"."""
+        """Wake every replica, and give it the policy's current weights. Running requests end as "abort"."""
         async with AsyncExitStack() as stack:
             await gather(stack.enter_async_context(each.paused()) for each in self._dispatchers)
             await self.supervisor.update(version)
@@ -117,16 +133,21 @@ class RolloutRole:
                 await self._check_sync(self._watch)
 
     def metrics(self) -> Metrics:
-        """Since the last call."""
-        counts, self._metrics = self._metrics, Counter()
+        """Return the replicas' counters, restarts and idle share since the last call."""
+        counts = self._metrics
+        self._metrics = Counter()
         if self.supervisor.restarts:
-            counts["restarts"], self.supervisor.restarts = self.supervisor.restarts, 0
+            counts["restarts"] = self.supervisor.restarts
+            self.supervisor.restarts = 0
         then, was_busy = self._reported
-        now, busy = self._reported = time.perf_counter(), fmean(each.busy_s for each in self._dispatchers)
+        now = time.perf_counter()
+        busy = fmean(each.busy_s for each in self._dispatchers)
+        self._reported = now, busy
         idle = 1 - (busy - was_busy) / (now - then)
         return {f"rollout/{name}": count for name, count in counts.items()} | {"perf/rollout_idle": max(idle, 0.0)}
 
     async def close(self) -> None:
+        """Stop dispatching requests. The replicas themselves end with their workers."""
         await gather(each.close() for each in self._dispatchers)
 
     async def _check_sync(self, watch: SyncWatch) -> None:
@@ -139,7 +160,8 @@ class RolloutRole:
     async def _count(self) -> None:
         async def count(replica: Replica) -> None:
             with suppress(ReplicaFailed):
-                key, counters = (replica.index, replica.starts), await replica.call("counters")
+                key = (replica.index, replica.starts)
+                counters = await replica.call("counters")
                 self._metrics.update({n: c - self._counted.get(key, {}).get(n, 0) for n, c in counters.items()})
                 self._counted[key] = counters
 

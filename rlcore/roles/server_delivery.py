@@ -1,4 +1,4 @@
-"""Delivers the policy's weights to replicas that are servers."""
+"""This module delivers the policy's weights to replicas that are servers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,7 +30,7 @@ class ServerDelivery:
         self._is_colocated = setup.sleeps or setup.overlaps
         self._transport: Transport = self._rollout.transport(self._is_colocated, bool(policy.config.model.lora_rank))
         self._folder = Path(str(setup.folder), "weights")
-        self._members: list[tuple[int, int]] = []  # of the collective: each replica, with the count of its starts
+        self._members: list[tuple[int, int]] = []  # each replica in the collective, with its count of starts
 
     @property
     def may_go_unnoticed(self) -> bool:
@@ -44,13 +44,15 @@ class ServerDelivery:
 
     async def deliver(self, replicas: Sequence[Replica], version: int) -> None:
         """Give the policy's present weights to these replicas, which are awake."""
-        trainers, ranks = self._policy.workers, {rank for replica in replicas for rank in replica.ranks}
+        trainers = self._policy.workers
+        ranks = {rank for replica in replicas for rank in replica.ranks}
         folder: str | None = None
-        model = replace(self._policy.model, tokenizer=None)  # which is slow to send
+        model = replace(self._policy.model, tokenizer=None)  # a tokenizer is slow to send
 
         async def pass_on(messages: list[Message]) -> None:
             nonlocal folder
-            first, folder = messages[0], messages[0].get("folder")
+            first = messages[0]
+            folder = first.get("folder")
             own = [
                 first | {"shared": [messages[rank]["shared"][0] for rank in replica.ranks]}
                 if "shared" in first
@@ -60,7 +62,8 @@ class ServerDelivery:
             await settle(replica.call("receive", message) for replica, message in zip(replicas, own, strict=True))
 
         await settle(replica.call("begin_update") for replica in replicas)
-        size, senders = self._rollout.bucket_mib * 2**20, ranks if self._transport == "ipc" else {0}
+        size = self._rollout.bucket_mib * 2**20
+        senders = ranks if self._transport == "ipc" else {0}
         try:
             if self._transport == "collective":
                 await self._connect(replicas)
@@ -71,8 +74,9 @@ class ServerDelivery:
             )
             await transports.pump(lambda: call_all(trainers, _stage), pass_on)
         except ReplicaFailed as error:
-            for replica in replicas if self._transport == "collective" else ():  # they may wait in a broadcast
-                replica.failure = replica.failure or error
+            if self._transport == "collective":  # the other replicas may be stuck in a broadcast
+                for replica in replicas:
+                    replica.failure = replica.failure or error
             raise
         await call_all(trainers, _close, self._folder if len(replicas) == self._count else None, folder)
         await self.make_room()
@@ -81,7 +85,9 @@ class ServerDelivery:
     async def _connect(self, replicas: Sequence[Replica]) -> None:
         if (members := [(replica.index, replica.starts) for replica in replicas]) == self._members:
             return
-        trainers, rollout, self._members = self._policy.workers, self._rollout, []
+        trainers = self._policy.workers
+        rollout = self._rollout
+        self._members = []
         size = 1 + len(replicas) * rollout.ranks
         invitation = await trainers.call(0, _invite, size, self._setup.device, rollout.timeout_s)
         joins = (
@@ -96,7 +102,7 @@ class ServerDelivery:
 
 
 def _release_memory(namespace: Namespace, device: Device) -> None:
-    """What the allocator holds in reserve is lost to a server on the same device."""
+    """Empty torch's cache, since a server on the same device cannot use what the allocator has reserved."""
     if device.activate().type != "cpu":
         device.synchronize()
         torch.accelerator.empty_cache()
@@ -106,7 +112,8 @@ def _invite(namespace: Namespace, size: int, device: Device, timeout_s: float) -
     if "broadcaster" in namespace:
         namespace["broadcaster"].close()
     host = namespace.get("host", LOOPBACK)
-    namespace["broadcaster"] = broadcaster = transports.Broadcaster(host, size, device, timeout_s)
+    broadcaster = transports.Broadcaster(host, size, device, timeout_s)
+    namespace["broadcaster"] = broadcaster
     namespace["on_exit"].callback(broadcaster.close)
     return broadcaster.invitation
 
@@ -124,10 +131,11 @@ def _open(
     sends: bool,
     model: Model | None,
 ) -> None:
-    """`model` is given to one worker, which checks the tensors against it."""
-    tensors = transports.flatten(namespace["policy"].weights(size // 8))  # small, since they are extra to the buffers
+    """Begin a weight sync on this worker. One worker gets `model`, and checks the tensors against it."""
+    # These buckets are small, since they need memory beside the transport's buffers.
+    tensors = transports.flatten(namespace["policy"].weights(size // 8))
     if model:
-        model = namespace.setdefault("synced_model", model)  # which keeps what it has read
+        model = namespace.setdefault("synced_model", model)  # the first copy caches what it has read
         tensors = transports.checked(tensors, model)
     if transport == "ipc":
         namespace["sender"] = transports.through_memory(tensors, size, device, sends)

@@ -1,4 +1,4 @@
-"""Keeps a rollout's replicas running, with the policy's present weights."""
+"""This module keeps a rollout's replicas running, with the policy's current weights."""
 
 import asyncio
 import logging
@@ -18,28 +18,34 @@ log = logging.getLogger("rlcore")
 
 
 class Supervisor:
+    """Restarts failed replicas, up to rollout.max_restarts times a step each, and syncs weights to them."""
+
     def __init__(
         self, config: Config, policy: EngineRole | None, replicas: Sequence[Replica], setup: RolloutSetup
     ) -> None:
         self.lock = policy.lock if policy else asyncio.Lock()
         self.awaits_policy = asyncio.Event()  # a replica has failed, and needs its weights
         self.restarts = 0  # since they were last reported
-        self._replicas, self._limit, self.version = replicas, config.rollout.max_restarts, 0
+        self.version = 0
+        self._replicas = replicas
+        self._limit = config.rollout.max_restarts
         self._is_served = supports(config.components.rollout, RolloutCapability.SERVER)
         self._sync = policy and WeightSync(policy, replicas, setup)
         self._failures = Counter[int]()  # of each replica, in this step
 
     async def update(self, version: int) -> None:
+        """Sync the policy's weights to all replicas as `version`, restarting any that fail."""
         self.version = version
         await self._revive(self._replicas)
         self._failures.clear()
 
     async def sync_again(self) -> None:
-        """Unlike `update`, it raises ReplicaFailed."""
+        """Repeat the last sync. Unlike `update`, this raises ReplicaFailed and restarts nothing."""
         if self._sync:
             await self._sync.send(self._replicas, self.version)
 
     async def restart(self, replica: Replica) -> None:
+        """Restart a failed replica, once the policy is free to give it weights."""
         self.awaits_policy.set()
         async with self.lock:
             self.awaits_policy.clear()
@@ -47,13 +53,14 @@ class Supervisor:
                 await self._revive([replica])
 
     async def bring_up(self, replicas: Sequence[Replica]) -> None:
+        """Start those of the replicas that are not running, after making room for them."""
         if down := [replica for replica in replicas if not replica.is_up]:
             if self._sync:
                 await self._sync.make_room()
             await gather(replica.start() for replica in down)
 
     async def retire(self, replicas: Sequence[Replica]) -> None:
-        """Stops those that have failed."""
+        """Stop the replicas that have failed, or raise RunError if one has failed too often in this step."""
         for replica in (each for each in replicas if each.is_up and each.failure):
             self._failures[replica.index] += 1
             if self._failures[replica.index] > self._limit:
@@ -67,9 +74,9 @@ class Supervisor:
             await replica.stop()
 
     async def _revive(self, replicas: Sequence[Replica]) -> None:
-        """Leaves them running, with the present weights."""
+        """Restart and sync the replicas until all are running with the current weights."""
         while True:
             await self.retire(replicas)
             await self.bring_up(replicas)
-            with suppress(ReplicaFailed):  # which the replica has noted
+            with suppress(ReplicaFailed):  # the replica has recorded its failure, so the next round restarts it
                 return await self._sync.send(replicas, self.version) if self._sync else None

@@ -1,4 +1,4 @@
-"""The one driver of weight syncs, for every kind of rollout."""
+"""This module drives weight syncs, for every kind of rollout."""
 
 from collections.abc import Sequence
 

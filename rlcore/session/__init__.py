@@ -1,1 +1,1 @@
-"""The started roles, and what can be done with them."""
+"""A session holds the started roles, and offers what can be done with them."""

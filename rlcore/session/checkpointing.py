@@ -1,4 +1,4 @@
-"""Writes a session's models and state as a checkpoint, and reads them back."""
+"""This module writes a session's models and state as a checkpoint, and reads them back."""
 
 import asyncio
 import json
@@ -29,9 +29,9 @@ log = logging.getLogger("rlcore")
 
 @dataclass(frozen=True)
 class Progress:
-    """What a checkpoint's manifest says of the training behind it."""
+    """This is what a checkpoint's manifest says of the training behind it."""
 
-    metrics: Metrics  # of the last step, whose number is among them
+    metrics: Metrics  # the last step's metrics, including "step"
     total_steps: int
     data: str
     home: Path  # the folder of the run or the session
@@ -71,7 +71,7 @@ class CheckpointWriter:
                 self.folder.written |= written
 
     async def commit(self, files: dict[str, bytes], progress: Progress) -> None:
-        """Write the small files, and last the manifest, by which the checkpoint exists."""
+        """Write the small files, and then the manifest, which completes the checkpoint."""
         await asyncio.to_thread(self._commit, self._files | files, progress)
 
     def failure(self, error: Exception) -> RunError:

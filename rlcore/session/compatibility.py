@@ -1,4 +1,4 @@
-"""Refuses combinations of components and settings that cannot work, before any model loads."""
+"""This module refuses combinations of components and settings that cannot work, before any model loads."""
 
 import logging
 import math
@@ -64,7 +64,7 @@ def _check_value_heads(config: Config, training: bool) -> None:
 
 
 def _check_training(config: Config) -> None:
-    """The engine and the checkpoint format."""
+    """Refuse an engine or a checkpoint format that lacks a capability which the settings need."""
     algorithm = config.algorithm
     parts = config.components
     engine = _chosen(config, "engine")
@@ -132,7 +132,7 @@ def _check_source(config: Config) -> None:
 
 
 def _check_given_episodes(config: Config) -> None:
-    """Episodes from the data have no sampler behind them."""
+    """Refuse settings that need a sampler, if the episodes come from the data."""
     parts = config.components
     name = _chosen(config, "source")
     if not gives_episodes(parts.source):

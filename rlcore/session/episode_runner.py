@@ -1,4 +1,4 @@
-"""Runs agents on prompts, and has their episodes scored."""
+"""This module runs agents on prompts, and has their episodes scored."""
 
 import asyncio
 import functools
@@ -30,7 +30,7 @@ log = logging.getLogger("rlcore")
 
 @dataclass
 class Round:
-    """Some prompts, and how they are sampled."""
+    """A round is a set of prompts, with the settings that they are sampled by."""
 
     split: str  # "train", "val" or "greedy", which is part of each sample's seed
     step: int
@@ -54,12 +54,12 @@ class EpisodeRunner:
 
     @functools.cached_property
     def chat(self) -> Chat:
-        """The chat template and the tokenizer, as the data settings use them."""
+        """This applies the chat template and the tokenizer, as the data settings ask."""
         return Chat(self._model.tokenizer, self._config.data, self._model.vision)
 
     @property
     def has_reward(self) -> bool:
-        """Whether the settings give a reward."""
+        """This is True if the settings give a reward function or another reward manager."""
         reward = self._config.components.reward
         return not (type(reward) is FunctionRewards and reward.function is None)
 

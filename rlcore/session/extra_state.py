@@ -1,4 +1,4 @@
-"""The content "extra": all of a run's state that is not a model's or an optimiser's."""
+"""The checkpoint content "extra" holds all of a run's state that is not a model's or an optimiser's."""
 
 from __future__ import annotations
 
@@ -52,19 +52,21 @@ async def restore(
         for name, budget in workers.get("budgets", {"policy": workers["budget"]}).items():
             role = session.roles.engines.get(name)
             if role and role.config.engine.max_tokens_per_micro_batch == "auto":
-                role.budget = budget  # which decides how sums are rounded
+                role.budget = budget  # the micro-batch size decides how sums are rounded
         device = config.components.device
         await gather(pool.call(rank, _restore_worker, device, state) for rank, state in enumerate(workers["random"]))
     for group, saved in controller["components"].items():
         if saved["name"] == config.names[group]:
-            extra = [files] if group == "source" and files else []
-            await resolved(getattr(config.components, group).restore(saved["state"], *extra))
+            arguments = [saved["state"]]
+            if group == "source" and files:
+                arguments.append(files)
+            await resolved(getattr(config.components, group).restore(*arguments))
     _restore_generators(controller["random"])
 
 
 @contextmanager
 def keeping_generators() -> Iterator[None]:
-    """Starting workers seeds this process too, which a user's own program does not expect."""
+    """Restore the global random generators after the block, since starting workers seeds this process too."""
     state = _generators()
     try:
         yield
@@ -90,9 +92,10 @@ def _restore_generators(state: dict[str, Any]) -> None:
 
 def _worker_generators(namespace: Namespace, device: Device) -> dict[str, Any]:
     own = device.activate()
-    return _generators() | (
-        {} if own.type == "cpu" else {"device": _text(torch.get_device_module(own).get_rng_state())}
-    )
+    state = _generators()
+    if own.type != "cpu":
+        state["device"] = _text(torch.get_device_module(own).get_rng_state())
+    return state
 
 
 def _restore_worker(namespace: Namespace, device: Device, state: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Checks the groups that a user's loop hands to a session, which could hold anything."""
+"""This module checks the groups that a user's loop hands to a session, which could hold anything."""
 
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Refuses a key that the user has set and that can have no effect, since the run would not be the one they meant."""
+"""This module refuses a key that the user has set and that can have no effect, since they meant another run."""
 
 import dataclasses
 import re
@@ -37,6 +37,7 @@ def refuse_idle_session_keys(config: Config) -> None:
 
 
 def refuse_idle_template_options(config: Config, model: Model) -> None:
+    """Raise UsageError for an entry of data.chat_template_kwargs that the chat template never reads."""
     if "data.chat_template_kwargs" not in config.given:
         return
     variables = set(re.findall(r"\w+", str(model.tokenizer.chat_template))) | _OF_TRANSFORMERS
@@ -55,7 +56,7 @@ def _refuse(config: Config, idle: list[Idle]) -> None:
 
 
 def _is_left_off(config: Config, key: str) -> bool:
-    """The settings of a feature that the user has turned off on purpose may stay, as they do in a sweep."""
+    """Return whether a feature is off by default. If the user turned it off, as in a sweep, its settings may stay."""
     section, name = key.split(".")
     return not getattr(getattr(config, section), name) and key not in config.given
 
@@ -117,5 +118,6 @@ def _has_default(config: Config, key: str) -> bool:
         for field in dataclasses.fields(holder):
             if field.name == name:
                 default = field.default_factory() if callable(field.default_factory) else field.default
-                return type(value := getattr(holder, name)) is type(default) and value == default
+                value = getattr(holder, name)
+                return type(value) is type(default) and value == default
     return True

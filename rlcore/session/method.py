@@ -1,4 +1,4 @@
-"""How groups become a loss: by the recipe, or with a loss or an advantage that one call chooses."""
+"""A method says how groups become a loss: by the recipe, or with a loss or an advantage that one call chooses."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,7 @@ from rlcore.objective import Scored
 
 @dataclass(frozen=True)
 class Method:
-    """A loss and an advantage, with the terms and corrections that go with them."""
+    """A method is a loss and an advantage, with the terms and corrections that go with them."""
 
     loss: Loss
     advantage: Advantage
@@ -64,7 +64,7 @@ class Method:
 
     @property
     def columns(self) -> set[str]:
-        """All that it needs, the models' outputs for each token among them."""
+        """These are the needs of the loss, the advantage and the KL term, such as the models' per-token outputs."""
         reference = {Need.REF_LOGPROBS} if self.has_kl else set()
         return needs(self.loss) | needs(self.advantage) | reference
 
@@ -78,10 +78,10 @@ class Method:
 
 
 class GivenAdvantages:
-    """The advantages that a user has set on the episodes."""
+    """This estimator returns the advantages that a user has set on the episodes."""
 
     def __call__(self, scored: Scored) -> dict[str, torch.Tensor]:
-        """Return them with one value for each trained token."""
+        """Return the advantages with one value for each trained token, or raise UsageError if one is missing."""
         values = []
         for group in scored.groups:
             for episode in group.episodes:
@@ -99,7 +99,7 @@ class GivenAdvantages:
 
 
 def _component(kind: str, choice: Any) -> Any:
-    """`choice` is a name, {"name": ..., option: ...}, a class, or an object or function."""
+    """Build a component from a name, {"name": ..., option: ...}, a class, an object or a function."""
     if isinstance(choice, str | Mapping):
         options = {"name": choice} if isinstance(choice, str) else dict(choice)
         return build_component(kind, str(options.pop("name", "")), options, kind)

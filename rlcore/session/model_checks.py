@@ -1,4 +1,4 @@
-"""Refuses models that cannot be trained as the settings ask, before their weights load."""
+"""This module refuses models that cannot be trained as the settings ask, before their weights load."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _MEDIA_KEYS = ("freeze_vision", "processor_kwargs", "max_image_pixels", "video_f
 
 
 def check_media(config: Config, models: RoleModels, model: Model) -> None:
-    """A component that knows nothing of images would take their tokens for text, so the run then takes none."""
+    """Make the run refuse images if a component or a model cannot take them, since it would read them as text."""
     if not takes_media(model.config):
         defaults = ModelConfig(config.model.path)
         if idle := [name for name in _MEDIA_KEYS if getattr(config.model, name) != getattr(defaults, name)]:
@@ -69,7 +69,10 @@ def check_tokens_have_embeddings(config: Config, model: Model) -> None:
 
 
 def check_adapters_can_stop(config: Config, model: Model) -> None:
-    """Adapters leave the output layer as it is, so they cannot teach a token that it does not tell from others."""
+    """Refuse a LoRA run whose model could never learn its end token.
+
+    Adapters leave the output layer frozen, so they cannot teach a token whose output row equals those of other tokens.
+    """
     source: Any = config.components.source
     if not (config.model.lora_rank and supports(source, SourceCapability.ROWS)):
         return

@@ -1,4 +1,4 @@
-"""What a Session's methods do. rlcore/session/session.py documents them."""
+"""This module implements a Session's methods. rlcore/session/session.py documents them."""
 
 import itertools
 import json
@@ -43,14 +43,14 @@ _SHAPE_WEIGHTS = ("model.lora_rank", "model.lora_alpha", "model.lora_targets")
 
 
 class Operations(SessionCore):
-    """The coroutines behind a Session's methods."""
+    """This class holds the coroutines behind a Session's methods."""
 
     def __init__(self, setup: SessionSetup) -> None:
         super().__init__(setup)
-        self._drawn = 0  # prompts that `sample` has played, whose count is part of each seed
-        self._generated = 0  # likewise, calls of `generate`
-        self._name = secrets.token_hex(8)  # of this line of weights, within which versions can be compared
-        self._has_backward = False  # since the last step
+        self._drawn = 0  # the number of prompts that `sample` has run, which is part of each seed
+        self._generated = 0  # the number of calls of `generate`, which is part of each seed
+        self._name = secrets.token_hex(8)  # versions can be compared only between weights of the same name
+        self._has_backward = False  # forward_backward has been called since the last optim_step
         self._has_scored = False
 
     async def _sample(self, rows: Any, n: int | None, options: Mapping[str, Any]) -> list[Group]:
@@ -88,7 +88,9 @@ class Operations(SessionCore):
                 text, reason = await policy.generate(trajectory)
             finally:
                 self.runner.release(key)
-        ids, logprobs, versions = trajectory.token_ids[start:], trajectory.logprobs, trajectory.versions
+        ids = trajectory.token_ids[start:]
+        logprobs = trajectory.logprobs
+        versions = trajectory.versions
         kept_ids = trajectory.kept_ids or None
         return Generation(
             ids.tolist(), logprobs.tolist(), versions.tolist(), reason, kept_ids, trajectory.experts, text
@@ -204,7 +206,7 @@ class Operations(SessionCore):
 
     @cached_property
     def _chat_as_given(self) -> Chat:
-        """The prompt template is for rows, and no prompt of `generate` is dropped for its length."""
+        """This renders the prompts of `generate`, with no prompt template and no limit on their length."""
         data = replace(self.config.data, prompt_template=None, max_prompt_length=None, truncation="error")
         return Chat(self.model.tokenizer, data, self.model.vision)
 
@@ -215,7 +217,7 @@ class Operations(SessionCore):
         return list(groups)
 
     def _changed(self, sampling: Sampling, options: Mapping[str, Any]) -> Sampling:
-        """The options are checked as the keys of `rollout` are, but that a temperature of 0 is greedy."""
+        """Apply a call's options, which are checked like the keys of `rollout`. A temperature of 0 is greedy."""
         if unknown := sorted(set(options) - set(_SAMPLING_OPTIONS)):
             raise UsageError(f"There is no sampling option {unknown[0]}. Choose from: {', '.join(_SAMPLING_OPTIONS)}.")
         options = dict(options)
@@ -249,7 +251,7 @@ class Operations(SessionCore):
         return optim.lr_at(min(self.version + 1, total_steps), total_steps) if total_steps else optim.lr
 
     async def _discard_gradient(self, error: BaseException) -> None:
-        """A call that fails halfway leaves a gradient that is of no batch."""
+        """Clear the gradient after a call that failed halfway, since it covers only part of a batch."""
         self._has_backward = False
         error.add_note("The gradient since the last optim_step has been discarded.")
         if not any(role.has_failed for role in self.roles.engines.values()):

@@ -1,4 +1,4 @@
-"""Opens and checks a session's models, without loading a weight."""
+"""This module opens and checks a session's models, without loading a weight."""
 
 import platform
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from rlcore.session.model_checks import check_media, check_predicts_tokens
 
 @dataclass(frozen=True)
 class SessionSetup:
-    """What a session is started from."""
+    """This holds the settings and the opened models that a session is started from."""
 
     registry: Registry
     config: Config
@@ -36,7 +36,7 @@ class SessionSetup:
 
     @property
     def versions(self) -> dict[str, str]:
-        """The versions of Python, the libraries and the plugins, and the commits of hub models."""
+        """These are the versions of Python, the libraries and the plugins, and the commits of hub models."""
         versions = {"python": platform.python_version()}
         versions |= {name: version(name) for name in ("torch", "transformers")}
         versions |= {plugin.package: plugin.version for plugin in self.registry.plugins}

@@ -1,4 +1,4 @@
-"""An event loop that a Session owns, and that runs on the caller's thread only while a call waits for it.
+"""A Session owns an event loop, which runs on the caller's thread only while a call waits for it.
 
 A background thread would be simpler, but reward functions may use signals, which only the main thread can, and
 `breakpoint()` would not work there.
@@ -15,7 +15,7 @@ from rlcore.runtime.redaction import scrubbing_errors
 
 T = TypeVar("T")
 
-_SLICE_S = 0.005  # for which the caller's own event loop waits at a time
+_SLICE_S = 0.005  # the longest that the caller's own event loop is kept waiting
 
 
 class PrivateLoop:
@@ -24,7 +24,7 @@ class PrivateLoop:
     def __init__(self) -> None:
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._loop = self._runner.get_loop()
-        self._tasks: set[asyncio.Task[Any]] = set()  # that other loops wait for
+        self._tasks: set[asyncio.Task[Any]] = set()  # other event loops are waiting for these
         self._drivers: dict[asyncio.AbstractEventLoop, asyncio.Task[None]] = {}
         self._is_in_slice = False
 

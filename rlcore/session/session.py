@@ -1,4 +1,4 @@
-"""`rlcore.Session`: the engines, the rollout, the agent and the reward of a recipe, for a loop that you write."""
+"""`rlcore.Session` offers a recipe's engines, rollout, agent and reward to a loop that you write."""
 
 import asyncio
 from collections.abc import Coroutine, Iterable, Sequence
@@ -64,7 +64,7 @@ class Session(Operations):
 
     @property
     def tokenizer(self) -> Any:
-        """The policy's tokenizer."""
+        """This is the policy's Hugging Face tokenizer."""
         return self.model.tokenizer
 
     def sample(self, rows: Any, n: int | None = None, **options: Any) -> list[Group]:

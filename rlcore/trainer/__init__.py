@@ -1,1 +1,1 @@
-"""The training loop, with its sources, validation, metrics, saving and resuming."""
+"""This package holds the training loop, with its sources, validation, metrics, saving and resuming."""

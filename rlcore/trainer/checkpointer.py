@@ -1,4 +1,4 @@
-"""Decides when a run saves, and writes its checkpoints in the background, one at a time."""
+"""This module decides when a run saves, and writes its checkpoints in the background, one at a time."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ from rlcore.weights import Folder
 
 log = logging.getLogger("rlcore")
 
-_LAST_SAVE_S = 900  # for the workers to answer after an error, which may have left them stuck
+_LAST_SAVE_S = 900  # how long to wait for the workers after an error, which may have left them stuck
 
 
 class Checkpointer:
@@ -34,7 +34,7 @@ class Checkpointer:
         self._root = root
         self._extent = extent
         self._step = done  # the last finished step
-        self._updates = self._updates_begun()  # by the end of that step
+        self._updates = self._updates_begun()  # the count at the end of that step
         self._saved = done
         self._saved_at = time.monotonic()
         self._writing: asyncio.Task[None] | None = None
@@ -85,21 +85,21 @@ class Checkpointer:
         if save and self._step > self._saved:
             await self._save()
         await self._wait()
-        if self._step == self._extent.steps and self._saved < self._step:  # the final model takes its place
+        if self._step == self._extent.steps and self._saved < self._step:  # the final model replaces a timed checkpoint
             await asyncio.to_thread(self._replace_timed, None)
 
     def _updates_begun(self) -> int:
         return sum(role.updates_begun for role in self._session.roles.trained)
 
     def _can_save_after(self, error: Exception) -> bool:
-        """Only if the weights are still those of the last finished step, and all workers can answer."""
+        """Return whether the weights are still those of the last finished step, and all workers can answer."""
         is_hopeless = any(isinstance(each, WorkerDied | LeaseLost) for each in (error, error.__cause__))
         is_stuck = any(role.has_failed for role in self._session.roles.engines.values())
         is_sound = self._updates == self._updates_begun()
         return self._step > self._saved and is_sound and not (is_hopeless or is_stuck or self._has_failed)
 
     def _has_room(self) -> bool:
-        """The check at the start counts only the planned checkpoints, and another must not crowd out the model."""
+        """Return whether an unplanned checkpoint would leave room on the disk for the final model."""
         needed = checkpoint_bytes(self._config, [role.model for role in self._session.roles.trained])
         needed += model_bytes(self._config, self._session.model)
         if self._root.is_local and free_bytes(self._root.path) < needed:
@@ -123,7 +123,7 @@ class Checkpointer:
         await self._wait()
         step = self._step
         writer = CheckpointWriter(self._session.setup, self._session.roles, self._root, f"step_{step}")
-        self._has_failed = True  # until it has begun
+        self._has_failed = True  # this stays set if `begin` raises
         await writer.begin(json.loads(self._controller))
         self._has_failed = False
         self._saved = step

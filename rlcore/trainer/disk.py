@@ -1,4 +1,4 @@
-"""Refuses a run whose model and checkpoints would not fit on its disks, before it has trained for nothing."""
+"""This module refuses, before training starts, a run whose model and checkpoints would not fit on its disks."""
 
 import os
 import shutil
@@ -12,19 +12,13 @@ from rlcore.trainer.preparing import Prepared
 
 
 def check_disk(run: Prepared) -> Iterator[str]:
-    """Yields lines for `rlcore check`."""
-    config, steps = run.config, run.extent.steps
+    """Yield lines on disk space for `rlcore check`, and raise UsageError if a disk would fill up."""
+    config = run.config
     trainer = config.trainer
-    if run.done >= steps:
+    if run.done >= run.extent.steps:
         return
     each = checkpoint_bytes(config, [run.models[role][1] for role in ("policy", "critic") if role in run.models])
-    saves = sum(run.extent.is_due(step, trainer.save_freq) for step in range(run.done + 1, steps))
-    saves += bool(trainer.save_freq or run.done or trainer.stop_after_step)
-    kept = saves
-    if trainer.max_ckpt_to_keep:  # a new one is complete before an old one goes
-        milestones = (steps - run.done) // trainer.keep_every if trainer.keep_every else 0
-        present = trainer.max_ckpt_to_keep if run.done else 0
-        kept = min(saves, trainer.max_ckpt_to_keep + 1 + milestones + trainer.keep_best - present)
+    kept = _most_checkpoints(run)
     yield f"{kept} checkpoints of {_gib(each)} at a time, and the final model"
 
     home = trainer.output_dir or "runs"
@@ -48,14 +42,29 @@ def check_disk(run: Prepared) -> Iterator[str]:
             )
 
 
+def _most_checkpoints(run: Prepared) -> int:
+    """Return the largest number of new checkpoints that will be on the disk at one time."""
+    trainer = run.config.trainer
+    steps = run.extent.steps
+    saves = sum(run.extent.is_due(step, trainer.save_freq) for step in range(run.done + 1, steps))
+    if trainer.save_freq or run.done or trainer.stop_after_step:
+        saves += 1  # the last step is saved too
+    if not trainer.max_ckpt_to_keep:
+        return saves
+    milestones = (steps - run.done) // trainer.keep_every if trainer.keep_every else 0
+    present = trainer.max_ckpt_to_keep if run.done else 0
+    # A new checkpoint is complete before an old one is removed.
+    return min(saves, trainer.max_ckpt_to_keep + 1 + milestones + trainer.keep_best - present)
+
+
 def model_bytes(config: Config, model: Model) -> int:
-    """Of the final model, which is in the compute dtype."""
+    """Return the size of the final model, which is saved in the compute dtype."""
     is_fp32 = config.model.dtype == "float32" or (config.model.dtype == "auto" and config.names["device"] == "cpu")
     return _stored_parameters(model) * (4 if is_fp32 else 2)
 
 
 def checkpoint_bytes(config: Config, models: Sequence[Model]) -> int:
-    """`models` are those that train, the policy first."""
+    """Return the size of one checkpoint. `models` are those that train, with the policy first."""
     final = model_bytes(config, models[0])
     sizes = {
         "model": final if config.names["checkpoint"] == "hf" else 4 * sum(map(_stored_parameters, models)),
@@ -66,6 +75,7 @@ def checkpoint_bytes(config: Config, models: Sequence[Model]) -> int:
 
 
 def free_bytes(name: str | Path) -> int:
+    """Return the free space on the disk that holds the path, which need not exist yet."""
     return shutil.disk_usage(_existing(name)).free
 
 

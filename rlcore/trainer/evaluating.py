@@ -1,4 +1,4 @@
-"""Works out which weights `rlcore eval` scores, and with which settings."""
+"""This module works out which weights `rlcore eval` scores, and with which settings."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +16,14 @@ from rlcore.weights.storage import Folder
 
 @dataclass(frozen=True)
 class EvalTarget:
+    """This is what the argument of `rlcore eval` stands for: a recipe, and perhaps trained weights."""
+
     recipe: str | Path
     weights: Path | None = None  # a run, its model/ or one of its checkpoints, whose settings `recipe` holds
 
     @classmethod
     def of(cls, given: str | Path, is_shipped: bool) -> "EvalTarget":
-        """`given` is a recipe, a run, a checkpoint, a run's model/, or the config.yaml of one of those."""
+        """Interpret `given` as a recipe, a run, a checkpoint, a run's model/, or the config.yaml of one of those."""
         path = Path(given).expanduser()
         if path.is_file():
             has_trained = path.name == "config.yaml" and _has_trained(path.parent)
@@ -36,7 +38,7 @@ class EvalTarget:
         )
 
     def apply(self, config: Config) -> None:
-        """The config names the model that the run started from, which is not the one to score."""
+        """Point the config at the weights to score, since a run's settings name the model that it started from."""
         trainer = config.trainer
         weights = str(self.weights) if self.weights and "model.path" not in config.given else None
         is_given = not self.weights or "trainer.resume_mode" in config.given
@@ -59,7 +61,7 @@ class EvalTarget:
 
 
 def _run_that_holds(weights: Path) -> str | None:
-    """The settings name the folder in which the run was made, of which this may be a copy."""
+    """Return the run's folder above the weights. The stored trainer.output_dir is wrong if the run was copied."""
     for folder in (weights.resolve(), *weights.resolve().parents[:2]):
         if (folder / "config.yaml").exists() and not (folder / "manifest.json").exists():
             return str(folder)
@@ -67,7 +69,7 @@ def _run_that_holds(weights: Path) -> str | None:
 
 
 def _follow_working_dir(config: Config, working_dir: str) -> None:
-    """A run's relative paths mean the files that they meant when it was made."""
+    """Resolve a run's relative paths against the directory in which it was started."""
 
     def resolved(value: Any) -> Any:
         if isinstance(value, list):
@@ -87,7 +89,7 @@ def _follow_working_dir(config: Config, working_dir: str) -> None:
 
 
 def _refuse_start_of_trained_run(config: Config) -> None:
-    """A run's own command, with `eval` for `run`, names both the untrained model and the trained one."""
+    """Refuse a run's own command with `eval` for `run`, which names both the untrained and the trained model."""
     home = Path(config.trainer.output_dir or "").expanduser()
     if not (config.trainer.output_dir and (home / "config.yaml").is_file() and _has_trained(home)):
         return
@@ -106,11 +108,14 @@ def _has_trained(folder: Path) -> bool:
 
 
 def _keep_reference(config: Config, home: Path) -> None:
-    """The loss of preferences compares the model with the reference that it was trained against."""
+    """Set the reference to the one that the model was trained against, which a preference loss compares it with."""
     role = "reference" if config.reference.path else "policy"
     if (home / INITIAL / role).is_dir():
-        config.reference.path, config.reference.revision = str(home / INITIAL / role), None
+        config.reference.path = str(home / INITIAL / role)
+        config.reference.revision = None
     elif origin := Inputs.read(Folder(home)).models.get(role):
-        config.reference.path, config.reference.revision = origin.source, origin.revision
+        config.reference.path = origin.source
+        config.reference.revision = origin.revision
     elif role == "policy":
-        config.reference.path, config.reference.revision = config.model.path, config.model.revision
+        config.reference.path = config.model.path
+        config.reference.revision = config.model.revision

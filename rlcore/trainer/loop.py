@@ -1,4 +1,4 @@
-"""The one training loop: generate, train, sync, validate and save."""
+"""This is the one training loop: generate, train, sync, validate and save."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from rlcore.trainer.recording.timeline import Timeline
 
 @dataclass
 class Loop:
-    """Supervised, preference, synchronous and asynchronous training differ only in its source."""
+    """The loop runs every kind of training. Supervised, preference and RL runs differ only in their source."""
 
     session: Session
     source: Source
@@ -28,12 +28,14 @@ class Loop:
         async with self.monitor.following(done, stop):
             for step in range(done + 1, extent.steps + 1):
                 try:
-                    if (metrics := await self._step(step, extent, stop)) is None:
+                    metrics = await self._step(step, extent, stop)
+                    if metrics is None:
                         break
                     await self.monitor.conclude(step, metrics, extent)
                 finally:
                     if self.monitor.last_trained == step:  # the weights have moved on, whatever failed after that
-                        checkpoints.step_ended(done := step)
+                        done = step
+                        checkpoints.step_ended(step)
                 self._progress.check(step)
                 await checkpoints.save_if_due()
                 if step == self.session.config.trainer.stop_after_step:

@@ -1,4 +1,4 @@
-"""All that comes before a run claims a folder or loads a weight."""
+"""This module does everything that comes before a run claims a folder or loads a weight."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from rlcore.session.session import Session
 
 @dataclass(frozen=True)
 class Prepared:
-    """A run whose settings, models and rows have passed their checks."""
+    """This is a run whose settings, models and rows have passed their checks."""
 
     session: Session  # not started yet
     extent: Extent
@@ -33,17 +33,17 @@ class Prepared:
 
     @property
     def config(self) -> Config:
-        """The run's settings."""
+        """These are the run's composed settings."""
         return self.session.config
 
     @property
     def model(self) -> Model:
-        """The policy's model."""
+        """This is the policy's model, whose weights are not loaded yet."""
         return self.session.model
 
     @property
     def models(self) -> RoleModels:
-        """The settings and the model of each role that runs on an engine."""
+        """These are the settings and the model of each role that runs on an engine."""
         return self.session.setup.models
 
 
@@ -80,7 +80,7 @@ def prepare(
 
 
 def _anchor_reference(config: Config, earlier: EarlierRun) -> bool:
-    """A run that starts from a checkpoint's weights is held near those, and not near model.path. True if it is."""
+    """Make the checkpoint that a run starts from its KL reference, in place of model.path. Return whether it is."""
     if Need.REF_LOGPROBS not in columns_needed(config):
         return False
     start = earlier.start and str(earlier.start)

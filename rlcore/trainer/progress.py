@@ -1,4 +1,4 @@
-"""Stops a run that cannot learn."""
+"""This module stops a run that cannot learn."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ class ProgressGuard:
         self._cause: str | None = None
 
     def observe(self, groups: Sequence[Group], metrics: Metrics) -> None:
-        """Take note of a trained step."""
+        """Count a trained step as idle if it had no rewards or its gradient was not finite."""
         self._cause = None
         if all(episode.reward is None for group in groups for episode in group.episodes):
             self._cause = "the reward was None or NaN for every episode. Check reward.function"
@@ -28,7 +28,7 @@ class ProgressGuard:
         self._idle_steps = self._idle_steps + 1 if self._cause else 0
 
     def check(self, step: int) -> None:
-        """Raise RunError after a few idle steps. A run that ends in several, or has had no other, has failed too."""
+        """Raise RunError after three idle steps in a row, or if the run ends in two, or in its only step."""
         ends_idle = step == self._total_steps and self._idle_steps >= min(2, step)
         if self._idle_steps >= _MOST_IDLE_STEPS or ends_idle:
             raise RunError(f"Nothing was learnt in the last {self._idle_steps} steps, because {self._cause}.")

@@ -1,4 +1,4 @@
-"""`rlcore.run` and `rlcore.evaluate`: check everything, start the roles, and hand over to the loop."""
+"""`rlcore.run` and `rlcore.evaluate` check everything, start the roles, and hand over to the loop."""
 
 import logging
 import shutil
@@ -38,29 +38,33 @@ log = logging.getLogger("rlcore")
 
 @dataclass(frozen=True)
 class Result:
+    """This is what `run` and `evaluate` return: the metrics, and where the outputs are."""
+
     metrics: list[Metrics]  # the lines of metrics.jsonl
-    output_dir: Path | None  # None, as all is empty, on torchrun's ranks other than 0
+    output_dir: Path | None  # None on torchrun's ranks other than 0, where every field is empty
     model_path: Path | None  # None after `evaluate`, and after trainer.stop_after_step
 
 
 @dataclass
 class _Restart:
-    """What a run's attempts pass on."""
+    """This carries the count of restarts and the run's folder from one attempt to the next."""
 
     count: int = 0
     left: int = 0
     folder: Path | None = None
 
     def apply(self, config: Config) -> None:
-        trainer, self.left = config.trainer, config.trainer.max_restarts - self.count
+        trainer = config.trainer
+        self.left = trainer.max_restarts - self.count
         if self.folder:
             trainer.output_dir = str(self.folder)
             if newest_first(checkpoints_of(config, self.folder)):
-                trainer.resume_mode, config.checkpoint.load_contents = "auto", None
+                trainer.resume_mode = "auto"
+                config.checkpoint.load_contents = None
 
 
 def run(recipe: str | Path, overrides: Overrides = ()) -> Result:
-    """Trains. `overrides` is {key: value}, where data and rewards may be objects, or ["key=value"]."""
+    """Train by a recipe. `overrides` is {key: value}, where data and rewards may be objects, or ["key=value"]."""
     restart = _Restart()
     while True:
         try:
@@ -74,7 +78,7 @@ def run(recipe: str | Path, overrides: Overrides = ()) -> Result:
 
 
 def evaluate(recipe: str | Path, overrides: Overrides = ()) -> Result:
-    """Validates on `data.val_files`: `model.path` with a recipe, or a run's newest weights with its own settings."""
+    """Validate on `data.val_files`: `model.path` with a recipe, or a run's newest weights with its own settings."""
     target = EvalTarget.of(recipe, is_shipped=str(recipe) in Registry().recipes)
     return _execute(target.recipe, overrides, target.apply, None)
 
@@ -82,7 +86,7 @@ def evaluate(recipe: str | Path, overrides: Overrides = ()) -> Result:
 def _execute(
     recipe: str | Path, overrides: Overrides, adjust: Callable[[Config], None], restart: _Restart | None
 ) -> Result:
-    """Without `restart`, it only validates."""
+    """Make one attempt at training, or only validate if `restart` is None."""
     training = restart is not None
     with show_logs(), ExitStack() as stack:
         if torchrun.is_follower():

@@ -1,4 +1,4 @@
-"""`rlcore check`: all that can fail before the first step, without loading a weight or writing a file."""
+"""`rlcore check` finds what could fail before the first step, without loading a weight or writing a file."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,7 +25,10 @@ from rlcore.trainer.resuming import Resumption
 
 
 def check(recipe: str | Path, overrides: Overrides, device_gib: float | None = None) -> None:
-    """`device_gib` is the memory of the accelerators that the run is meant for, if they are not this machine's."""
+    """Print a report on the run, and raise UsageError with every fault that it finds.
+
+    `device_gib` is the memory of the accelerators that the run is meant for, if they are not this machine's.
+    """
     faults: list[str] = []
     with show_logs():
         run = prepare(recipe, overrides, training=True)
@@ -45,7 +48,9 @@ def check(recipe: str | Path, overrides: Overrides, device_gib: float | None = N
             for title, lines in sections.items():
                 try:
                     for number, line in enumerate(lines):
-                        print(f"{title}\n" * (not number) + f"  {without_known(line)}", flush=True)
+                        if number == 0:
+                            print(title)
+                        print(f"  {without_known(line)}", flush=True)
                 except UsageError as error:
                     faults.append(str(error))
         finally:
@@ -62,8 +67,11 @@ def _scored_prompts(run: Prepared, rows: dict[str, Any]) -> list[Prompt]:
 
 
 def _describe_run(run: Prepared) -> Iterator[str]:
-    config, (parameters, trained) = run.config, run.model.parameters
-    shown = ("source", "engine", *["rollout", "agent", "reward"] * (Need.ROLLOUT in needs(config.components.source)))
+    config = run.config
+    parameters, trained = run.model.parameters
+    shown = ["source", "engine"]
+    if Need.ROLLOUT in needs(config.components.source):
+        shown += ["rollout", "agent", "reward"]
     yield "  ".join(f"{group}={config.names[group]}" for group in (*shown, "advantage", "loss", "launcher"))
     yield f"{run.model.config.model_type}, with {parameters:,} parameters, of which {trained:,} train"
     yield f"{run.extent.steps} steps of {run.extent.rows_per_step} rows"

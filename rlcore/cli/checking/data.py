@@ -1,4 +1,4 @@
-"""The rows, as the model will get them."""
+"""This module shows a run's rows as the model will get them."""
 
 import itertools
 import re
@@ -13,12 +13,12 @@ from rlcore.trainer.preparing import Prepared
 Rows = Sequence[Prompt | Group]
 
 _SHOWN = 700  # characters at each end of an example
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which a terminal would obey
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these characters
 
 
 @dataclass(frozen=True)
 class Shapes:
-    """Of a batch in which every episode uses up its tokens."""
+    """These are the sizes of a batch in which every episode uses all the tokens that it may."""
 
     longest: int
     prompt_tokens: int
@@ -27,7 +27,10 @@ class Shapes:
 
 
 def describe_data(rows: Mapping[str, Rows], run: Prepared) -> Iterator[str]:
-    for split, own in ((split, own) for split, own in rows.items() if own):
+    """Yield each split's row count and lengths, and the first training row with its trained tokens marked."""
+    for split, own in rows.items():
+        if not own:
+            continue
         figures = np.percentile([_length(row) for row in own], [50, 90, 99, 100], method="higher")
         lengths = ", ".join(f"{name} {n}" for name, n in zip(("median", "90%", "99%", "most"), figures, strict=True))
         dropped = run.config.components.source.dropped(split)  # type: ignore[attr-defined]
@@ -42,12 +45,16 @@ def describe_data(rows: Mapping[str, Rows], run: Prepared) -> Iterator[str]:
 
 
 def shapes_of(rows: Rows, run: Prepared) -> Shapes:
-    config, context = run.config, run.model.context_length
-    lengths, size = [_length(row) for row in rows] or [1], config.data.train_batch_size
+    """Return the sizes of a batch of rows of the mean length, for the estimate of memory."""
+    config = run.config
+    context = run.model.context_length
+    lengths = [_length(row) for row in rows] or [1]
+    size = config.data.train_batch_size
     mean = round(sum(lengths) / len(lengths))
     if rows and isinstance(rows[0], Group):
         return Shapes(max(lengths), 0, size * len(rows[0].episodes) * mean, size * len(rows[0].episodes))
-    episodes, new = size * config.rollout.n, config.rollout.max_new_tokens
+    episodes = size * config.rollout.n
+    new = config.rollout.max_new_tokens
     return Shapes(min(max(lengths) + new, context), size * mean, episodes * min(new, context - mean), episodes)
 
 
@@ -65,7 +72,8 @@ def _marked(row: Prompt | Group, run: Prepared) -> str:
             + f"«up to {run.config.rollout.max_new_tokens} sampled tokens»"
         )
     trajectory: Trajectory = row.episodes[0].trajectories[-1]
-    parts, start = [], 0
+    parts = []
+    start = 0
     for is_trained, run_of in itertools.groupby(trajectory.trained):
         stop = start + len(list(run_of))
         text = shown_text(trajectory.token_ids[:stop], trajectory.media, tokenizer, start)

@@ -1,4 +1,4 @@
-"""Tries the reward on a reference answer and on a wrong one."""
+"""This module tries the reward on a reference answer and on a wrong one."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -17,13 +17,15 @@ from rlcore.trainer.sources.dynamic_sampling import require_part
 
 log = logging.getLogger("rlcore")
 
-_FORMS = ("{}", "#### {}", "\\boxed{{{}}}", "Answer: {}", "<answer>{}</answer>")  # that prompts commonly ask for
+_FORMS = ("{}", "#### {}", "\\boxed{{{}}}", "Answer: {}", "<answer>{}</answer>")  # prompts often ask for these
 _WRONG = "-31415.9"
-_SOURCES = 8  # tried, one row of each
+_SOURCES = 8  # one row is tried from each of this many data sources
 
 
 def try_reward(prompts: Sequence[Any], run: Prepared) -> Iterator[str]:
-    manager, parts = run.config.components.reward, run.config.components
+    """Yield the rewards of a right and a wrong answer for each data source, and warn if the right one is no higher."""
+    parts = run.config.components
+    manager = parts.reward
     if Need.REWARD_MODEL in needs(manager):
         yield "not tried, since that would load the reward model"
         return
@@ -35,10 +37,12 @@ def try_reward(prompts: Sequence[Any], run: Prepared) -> Iterator[str]:
     groups = [_group(prompt, run) for prompt in firsts]
     run.session.run(_score(groups, manager))
     for group in groups:
-        scores, origin = [episode.score for episode in group.episodes], group.prompt.origin
+        scores = [episode.score for episode in group.episodes]
+        origin = group.prompt.origin
         if all(score.error for score in scores):
             raise UsageError(f"The reward fails on {origin}. Mend it, or the row:\n{scores[0].error}")
-        right, wrong = group.episodes[: len(_FORMS)], group.episodes[len(_FORMS) :]
+        right = group.episodes[: len(_FORMS)]
+        wrong = group.episodes[len(_FORMS) :]
         best = max(range(len(_FORMS)), key=lambda form: _value(right[form].score) - _value(wrong[form].score))
         yield f"{origin}: " + ", and ".join(
             f"{e.response[-60:]!r} gets {e.score.reward}" for e in (right[best], wrong[best])
@@ -55,7 +59,7 @@ def try_reward(prompts: Sequence[Any], run: Prepared) -> Iterator[str]:
 
 
 def _check_parts(groups: list[Group], run: Prepared) -> None:
-    """Keys that name a part of the reward."""
+    """Raise UsageError if a setting names a part that the reward does not have."""
     if by := run.config.algorithm.filter_groups:
         require_part(by, groups)
     advantage = run.config.components.advantage
@@ -65,8 +69,12 @@ def _check_parts(groups: list[Group], run: Prepared) -> None:
 
 def _group(prompt: Prompt, run: Prepared) -> Group:
     answer = prompt.answer.get("target", prompt.answer) if isinstance(prompt.answer, dict) else prompt.answer
-    answer = answer[0] if isinstance(answer, list | tuple) and answer else "42" if answer is None else answer
-    answer = f"{Decimal(repr(answer)):f}" if isinstance(answer, float) else answer  # never 1e-05
+    if isinstance(answer, list | tuple) and answer:
+        answer = answer[0]
+    elif answer is None:
+        answer = "42"
+    if isinstance(answer, float):
+        answer = f"{Decimal(repr(answer)):f}"  # a model would not write 1e-05
     episodes = []
     for response in (form.format(text) for text in (answer, _WRONG) for form in _FORMS):
         trajectory = Trajectory(prompt.token_ids, prompt.media)

@@ -1,4 +1,4 @@
-"""`rlcore report`: one HTML page, which needs nothing beside it, of one run or several."""
+"""`rlcore report` writes one self-contained HTML page about one run or several."""
 
 import base64
 import hashlib
@@ -17,19 +17,21 @@ from rlcore.errors import UsageError
 from rlcore.runtime.redaction import hidden, scrubbed, without_known
 
 _PARTS = Path(__file__).parent
-_BYTES_A_RUN = 2**25  # of episodes, so that the page still opens quickly
+_BYTES_A_RUN = 2**25  # a run's episodes are cut to this size, so that the page still opens quickly
 _STEPS_A_SPLIT = 60
 
 
 def report(runs: Sequence[str], out: str | None = None, watch_s: float | None = None) -> Path:
-    """With `watch_s`, it writes the page again that often, until interrupted, and the page reloads itself."""
+    """Write the page and return its path. With `watch_s`, rewrite it that often until Ctrl-C, and it reloads itself."""
     folders = [Path(run).expanduser() for run in runs]
     for folder in folders:
         if not (folder / "config.yaml").is_file():
             inner = sorted(str(config.parent) for config in folder.glob("*/config.yaml"))
             remedy = f"Did you mean {' '.join(inner[-3:])}?" if inner else "Give the folder of a run."
             raise UsageError(f"{folder} has no config.yaml. {remedy}")
-    page = Path(out).expanduser() if out else folders[0] / "report.html" if len(folders) == 1 else Path("report.html")
+    page = folders[0] / "report.html" if len(folders) == 1 else Path("report.html")
+    if out:
+        page = Path(out).expanduser()
     if page.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out must name an .html file, which {page} is not.")
     _write(page, folders, watch_s)
@@ -53,8 +55,9 @@ def _write(page: Path, folders: list[Path], watch_s: float | None) -> None:
         "DATA": without_known(json.dumps(content | {"reload": watch_s}, default=str)).replace("<", "\\u003c"),
     }
     html = re.sub(r"@([A-Z]+)@", lambda match: parts[match[1]], (_PARTS / "page.html").read_text(encoding="utf-8"))
+    partial = page.with_name(f"{page.name}.partial")
     try:
-        (partial := page.with_name(f"{page.name}.partial")).write_text(html, encoding="utf-8")
+        partial.write_text(html, encoding="utf-8")
         partial.replace(page)
     except OSError as error:
         raise UsageError(f"{page} cannot be written ({error}). Choose another with --out.") from None
@@ -71,7 +74,8 @@ def _run(folder: Path) -> dict[str, Any]:
     ]
     splits = [sorted(file for file in files if file[0] == split) for split in ("train", "val")]
     chosen = [file for own in splits for file in _spread(own, _STEPS_A_SPLIT)]
-    episodes, images = list[dict[str, Any]](), dict[str, str]()
+    episodes: list[dict[str, Any]] = []
+    images: dict[str, str] = {}
     for split, step, file in chosen:
         room = _BYTES_A_RUN / len(chosen)
         for episode in (line for line in _lines(file) if isinstance(line.get("response"), str)):
@@ -87,7 +91,7 @@ def _run(folder: Path) -> dict[str, Any]:
 
 
 def _lines(file: Path) -> Iterator[dict[str, Any]]:
-    """A run that is still going may have written half of its last one."""
+    """Yield the file's JSON objects, and skip a half line that a running job may have written."""
     with suppress(FileNotFoundError), file.open("rb") as lines:
         for line in lines:
             with suppress(ValueError):
@@ -96,7 +100,7 @@ def _lines(file: Path) -> Iterator[dict[str, Any]]:
 
 
 def _finite(value: Any) -> Any:
-    """A browser's JSON has no other numbers."""
+    """Replace NaN and infinities with None, since a browser's JSON has no such numbers."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -105,5 +109,5 @@ def _finite(value: Any) -> Any:
 
 
 def _spread(items: list[Any], count: int) -> list[Any]:
-    """Evenly, with the first and the last."""
+    """Return at most `count` evenly spaced items, including the first and the last."""
     return items if len(items) <= count else [items[i * (len(items) - 1) // (count - 1)] for i in range(count)]

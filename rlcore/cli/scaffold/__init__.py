@@ -1,4 +1,4 @@
-"""`rlcore new-plugin`: a package with one working component and its conformance test."""
+"""`rlcore new-plugin` writes a package with one working component and its conformance test."""
 
 import keyword
 import re
@@ -45,10 +45,12 @@ class Test$cls(testing.${suite}Suite):
 
 
 def new_plugin(kind: str, name: str) -> Path:
+    """Write the package into the new folder `name`, print how to install it, and return the folder."""
     kind = "reward" if kind.replace("-", "_") == "reward_manager" else kind
     if kind not in _SUITES:
         raise UsageError(f"There is no template for {kind!r}. {suggest(kind, _SUITES)}")
-    folder, name = Path(name), Path(name).name.replace("-", "_")
+    folder = Path(name)
+    name = folder.name.replace("-", "_")
     if (
         not re.fullmatch(r"[a-z]([a-z0-9_]*[a-z0-9])?", name)
         or keyword.iskeyword(name)

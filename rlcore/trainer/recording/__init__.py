@@ -1,1 +1,1 @@
-"""What a run measures, and what it writes to its folder beside the checkpoints."""
+"""This package holds what a run measures, and what it writes to its folder beside the checkpoints."""

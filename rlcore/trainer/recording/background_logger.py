@@ -1,4 +1,4 @@
-"""Runs a logger in a thread of its own, so that a tracker's error or hang neither ends nor stalls the run."""
+"""This module runs a logger on its own thread, so that a tracker's error or hang neither ends nor stalls the run."""
 
 import contextvars
 import logging
@@ -22,7 +22,7 @@ PATIENCE_S = 30.0  # how long the run waits for a logger that makes no progress
 
 @contextmanager
 def running_logger(logger: Logger, config: Config, folder: Path, total_steps: int) -> Iterator[Logger]:
-    """Starts a logger, yields the object that takes its steps, and closes it with the outcome of the block."""
+    """Start a logger, yield the object that takes its steps, and close it with the outcome of the block."""
     running: Any = logger if supports(logger, LoggerCapability.INLINE) else BackgroundLogger(logger)
     running.start(config, folder, total_steps)
     outcome: Outcome = "failed"
@@ -39,7 +39,11 @@ def running_logger(logger: Logger, config: Config, folder: Path, total_steps: in
 
 
 def is_outage(error: BaseException | None) -> bool:
-    """HTTP clients wrap a socket's error in their own. An OSError that names a file is from a disk."""
+    """Return whether a network error caused this one.
+
+    HTTP clients wrap a socket's error in their own, so the whole chain is searched. An OSError that names a file comes
+    from a disk.
+    """
     while error:
         if isinstance(error, OSError) and error.filename is None:
             return True
@@ -61,11 +65,11 @@ class BackgroundLogger:
         self._start_error: BaseException | None = None
         self._busy_since: float | None = None
         self._last_success = 0.0
-        self._has_warned = False  # of the present trouble
+        self._has_warned = False  # it warns once for each spell of trouble
         self._is_abandoned = False
 
     def start(self, config: Config, folder: Path, total_steps: int) -> None:
-        """Raises a mistake in the logger's settings, while no work is lost by that. An outage is only logged."""
+        """Start the logger's thread. Raise for a mistake in its settings, but only warn of an outage."""
         arguments = (self._serve, lambda: self._logger.start(config, folder, total_steps))
         self._thread = threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True)
         self._thread.start()
@@ -76,15 +80,17 @@ class BackgroundLogger:
             raise self._start_error
 
     def log(self, step: int, metrics: Metrics) -> None:
+        """Queue the step without waiting, and warn if the logger has been stuck in one call for long."""
         self._steps.put((step, dict(metrics)))
         if (since := self._busy_since) and time.monotonic() - since > PATIENCE_S:
             self._warn(f"has not answered for {PATIENCE_S:.0f} s")
 
     def set_outcome(self, outcome: Outcome) -> None:
+        """Keep the outcome, which the logger gets on its own thread just before it is closed."""
         self._outcome = outcome
 
     def close(self) -> None:
-        """Waits for the remaining steps for as long as the logger is taking them."""
+        """Wait for the queued steps, for as long as the logger keeps taking them."""
         self._steps.put(None)
         self._last_success = time.monotonic()
         while self._thread.is_alive() and (left := self._last_success + PATIENCE_S - time.monotonic()) > 0:

@@ -1,4 +1,4 @@
-"""Warns of a run that goes on without learning, and names the likely cause."""
+"""This module warns of a run that goes on without learning, and names the likely cause."""
 
 import logging
 from collections import Counter
@@ -10,18 +10,23 @@ from rlcore.contracts import AdvantageCapability, Metrics, Need, needs, supports
 
 log = logging.getLogger("rlcore")
 
-_PATIENCE = 3  # steps in a row, since one batch can be odd by chance
-_QUIET_STEPS = 50  # before the same warning again
+_PATIENCE = 3  # a symptom must last this many steps in a row, since one batch can be odd by chance
+_QUIET_STEPS = 50  # the same warning is not repeated within this many steps
 
 
 @dataclass
 class Health:
+    """Watches the metrics for equal rewards, truncation, entropy collapse, failures and log-probability drift."""
+
     config: Config
     _streaks: Counter[str] = field(default_factory=Counter)
     _warned: dict[str, int] = field(default_factory=dict)
 
     def observe(self, step: int, metrics: Metrics, first: Metrics) -> None:
-        """`first` is the run's first training step."""
+        """Log a warning for each symptom that has lasted.
+
+        `first` holds the metrics of the run's first training step.
+        """
         found = dict(self._symptoms(metrics, first))
         self._streaks = Counter({name: self._streaks[name] + 1 for name in found})
         for name, warning in found.items():
@@ -30,7 +35,8 @@ class Health:
                 log.warning("Step %d: %s", step, warning)
 
     def _symptoms(self, now: Metrics, first: Metrics) -> Iterator[tuple[str, str]]:
-        config, advantage = self.config, self.config.components.advantage
+        config = self.config
+        advantage = config.components.advantage
         is_flat = now.get("groups/uniform") == 1 if Need.GROUPS in needs(advantage) else now.get("reward/std") == 0
         if is_flat and "reward/mean" in now and not supports(advantage, AdvantageCapability.NO_REWARDS):
             yield "equal", (
@@ -55,7 +61,8 @@ class Health:
                 f"{share:.0%} of episodes got no score from the reward. Their errors are in samples/. Unless the "
                 "replies are to blame, mend the reward or the agent, or raise reward.timeout_s."
             )  # fmt: skip
-        gap, start = now.get("logprob_gap/mean", 0), first.get("logprob_gap/mean", 0)
+        gap = now.get("logprob_gap/mean", 0)
+        start = first.get("logprob_gap/mean", 0)
         if config.algorithm.max_staleness:
             if gap > 0.5:
                 yield "gap", (

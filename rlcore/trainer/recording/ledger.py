@@ -1,4 +1,4 @@
-"""ledger.jsonl: how each drawn prompt has ended, once, however often the run was restarted."""
+"""ledger.jsonl records once what became of each drawn prompt, however often the run was restarted."""
 
 import json
 from collections.abc import Sequence
@@ -10,13 +10,14 @@ LEDGER = "ledger.jsonl"
 
 
 def enter(folder: Path, step: int, groups: Sequence[Group]) -> None:
+    """Append a line for each group, which says whether it was trained on, was filtered out or failed."""
     lines = ({"step": step, "id": g.occurrence, "origin": g.prompt.origin, "outcome": _outcome(g)} for g in groups)
     with (folder / LEDGER).open("a") as file:
         file.write("".join(json.dumps(line) + "\n" for line in lines))
 
 
 def rewind(folder: Path, step: int) -> None:
-    """Later steps are about to be made again, and a kill may have left half a line."""
+    """Cut off the steps after `step`, which will be run again, and any half line that a kill has left."""
     if (folder / LEDGER).exists():
         with (folder / LEDGER).open("r+b") as file:
             kept = 0

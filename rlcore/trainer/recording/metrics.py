@@ -1,4 +1,4 @@
-"""What a step reports about its episodes and its speed."""
+"""This module computes what a step reports about its episodes and its speed."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from rlcore.roles import EngineRole
 
 
 async def speed_metrics(metrics: Metrics, policy: EngineRole) -> Metrics:
+    """Return throughput, MFU and peak memory, from a step's token counts and times."""
     speeds = {"perf/train_tokens_per_s": metrics["tokens/total"] / metrics["time/train"]}
     if metrics.get("tokens/generated"):
         phase = "time/step" if policy.config.algorithm.max_staleness else "time/generate"
@@ -22,7 +23,11 @@ async def speed_metrics(metrics: Metrics, policy: EngineRole) -> Metrics:
 
 
 def episode_metrics(groups: Sequence[Group]) -> Metrics:
-    """Dropped groups count too, or else the mean reward would stay near the middle however well the model learns."""
+    """Return statistics of the rewards and lengths.
+
+    Dropped groups count too. Otherwise dynamic sampling would hold the mean reward near the middle, however well the
+    model learns.
+    """
     episodes = [episode for group in groups for episode in group.episodes]
     rewards = [episode.score.reward for episode in episodes if episode.score.reward is not None]
     played = [episode for episode in episodes if episode.trajectories] or episodes
@@ -50,7 +55,7 @@ def episode_metrics(groups: Sequence[Group]) -> Metrics:
 
 
 def staleness_metrics(groups: Sequence[Group], version: int) -> Metrics:
-    """`version` is that of the weights that train on them."""
+    """Return how many versions the sampled tokens lag behind `version`, the weights that train on them."""
     episodes = [episode for group in groups for episode in group.episodes]
     kept = [e for group in groups if not group.dropped for e in group.episodes if e.score.reward is not None]
     lags = [version - np.concatenate([t.versions for t in e.trajectories]) for e in kept if e.trajectories]

@@ -1,4 +1,4 @@
-"""Measures each step, validates when that is due, and gives both to the recorder in the order of the steps."""
+"""This module measures each step, validates when that is due, and records both in the order of the steps."""
 
 import asyncio
 import time
@@ -17,6 +17,8 @@ from rlcore.trainer.recording.validation import metrics_at_k
 
 
 class Monitor:
+    """Collects a step's metrics and runs validation, which under staleness overlaps the next step."""
+
     def __init__(self, session: Session, recorder: Recorder, timeline: Timeline) -> None:
         self.recorder = recorder
         self._session = session
@@ -24,14 +26,15 @@ class Monitor:
         self._trainer = session.config.trainer
         self._source = session.config.components.source
         self._runs_ahead = session.config.algorithm.max_staleness > 0
-        self._validating: asyncio.Task[None] | None = None  # the step before, beside this one
+        # the previous step's validation, which runs beside this step
+        self._validating: asyncio.Task[None] | None = None
         self._stop: StopRequest | None = None
-        self._unrecorded: dict[int, Metrics] = {}  # of steps that are trained
+        self._unrecorded: dict[int, Metrics] = {}  # the metrics of steps that are trained but not recorded yet
         self.last_trained = 0
 
     @asynccontextmanager
     async def following(self, done: int, stop: StopRequest) -> AsyncIterator[None]:
-        """Around the steps after `done`. No validation outlasts it, and every trained step is recorded."""
+        """Wrap the steps after `done`. On exit, no validation is running and every trained step is recorded."""
         self._stop = stop
         if not done and self._trainer.val_before_train and (metrics := await self._validate_unless_stopped(0)):
             self.recorder.record(0, metrics)
@@ -48,7 +51,7 @@ class Monitor:
 
     @contextmanager
     def observing(self, step: int, groups: list[Group], metrics: Metrics) -> Iterator[None]:
-        """Around the weight sync of a trained step. It adds to `metrics`, also if the sync fails."""
+        """Wrap the weight sync of a trained step, and add the episodes' metrics to `metrics` even if the sync fails."""
         self.last_trained = step
         self._unrecorded[step] = metrics
         try:
@@ -62,23 +65,29 @@ class Monitor:
         metrics = episode_metrics(groups)
         if self._runs_ahead and split == "train":
             metrics |= staleness_metrics(groups, step - 1)
-        is_alone = split == "train" or not self._runs_ahead  # or else the two splits would share counts
+        # under staleness, the two splits would share the source's counts
+        is_alone = split == "train" or not self._runs_ahead
         if is_alone and supports(self._source, SourceCapability.METRICS):
             metrics |= self._source.metrics()  # type: ignore[attr-defined]
         return metrics
 
     async def conclude(self, step: int, metrics: Metrics, extent: Extent) -> None:
-        """Records the step, after its validation. Under staleness, both happen while the next step trains."""
+        """Validate if that is due, and then record the step.
+
+        Under staleness, both happen while the next step trains.
+        """
         metrics = metrics | self._timeline.metrics
         metrics |= await speed_metrics(metrics, self._session.policy)
-        is_due, earlier = step == extent.steps or extent.is_due(step, self._trainer.test_freq), self._validating
+        is_due = step == extent.steps or extent.is_due(step, self._trainer.test_freq)
+        earlier = self._validating
         is_beside = is_due and self._runs_ahead and step not in (extent.steps, self._trainer.stop_after_step)
 
         async def record() -> None:
             try:
                 if earlier:
                     await earlier
-                metrics.update(await self._validate_unless_stopped(step, is_beside) if is_due else {})
+                if is_due:
+                    metrics.update(await self._validate_unless_stopped(step, is_beside))
             finally:
                 del self._unrecorded[step]
                 self.recorder.record(step, metrics)
@@ -93,11 +102,12 @@ class Monitor:
             await record()
 
     async def _validate_unless_stopped(self, step: int, is_beside: bool = False) -> Metrics:
-        """A scheduler's grace period may be shorter than validation."""
+        """Give up validating on a request to stop, since a scheduler's grace period may be shorter than validation."""
         assert self._stop
         return await self._stop.unless_requested(self.validate(step, is_beside)) or {}
 
     async def validate(self, step: int, is_beside: bool = False) -> Metrics:
+        """Return the val/ metrics, or none if there is no validation data. `is_beside` means that training goes on."""
         began = time.perf_counter()
         async with nullcontext() if is_beside else self._timeline.phase("val"):
             if not (groups := await self._source.validate(step)):
@@ -109,11 +119,9 @@ class Monitor:
                 metrics |= await self._session.learner.evaluate(groups)
             if gives_episodes(self._source):
                 source: Any = self._source
-                groups = (
-                    await source.sample_validation(step)
-                    if supports(source, SourceCapability.SAMPLED_VALIDATION)
-                    else []
-                )
+                groups = []
+                if supports(source, SourceCapability.SAMPLED_VALIDATION):
+                    groups = await source.sample_validation(step)
             if groups:
                 metrics = self._observe("val", step, groups) | metrics | metrics_at_k(groups)
         named = {f"val/{name}": value for name, value in metrics.items() if not name.startswith("perf/")}

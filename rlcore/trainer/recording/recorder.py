@@ -1,4 +1,4 @@
-"""Writes a run's config, metrics and samples, and tells loggers and plugins of its steps."""
+"""This module writes a run's config, metrics and samples, and tells loggers and plugins of its steps."""
 
 import asyncio
 import json
@@ -23,6 +23,8 @@ from rlcore.trainer.recording.samples import write_samples
 
 
 class Recorder:
+    """This context manager owns a run's loggers, its history of metrics, and the records in its folder."""
+
     def __init__(self, setup: SessionSetup, folder: Path, total_steps: int, inputs: Inputs) -> None:
         self.config = setup.config
         self.registry = setup.registry
@@ -52,7 +54,9 @@ class Recorder:
         self.registry.hooks.rlcore_run_ended(error=error)
 
     def record(self, step: int, metrics: Metrics) -> None:
-        if (config := self.config).trainer.metric_names == "verl":
+        """Give a step's metrics to the loggers, the plugins' hooks and the health checks."""
+        config = self.config
+        if config.trainer.metric_names == "verl":
             named = verl.aliases(step, metrics, gives_episodes(config.components.source), config.algorithm.kl_in)
             metrics = metrics | named | self._aliases.pop(step, {})
         self.history.append({"step": step, **metrics})
@@ -63,7 +67,10 @@ class Recorder:
         note_progress()
 
     async def up_to(self, step: int) -> tuple[bytes, Metrics]:
-        """metrics.jsonl as far as that step, and its last line. Waits for a validation that is still running."""
+        """Return metrics.jsonl up to that step, and its last line.
+
+        This waits for a validation that is still running.
+        """
         while not self.history or self.history[-1]["step"] < step:
             await asyncio.sleep(0.02)
         count = sum(line["step"] <= step for line in self.history)
@@ -71,13 +78,14 @@ class Recorder:
         return b"".join(lines[:count]), self.history[count - 1]
 
     def rewind(self, lines: str) -> None:
-        """To a checkpoint's metrics.jsonl. The steps after it are about to be made again."""
+        """Replace metrics.jsonl with a checkpoint's copy, since the steps after that will be run again."""
         (self.folder / "metrics.jsonl").write_text(lines)
         parsed = map(json.loads, lines.splitlines())
         self.history = [{name: math.nan if value is None else value for name, value in line.items()} for line in parsed]
         ledger.rewind(self.folder, int(self.history[-1]["step"]))
 
     def keep(self, split: str, step: int, groups: list[Group]) -> None:
+        """Write a step's samples and, where the run keeps them, its ledger lines and stored episodes."""
         trainer = self.config.trainer
         # The episodes are what an evaluation is run for, so it keeps them all.
         count = None if trainer.samples_per_step and not self._total_steps else trainer.samples_per_step

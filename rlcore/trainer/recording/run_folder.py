@@ -1,4 +1,4 @@
-"""Claims the places that a run writes to. Nothing that another run wrote is overwritten."""
+"""This module claims the places that a run writes to, so that nothing another run wrote is overwritten."""
 
 import itertools
 from contextlib import ExitStack
@@ -17,17 +17,22 @@ _TRACKERS_FILES = ("tensorboard", "wandb_run", "mlflow_run")
 
 
 def checkpoints_of(config: Config, home: Path) -> Folder:
+    """Return trainer.checkpoint_dir, or checkpoints/ in the run's folder if that is unset."""
     return Folder(config.trainer.checkpoint_dir or home / "checkpoints")
 
 
 def refuse_finished_run(home: Path) -> None:
+    """Raise UsageError if the folder holds a final model, which a new run would overwrite."""
     if (home / "model").exists():
         raise UsageError(f"{home} already holds a run. Choose another trainer.output_dir, or remove it.")
 
 
 class RunFolder:
+    """Creates and locks a run's folder. Entering it locks the folder of checkpoints too."""
+
     def __init__(self, config: Config, name: str, training: bool) -> None:
-        trainer, self._stack = config.trainer, ExitStack()
+        trainer = config.trainer
+        self._stack = ExitStack()
         self.path = Path(trainer.output_dir or "runs").expanduser()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -49,7 +54,7 @@ class RunFolder:
                     self._stack.enter_context(locked(self.checkpoints))
                 except UsageError:
                     raise
-                except Exception as error:  # each file system has its own
+                except Exception as error:  # each file system raises its own error types
                     raise UsageError(
                         f"trainer.checkpoint_dir: {self.checkpoints} cannot be written to. Check the address and "
                         f"the credentials.\n{type(error).__name__}: {error}"
@@ -61,11 +66,12 @@ class RunFolder:
         self._stack.close()
 
     def make_room(self) -> None:
-        """For a run that does not go on from this folder's own checkpoints."""
+        """Set an earlier attempt's records aside, for a run that does not resume from this folder's checkpoints."""
         refuse_finished_run(self.path)
         self.set_aside(*(self.path / name for name in _RUN_FILES + _TRACKERS_FILES))
 
     def set_aside(self, *paths: Path) -> None:
+        """Move those of the paths that exist into a new subfolder, named earlier- and the time."""
         if present := [path for path in paths if path.exists()]:
             aside = self._new_folder("earlier")
             for path in present:

@@ -1,4 +1,4 @@
-"""samples/ and images/: a step's episodes, for people to read."""
+"""This module writes a step's episodes to samples/ and images/, for people to read."""
 
 import itertools
 import json
@@ -17,6 +17,7 @@ _THUMBNAIL = 384  # pixels of the longer side
 def write_samples(
     folder: Path, split: str, step: int, groups: Sequence[Group], model: Model, count: int | None
 ) -> None:
+    """Write the first `count` episodes, or all if it is None, as JSON lines with known secrets removed."""
     lines = itertools.chain.from_iterable(_lines(folder, split, step, group, model) for group in groups)
     text = "".join(itertools.islice(lines, count))
     (folder / "samples").mkdir(exist_ok=True)
@@ -26,7 +27,8 @@ def write_samples(
 def _lines(folder: Path, split: str, step: int, group: Group, model: Model) -> Iterator[str]:
     prompt = group.prompt
     text = shown_text(prompt.token_ids, prompt.media, model.tokenizer)
-    common = _members({"step": step, "split": split, "origin": prompt.origin, "prompt": text})  # which can be long
+    # The prompt can be long, so it is encoded once for the whole group.
+    common = _members({"step": step, "split": split, "origin": prompt.origin, "prompt": text})
     for episode in group.episodes:
         line: dict[str, Any] = {"response": episode.response, "answer": prompt.answer}
         line |= {"reward": episode.score.reward, "parts": episode.score.parts}
@@ -45,7 +47,7 @@ def _members(values: dict[str, Any]) -> str:
 
 
 def _write_thumbnail(file: Path, media: Media, model: Model) -> None:
-    """Of a video, its first frame."""
+    """Write a small JPEG of an image, or of a video's first frame, unless it exists."""
     if not file.exists():
         (image, *_), _ = model.vision.frames(media)
         image.thumbnail((_THUMBNAIL, _THUMBNAIL))

@@ -1,4 +1,4 @@
-"""Times a step's phases, and traces chosen steps on chosen workers."""
+"""This module times a step's phases, and profiles chosen steps on chosen workers."""
 
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -16,9 +16,13 @@ from rlcore.runtime.concurrency import gather
 
 
 class Timeline:
+    """Collects the time/ metrics of the current step, and writes traces for trainer.profile_steps."""
+
     def __init__(self, config: Config, pools: Mapping[str, Workers], folder: Path) -> None:
         self.metrics: Metrics = {}
-        self._config, self._folder, self._tracing = config, folder.resolve() / "traces", False
+        self._config = config
+        self._folder = folder.resolve() / "traces"
+        self._tracing = False
         ranks = config.trainer.profile_ranks
         self._traced = [(role, pool, rank) for role, pool in pools.items() for rank in ranks if rank < pool.size]
         if missing := set(ranks) - {rank for *_, rank in self._traced}:
@@ -26,7 +30,9 @@ class Timeline:
 
     @asynccontextmanager
     async def step(self, step: int) -> AsyncIterator[None]:
-        self.metrics, self._tracing = {}, step in self._config.trainer.profile_steps
+        """Wrap a step: clear the last step's times, and run the profiler if this step is to be traced."""
+        self.metrics = {}
+        self._tracing = step in self._config.trainer.profile_steps
         if self._tracing:
             self._folder.mkdir(exist_ok=True)
             device = self._config.components.device
@@ -43,6 +49,7 @@ class Timeline:
 
     @asynccontextmanager
     async def phase(self, name: str) -> AsyncIterator[None]:
+        """Record the block's duration as time/`name`, and label it in any running trace."""
         await self._on_traced(_mark, name)
         began = time.perf_counter()
         yield
@@ -63,7 +70,8 @@ def _mark(namespace: Namespace, name: str) -> None:
 
 
 def _enter(namespace: Namespace, context: Any) -> None:
-    namespace.setdefault("traces", []).append(stack := ExitStack())
+    stack = ExitStack()
+    namespace.setdefault("traces", []).append(stack)
     stack.enter_context(context)
 
 

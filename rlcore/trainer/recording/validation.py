@@ -1,4 +1,4 @@
-"""mean@k, pass@k and majority@k, over all of validation and for each data source."""
+"""This module computes mean@k, pass@k and majority@k, over all of validation and for each data source."""
 
 import math
 import re
@@ -13,10 +13,11 @@ _BOXED = re.compile(r"\\boxed\s*\{")
 
 
 def metrics_at_k(groups: Sequence[Group]) -> Metrics:
-    """k is the number of episodes a prompt, and each power of two below it. Unjudged episodes are left out."""
+    """Return the metrics for k equal to the group's size and each power of two below it, without unscored episodes."""
     found: dict[str, list[float]] = defaultdict(list)
     for group in groups:
-        size, episodes = len(group.episodes), [each for each in group.episodes if each.score.reward is not None]
+        size = len(group.episodes)
+        episodes = [each for each in group.episodes if each.score.reward is not None]
         if not episodes:
             continue
         rewards = [episode.score.reward or 0.0 for episode in episodes]
@@ -32,13 +33,13 @@ def metrics_at_k(groups: Sequence[Group]) -> Metrics:
 
 
 def _best_of(rewards: list[float], k: int) -> float:
-    """The mean over all subsets. For rewards of 0 and 1, this is the estimator of Chen et al., 2021."""
+    """Return the mean best reward of all subsets of k. For 0 and 1, this is the pass@k of Chen et al., 2021."""
     ranked = enumerate(sorted(rewards))
     return sum(reward * (math.comb(below, k - 1) / math.comb(len(rewards), k)) for below, reward in ranked)
 
 
 def _vote(episodes: Sequence[Episode]) -> float:
-    """The reward of the commonest answer, or the mean of those that tie."""
+    """Return the reward of the most common answer, or the mean reward of the answers that tie."""
     by_answer = defaultdict(list)
     for episode in episodes:
         answer = episode.score.prediction
@@ -48,11 +49,13 @@ def _vote(episodes: Sequence[Episode]) -> float:
 
 
 def _final_answer(response: str) -> str:
-    """What the last \\boxed{} holds, or the line after the last "####", or else all of it."""
+    """Return what the last \\boxed{} holds, or the line after the last "####", or else the whole response."""
     if boxes := list(_BOXED.finditer(response)):
-        depth, rest = 1, response[boxes[-1].end() :]
+        depth = 1
+        rest = response[boxes[-1].end() :]
         for end, character in enumerate(rest):
-            if not (depth := depth + (character == "{") - (character == "}")):
+            depth += (character == "{") - (character == "}")
+            if depth == 0:
                 return "".join(rest[:end].split())
     _, mark, ending = response.rpartition("####")
     return ending.strip().partition("\n")[0].strip(" .$*").replace(",", "") if mark else response.strip()

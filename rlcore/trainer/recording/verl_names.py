@@ -1,4 +1,4 @@
-"""trainer.metric_names=verl: a step's metrics again, under the names that verl's dashboards ask for."""
+"""With trainer.metric_names=verl, a step's metrics are also logged under the names that verl's dashboards use."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,6 +34,7 @@ _SUPERVISED |= {"train/mfu": "perf/mfu", "train/global_tokens": "tokens/total"}
 
 
 def aliases(step: int, metrics: Metrics, is_supervised: bool, kl_in: str) -> Metrics:
+    """Return the metrics that have a counterpart in verl, under verl's names."""
     names = (
         _SUPERVISED
         if is_supervised
@@ -43,9 +44,11 @@ def aliases(step: int, metrics: Metrics, is_supervised: bool, kl_in: str) -> Met
 
 
 def of_training(groups: Sequence[Group]) -> Metrics:
+    """Return the mean, maximum and minimum of a batch's rewards and lengths, under verl's names."""
     episodes = [episode for group in groups for episode in group.episodes if episode.score.reward is not None]
+    rewards = [episode.score.reward or 0.0 for episode in episodes]
     series: dict[str, Sequence[float]] = {
-        "critic/score": (rewards := [episode.score.reward or 0.0 for episode in episodes]),
+        "critic/score": rewards,
         "critic/rewards": rewards,
         "response_length": [sum(len(t.logprobs) for t in episode.trajectories) for episode in episodes],
         "prompt_length": [len(group.prompt.token_ids) for group in groups],
@@ -55,13 +58,12 @@ def of_training(groups: Sequence[Group]) -> Metrics:
 
 
 def of_validation(groups: Sequence[Group]) -> Metrics:
+    """Return the mean reward and accuracy of each data source, as verl's val-core/ metrics."""
     found = defaultdict(list)
     for group in groups:
         if episodes := [episode for episode in group.episodes if episode.score.reward is not None]:
-            for name, values in {
-                "reward": [e.score.reward or 0.0 for e in episodes],
-                "acc": [*map(_accuracy, episodes)],
-            }.items():
+            series = {"reward": [e.score.reward or 0.0 for e in episodes], "acc": list(map(_accuracy, episodes))}
+            for name, values in series.items():
                 found[f"val-core/{group.prompt.data_source}/{name}/mean@{len(group.episodes)}"].append(fmean(values))
     return {name: fmean(values) for name, values in found.items()}
 

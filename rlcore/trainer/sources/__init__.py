@@ -1,1 +1,1 @@
-"""Where the loop's groups come from."""
+"""A source gives the training loop its groups, by sampling them or by reading them."""

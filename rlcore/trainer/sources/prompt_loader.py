@@ -1,4 +1,4 @@
-"""A run's way through its training rows."""
+"""This module keeps track of a run's position in its training rows."""
 
 import hashlib
 import itertools
@@ -13,11 +13,14 @@ from rlcore.errors import UsageError
 
 
 class PromptLoader:
-    """Batches run on across an epoch's end, so only the last one of a run can be short."""
+    """Draws batches from the sampler. A batch may span two epochs, so only the last one of a run can be short."""
 
     def __init__(self, config: Config, prompts: Sequence[Prompt], targets: Iterable[Ids] = ()) -> None:
-        self._sampler, self._size, self._drawn = config.components.sampler, config.data.train_batch_size, 0
-        trainer, digest = config.trainer, hashlib.sha256()
+        self._sampler = config.components.sampler
+        self._size = config.data.train_batch_size
+        self._drawn = 0
+        trainer = config.trainer
+        digest = hashlib.sha256()
         self._limit = math.inf if trainer.total_steps else trainer.total_epochs * len(prompts)
         for ids in itertools.chain((prompt.token_ids for prompt in prompts), targets):
             digest.update(ids.tobytes())
@@ -27,21 +30,24 @@ class PromptLoader:
             self._sampler.start(prompts, trainer.seed)
 
     def draw(self, size: int | None = None) -> dict[int, int]:
-        """A batch's rows, or `size` of them, keyed by their occurrence in the run."""
+        """Return the row numbers of a batch, or `size` of them, keyed by their occurrence in the run."""
         count = size or min(self._size, self._limit - self._drawn)
         rows = dict(enumerate(map(int, self._sampler.draw(int(count) if count > 0 else self._size)), self._drawn))
         self._drawn += len(rows)
         return rows
 
     def state(self) -> Any:
+        """Return the number of rows drawn so far, and the sampler's state."""
         return {"drawn": self._drawn, "sampler": self._sampler.state()}
 
     def restore(self, state: Any) -> None:
+        """Go back to the position that `state` returned."""
         self._drawn = state["drawn"]
         self._sampler.restore(state["sampler"])
 
 
 def require_files(config: Config, training: bool) -> None:
+    """Raise UsageError unless data.train_files is set, or data.val_files for a run that only validates."""
     key = "train_files" if training else "val_files"
     if getattr(config.data, key) is None:
         raise UsageError(f"data.{key} is required: a file, a folder, a hub name or a list of them.")

@@ -1,7 +1,7 @@
-"""The source that makes its groups by running agents against the rollout.
+"""This source makes its groups by running agents against the rollout.
 
-Under algorithm.max_staleness=k, the batches of the next k steps are under way too. Each prompt so has the longest time
-that the bound allows, and which batch it is in does not depend on how long its episodes are.
+Under algorithm.max_staleness=k, the batches of the next k steps are being sampled too. Each prompt thus gets the
+longest time that the bound allows, and which batch it is in does not depend on how long its episodes are.
 """
 
 import asyncio
@@ -153,11 +153,11 @@ class RolloutSource:
         turns = itertools.count()
 
         async def draw(size: int | None) -> list[Group]:
-            if (turn := next(turns)) == len(draws):  # or else a checkpoint has it
+            if (turn := next(turns)) == len(draws):  # otherwise the draw was restored from a checkpoint
                 draws.append(Draw(self._loader.draw(size)))
             return await self._play(step, draws[turn], is_refill=turn > 0)
 
-        # Refills would move the last, short batch into the run.
+        # Dynamic sampling uses extra rows, so the short batch that ends the data would come before the last step.
         groups = await draw(self._config.data.train_batch_size if algorithm.filter_groups else None)
         if algorithm.filter_groups:
             groups = await refilled(groups, draw, algorithm)

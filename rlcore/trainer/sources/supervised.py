@@ -1,4 +1,4 @@
-"""The sources that read their episodes from the data."""
+"""These sources read their episodes from the data, and do not sample them."""
 
 import asyncio
 from collections.abc import Mapping
@@ -34,6 +34,7 @@ class SupervisedSource:
         self._sampling: RolloutSource | None = None
 
     def prepare(self, config: Config, model: Model, training: bool) -> Extent:
+        """Read and tokenise the rows, and set up sampling for validation if the run has a reward."""
         require_files(config, training)
         self._train = self._load("train", config.data, model) if training else Kept()
         self._val = self._load("val", config.data, model) if config.data.val_files is not None else Kept()
@@ -48,30 +49,36 @@ class SupervisedSource:
         return self._loader.extent
 
     def sampled_prompts(self) -> list[Prompt]:
+        """Return the validation prompts that replies are sampled for, or none if the run has no reward."""
         return self._sampling.rows("val") if self._sampling else []
 
     def rows(self, split: str) -> Kept[Group]:
+        """Return the groups of "train" or "val"."""
         return self._train if split == "train" else self._val
 
     def dropped(self, split: str) -> int:
+        """Return the number of rows that were too long."""
         return self.rows(split).dropped
 
     async def start(self, policy: EngineRole | None, workers: Mapping[str, Workers]) -> None:
+        """Put any rollout to sleep, since only validation uses it."""
         await self._session.rest_rollout()
 
     async def next_batch(self, step: int) -> list[Group]:
+        """Return the next rows that the sampler draws, as groups of this step."""
         groups = [replace(self._train[row], step=step) for row in self._loader.draw().values()]
         self._sampler.observe(groups)
         return groups
 
     async def publish(self, version: int) -> None:
-        pass
+        """Do nothing, since the rollout gets its weights only when validation samples."""
 
     async def validate(self, step: int) -> list[Group]:
+        """Return the validation rows as they were read, for the trainer to compute their loss."""
         return self._val
 
     async def sample_validation(self, step: int) -> list[Group]:
-        """The rollout gets weights only now, and sleeps through training."""
+        """Sync the weights, sample and score the validation prompts, and put the rollout back to sleep."""
         if not self._sampling:
             return []
         # A sync may disturb the policy's weights to test itself, so a request to stop must let it finish.
@@ -81,12 +88,15 @@ class SupervisedSource:
         return groups
 
     def state(self) -> Any:
+        """Return the position in the training rows."""
         return self._loader.state()
 
     async def restore(self, state: Any) -> None:
+        """Go back to the position that `state` returned."""
         self._loader.restore(state)
 
     async def close(self) -> None:
+        """Close the source that samples in validation, if there is one."""
         if self._sampling:
             await self._sampling.close()
 
