@@ -70,7 +70,8 @@ def _describe_range(bounds: Interval) -> str:
 @functools.cache
 def _adapter(hint: Any) -> TypeAdapter[list[Any]]:
     """The list around the type lets the config apply to a dataclass too."""
-    return TypeAdapter(types.GenericAlias(list, _as_people_type(hint)), config=ConfigDict(arbitrary_types_allowed=True))
+    in_list: Any = types.GenericAlias(list, _as_people_type(hint))
+    return TypeAdapter(in_list, config=ConfigDict(arbitrary_types_allowed=True))
 
 
 def _as_people_type(hint: Any) -> Any:

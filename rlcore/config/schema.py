@@ -71,7 +71,9 @@ class DataConfig:
     truncation: Literal["drop", "error", "left", "right"] = "drop"  # What to do with a row that is too long.
     # What to do with training rows that are also validation rows.
     val_overlap: Literal["error", "drop", "keep"] = "error"
-    ignore_columns: list[str] = field(default_factory=list)  # Columns that are meant to stay out of the prompt.
+    ignore_columns: list[str] = field(
+        default_factory=list
+    )  # Columns, and keys of messages, that are meant to stay out of the prompt.
     agent_key: str | None = "agent_name"  # The column in which a row may name its agent.
     # The agent for each such name, as {name: a component, option: value, ...}.
     agents: dict[str, Any] = field(default_factory=dict)

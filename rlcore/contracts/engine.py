@@ -34,6 +34,7 @@ class EngineSetup:
     supervised: bool = False  # it imitates demonstrations, so auxiliary losses and router biases may train too
     value_head: bool = False  # a value head takes the place of the output layer
     routing_replay: bool = False  # micro-batches will name their experts
+    reserved_bytes: float = 0  # of the device's free memory, which that rollout will hold while the engine trains
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class EngineLayout:
     shares_prefixes: bool = False  # a shared prefix then counts once in a micro-batch
     data_parallel_size: int = 1
     data_parallel_rank: int = 0
+    # After a pass has run out of memory, it can run others, and a step with a NaN gradient clears what is left.
+    survives_out_of_memory: bool = False
 
 
 @dataclass(frozen=True)

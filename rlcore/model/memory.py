@@ -72,6 +72,7 @@ class Estimate:
 
     resident: Parts  # This is held throughout the run.
     working: Parts  # This is needed in addition, at the peak of a forward or backward pass.
+    budget: int | None = None  # The tokens of a micro-batch, as the started engine would choose them.
 
 
 def token_budget(free_bytes: float, token_bytes: float, is_cpu: bool, steps: int = 1) -> int:

@@ -140,6 +140,11 @@ class Model:
         return total, total
 
     @cached_property
+    def expert_parameters(self) -> int:
+        """The number of its parameters that are in routed experts."""
+        return sum(shape.numel() for name, shape in self.shapes.items() if ".experts." in name)
+
+    @cached_property
     def base_fingerprint(self) -> str:
         """A fingerprint of the base weights under a LoRA adapter.
 

@@ -1,7 +1,10 @@
-"""A model on its workers."""
+"""The controller's view of a model on its workers."""
 
 import asyncio
 import copy
+import gc
+import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -30,88 +33,120 @@ from rlcore.contracts import (
 from rlcore.errors import UsageError
 from rlcore.model import Model
 from rlcore.model.flops import Flops, encoder_flops
-from rlcore.model.memory import explaining
+from rlcore.model.memory import OutOfMemory, explaining
 from rlcore.objective import Objective, add_totals
+from rlcore.roles.colocation import budget_beside_rollout, held_during_training
 from rlcore.roles.placement import ask_device, call_all, compute_dtype
 from rlcore.runtime.compiling import taking_turns
 from rlcore.runtime.concurrency import gather
 from rlcore.runtime.watchdog import note_progress
 
+log = logging.getLogger("rlcore")
+
 _LESS_RESIDENT = "Raise launcher.workers, or set model.lora_rank or engine.param_offload=true."
 
 
 class EngineRole:
-    """Takes whole mini-batches, and plans how they are split."""
+    """The controller's handle on an engine. It takes whole mini-batches, and plans how they are split."""
 
     def __init__(self, name: str, config: Config, model: Model, workers: Workers) -> None:
-        self.name, self.config, self.model, self.workers = name, config, model, workers
+        self.name = name
+        self.config = config
+        self.model = model
+        self.workers = workers
         self.flops = Flops.of(model.config)
-        # Held by whatever trains, saves or syncs it, since a rollout may ask for its weights at any time.
+        # Whatever trains, saves or syncs the model holds this, since a rollout may ask for its weights at any time.
         self.lock = asyncio.Lock()
         self.updates_begun = 0
-        self.has_failed = False  # some of its workers may then wait for ever in a collective
+        self.has_failed = False  # Some of its workers may then wait for ever in a collective.
+        self.has_gradient = False
 
-    async def start(self, optim: OptimConfig | None, beside_rollout: bool = False) -> None:
-        config, device = self.config, self.config.components.device
+    async def start(self, optim: OptimConfig | None, rollout_model: Model | None = None) -> None:
+        """Load the model on every worker, and size the micro-batches. Without `optim`, it is frozen.
+
+        `rollout_model` is that of a rollout which will start on the same devices.
+        """
+        config = self.config
         self.dtype = await compute_dtype(config, self.workers)
         self.peak_flops: float | None = await ask_device(config, self.workers, "peak_flops")
+        is_policy = self.name == "policy"
+        beside_rollout = rollout_model is not None
+        reserved = 0.0
+        if rollout_model:
+            reserved = held_during_training(config, rollout_model, self.dtype.itemsize, config.names["device"] == "cpu")
         setup = EngineSetup(
             settings_of(config, self.model),
-            device,
+            config.components.device,
             self.dtype,
             optim,
             config.trainer.seed,
             beside_rollout,
-            supervised=self.name == "policy" and supports(config.components.source, SourceCapability.DEMONSTRATIONS),
+            supervised=is_policy and supports(config.components.source, SourceCapability.DEMONSTRATIONS),
             value_head=self.model.value_head,
-            routing_replay=self.name == "policy" and bool(config.algorithm.routing_replay),
+            routing_replay=is_policy and bool(config.algorithm.routing_replay),
+            reserved_bytes=reserved,
         )
         engine = config.components.engine
         try:
             self.layouts: list[EngineLayout] = await call_all(self.workers, _start, self.name, engine, setup)
         except UsageError as error:
-            if self.name == "policy":
+            if is_policy:
                 raise
             keys = f"{self.name}.path and {self.name}.engine.*"
             raise UsageError(f"{error} This is about the {self.name}, whose own keys are {keys}.") from error
-        budget = config.engine.max_tokens_per_micro_batch
-        estimate = min(layout.max_tokens_per_micro_batch for layout in self.layouts)
-        shares = 2 if beside_rollout and optim and config.algorithm.max_staleness else 1  # the rollout then stays awake
-        self.budget = estimate // shares if budget == "auto" else budget
+        self.budget = min(layout.max_tokens_per_micro_batch for layout in self.layouts)
+        if config.engine.max_tokens_per_micro_batch != "auto":
+            self.budget = config.engine.max_tokens_per_micro_batch
+        elif beside_rollout and optim:
+            self.budget = budget_beside_rollout(config, self.budget)
 
     async def call(self, function: Callable[..., Any], *args: Any) -> list[Any]:
-        """Runs `function(engine, *args)` on every worker."""
+        """Run `function(engine, *args)` on every worker."""
         with self._noting_failure():
             return await call_all(self.workers, _with_engine, self.name, function, *args)
 
     async def logprobs(self, rows: Sequence[Row], method: str = "forward") -> Tensor:
-        """Of the rows' trained tokens. With a value head, the values of the states before them."""
+        """Return the log-probabilities of the rows' trained tokens, or with a value head the values before them."""
         replays = self.name == "policy" and method == "forward"
         bare = [replace(row, columns={}, experts=row.experts if replays else None) for row in rows]
         results = await self._deal(bare, _forward, method, "values" if self.model.value_head else "logprobs")
         return torch.from_numpy(np.concatenate(_by_row(results, [row.count for row in rows])))
 
     async def route(self, rows: Sequence[Row]) -> Tensor:
-        """The log-probabilities. The rows also get the experts that the model chose."""
+        """Return the log-probabilities, and give the rows the experts that the model chose."""
         results = await self._deal([replace(row, columns={}) for row in rows], _forward_with_experts)
         logprobs, experts = ([(indices, pair[part]) for indices, pair in results] for part in (0, 1))
         set_experts(rows, _by_row(experts, [len(row.ids) for row in rows]))
         return torch.from_numpy(np.concatenate(_by_row(logprobs, [row.count for row in rows])))
 
     async def forward_backward(self, rows: Sequence[Row], objective: Objective) -> Metrics:
+        """Add the rows' gradient to the gradient so far, and return the objective's totals."""
         rows = rows if self.name == "policy" else [replace(row, experts=None) for row in rows]
-        results = await self._deal(rows, _forward_backward, objective, whole_groups=Need.GROUPS in objective.needs)
+        try:
+            results = await self._deal(rows, _forward_backward, objective, whole_groups=Need.GROUPS in objective.needs)
+        finally:
+            self.has_gradient = True
         return add_totals(totals for _, totals in results)
 
     async def step(self, lr: float) -> float:
+        """Apply and clear the gradient, and return its norm."""
         self.updates_begun += 1
+        self.has_gradient = False
         return (await self.call(_step, lr))[0]
 
+    async def discard_gradient(self) -> None:
+        """Clear the gradient. An engine does that, and changes nothing else, in a step whose norm is not finite."""
+        row = Row(np.zeros(2, np.int32), np.array([False, True]), 1, 0, 0, 0, 1.0, [])
+        await self._deal_once([row], _forward_backward, (_NotANumber(),), whole_groups=False)
+        self.has_gradient = False
+        await self.call(_step, 0.0)
+
     async def peak_memory(self) -> int:
+        """Return the most bytes that any worker has held on its device."""
         return max(await call_all(self.workers, _peak_memory, self.config.components.device))
 
     def flops_of(self, rows: Sequence[Row]) -> float:
-        """Of one forward pass, in which a group's prompt counts once if the engine shares it."""
+        """Return the FLOPs of one forward pass, in which a group's prompt counts once if the engine shares it."""
         prefixes = [row.prefix * self.layouts[0].shares_prefixes for row in rows]
         shared = {(row.group, prefix) for row, prefix in zip(rows, prefixes, strict=True)}
         starts = [max(row.prefix, row.overlap) * self.layouts[0].shares_prefixes for row in rows]
@@ -119,10 +154,12 @@ class EngineRole:
         return own + sum(self.flops.of_tokens(0, p) for _, p in shared) + self.flops.head * sum(r.count for r in rows)
 
     def training_flops_of(self, rows: Sequence[Row]) -> float:
-        """A backward pass costs two forward ones, or one without the weights' gradients. A frozen encoder has none."""
-        settings, media = self.config.model, {(row.group, each.key): each for row in rows for each in row.media}
+        """Return the FLOPs of both passes. A backward pass costs two forward ones, or one for frozen weights."""
+        settings = self.config.model
+        media = {(row.group, each.key): each for row in rows for each in row.media}
         encoding = sum(encoder_flops(self.model.config, each) for each in media.values())
-        text_passes, encoder_passes = (2, 1) if settings.lora_rank else (3, 1 if settings.freeze_vision else 3)
+        text_passes = 2 if settings.lora_rank else 3
+        encoder_passes = 1 if settings.lora_rank or settings.freeze_vision else 3
         return text_passes * self.flops_of(rows) + encoder_passes * encoding
 
     @contextmanager
@@ -136,8 +173,33 @@ class EngineRole:
     async def _deal(
         self, rows: Sequence[Row], function: Callable[..., Any], *args: Any, whole_groups: bool = False
     ) -> list[tuple[list[int], Any]]:
-        """Each micro-batch's rows, by index, with its result."""
-        layout, flops = self.layouts[0], self.flops
+        """Return each micro-batch's rows, by index, with its result. Smaller ones are tried if memory runs out."""
+        while True:
+            try:
+                return await self._deal_once(rows, function, args, whole_groups)
+            except OutOfMemory:
+                if not self._can_retry(rows, function):
+                    raise
+            # Only here is the error gone, and with it the frames that hold the failed pass's activations.
+            await self.call(_collect_garbage)
+            if function is _forward_backward:
+                await self.discard_gradient()
+            self.budget = min(self.budget, sum(len(row.ids) for row in rows)) // 2
+            log.warning("Memory ran out in the %s, whose micro-batches now have %d tokens.", self.name, self.budget)
+
+    def _can_retry(self, rows: Sequence[Row], function: Callable[..., Any]) -> bool:
+        """Several ranks would wait in a collective, and an earlier call's gradient could not be made again."""
+        is_auto = self.config.engine.max_tokens_per_micro_batch == "auto"
+        is_alone = self.workers.size == 1 and self.layouts[0].survives_out_of_memory
+        would_lose_gradient = function is _forward_backward and self.has_gradient
+        can_shrink = len(rows) > 1 and self.budget > min(len(row.ids) for row in rows)
+        return is_auto and is_alone and can_shrink and not would_lose_gradient
+
+    async def _deal_once(
+        self, rows: Sequence[Row], function: Callable[..., Any], args: tuple[Any, ...], whole_groups: bool
+    ) -> list[tuple[list[int], Any]]:
+        layout = self.layouts[0]
+        flops = self.flops
         plans = plan(
             [len(row.ids) for row in rows],
             [row.prefix * layout.shares_prefixes for row in rows],
@@ -161,8 +223,17 @@ class EngineRole:
 
 
 def settings_of(config: Config, model: Model) -> ModelConfig:
-    """A role's settings, with the folder or the commit that its model's name was resolved to."""
+    """Return a role's settings, with the folder or the commit that its model's name was resolved to."""
     return replace(config.model, path=model.settings.path, revision=model.settings.revision)
+
+
+class _NotANumber:
+    """An objective whose gradient is NaN."""
+
+    needs = frozenset[str]()
+
+    def __call__(self, batch: TensorDict, outputs: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
+        return math.nan * outputs["values" if "values" in outputs else "logprobs"].sum(), {}
 
 
 def _by_row(results: list[tuple[list[int], np.ndarray]], sizes: Sequence[int]) -> list[np.ndarray]:
@@ -205,6 +276,10 @@ def _forward_backward(engine: Engine, share: list[list[Row]], objective: Objecti
 
 def _step(engine: Engine, lr: float) -> float:
     return engine.step(lr)
+
+
+def _collect_garbage(engine: Engine) -> None:
+    gc.collect()
 
 
 def _peak_memory(namespace: Namespace, device: Device) -> int:

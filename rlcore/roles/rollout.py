@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from rlcore.config import Config
-from rlcore.contracts import Metrics, RolloutCapability, RolloutSetup, Workers, supports
+from rlcore.contracts import Metrics, Place, RolloutCapability, RolloutSetup, Workers, supports
 from rlcore.episodes import Generation, Request
 from rlcore.errors import ReplicaFailed
 from rlcore.model import Model
@@ -68,6 +68,7 @@ class RolloutRole:
         self.replicas = []
         for index in range(len(urls) or self.workers.size // size):
             ranks = [rank % self.workers.size for rank in range(index * size, (index + 1) * size)]
+            ranks = _in_device_order(ranks, places)
             own = replace(setup, replica=index, places=tuple(places[rank] for rank in ranks))
             self.replicas.append(Replica(self.workers, ranks, rollout, own))
         is_in_process = supports(rollout, RolloutCapability.EMBEDDED) and self.sleeps
@@ -167,3 +168,9 @@ class RolloutRole:
 
         if self._is_served:
             await gather(count(replica) for replica in self.replicas if replica.is_up and not replica.failure)
+
+
+def _in_device_order(ranks: list[int], places: list[Place]) -> list[int]:
+    """Order a replica's workers by machine and device, since torch_npu sees no device unless their ids ascend."""
+    hosts = [places[rank].host for rank in ranks]
+    return sorted(ranks, key=lambda rank: (hosts.index(places[rank].host), places[rank].device.zfill(4)))

@@ -62,7 +62,7 @@ class ServerDelivery:
             await settle(replica.call("receive", message) for replica, message in zip(replicas, own, strict=True))
 
         await settle(replica.call("begin_update") for replica in replicas)
-        size = self._rollout.bucket_mib * 2**20
+        size = self._rollout.bucket_bytes(self._policy.model, self._policy.dtype.itemsize)
         senders = ranks if self._transport == "ipc" else {0}
         try:
             if self._transport == "collective":

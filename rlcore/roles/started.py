@@ -47,7 +47,8 @@ class Roles:
         for name, (config, model) in models.items():
             role = self.engines[name] = EngineRole(name, config, model, self.workers[name])
             optim = config.optim if training and name in TRAINED_ROLES else None
-            await role.start(optim, leaves_room_for_rollout and self.workers.get("rollout") is role.workers)
+            is_beside_rollout = leaves_room_for_rollout and self.workers.get("rollout") is role.workers
+            await role.start(optim, self._model if is_beside_rollout else None)
 
     async def start_rollout(self) -> RolloutRole:
         """Start the rollout's replicas."""

@@ -53,7 +53,11 @@ class Learner:
         self._config = config
         self._roles = roles
         self.kl = KlCoefficient(config.algorithm)
-        self.with_gradient: list[EngineRole] = []  # the roles that hold a gradient, the critic first
+
+    @property
+    def with_gradient(self) -> list[EngineRole]:
+        """The roles that hold a gradient, the critic first."""
+        return [role for role in reversed(self._roles.trained) if role.has_gradient]
 
     async def prepare(self, groups: list[Group], method: Method, is_on_policy: bool, several_updates: bool) -> Batch:
         """Compute the advantages of groups that `trainable` has kept."""
@@ -102,20 +106,15 @@ class Learner:
 
     async def step(self, role: EngineRole, lr: float) -> float:
         """Apply the role's gradient, and return its norm."""
-        self.with_gradient.remove(role)
         grad_norm = await role.step(lr)
         if not math.isfinite(grad_norm):
             log.warning("The gradient is not finite, so this update is skipped. Check the loss and optim.lr.")
         return grad_norm
 
     async def discard_gradient(self) -> None:
-        """Clear every gradient. An engine does that, and changes nothing else, on a step whose norm is not finite."""
-        row = Row(np.zeros(2, np.int32), np.array([False, True]), 1, 0, 0, 0, 1.0, [])
-        objective: Any = _NotANumber()
-        while self.with_gradient:
-            role = self.with_gradient.pop()
-            await role.forward_backward([row], objective)
-            await role.step(0.0)
+        """Clear the gradient of the policy and of the critic."""
+        for role in self.with_gradient:
+            await role.discard_gradient()
 
     async def cross_entropy(self, groups: list[Group]) -> float:
         """Return the mean over every trained token."""
@@ -236,8 +235,6 @@ class Learner:
         objective: Any = ValueObjective(self._config.critic.clip, batch.method.weight)
         if role.name == "policy":
             objective = self._objective(batch.method)
-        if role not in self.with_gradient:
-            self.with_gradient.append(role)
         totals = await role.forward_backward(rows, objective)
         if checks_gap and batch.is_on_policy:
             self._check_gap(totals.get("logprob_gap/mean", 0) / sum(row.count for row in rows), role.dtype)
@@ -266,15 +263,6 @@ def trainable(groups: Sequence[Group]) -> list[Group]:
     """Return the groups that have a token to train on, without their episodes that have no reward."""
     groups = [replace(g, episodes=[e for e in g.episodes if e.score.reward is not None]) for g in groups]
     return [g for g in groups if not g.dropped and any(t.trained.any() for e in g.episodes for t in e.trajectories)]
-
-
-class _NotANumber:
-    """An objective whose gradient is NaN."""
-
-    needs = frozenset[str]()
-
-    def __call__(self, batch: TensorDict, outputs: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
-        return math.nan * outputs["values" if "values" in outputs else "logprobs"].sum(), {}
 
 
 def _of_critic(metrics: Metrics, batch: Batch) -> Metrics:

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import scenarios
+from families import FAMILIES
 from runs import lines, run_all, weights
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
@@ -13,6 +14,8 @@ import rlcore
 from rlcore.testing.oracle import assert_tensors_agree
 
 ULYSSES = "engine.ulysses_sequence_parallel_size"
+EXPERTS = "engine.expert_model_parallel_size"
+SMALL = {"engine.max_tokens_per_micro_batch": 64}
 LAYOUTS = {  # the launcher, the workers, and settings
     "small budget": ("torchrun", 1, {"engine.max_tokens_per_micro_batch": 64}),
     "offload on one": ("torchrun", 1, {"engine.param_offload": True}),
@@ -21,12 +24,25 @@ LAYOUTS = {  # the launcher, the workers, and settings
     "ulysses": ("torchrun", 2, {ULYSSES: 2, "engine.activation_checkpointing": True}),
     "offload": ("torchrun", 2, {"engine.param_offload": True, "engine.optimizer_offload": True}),
     "four": ("torchrun", 4, {}),
-    "hybrid": ("torchrun", 4, {"engine.fsdp_size": 2}),
+    "hybrid": ("torchrun", 4, {"engine.fsdp_size": 2} | SMALL),
     "hybrid ulysses": ("torchrun", 4, {"engine.fsdp_size": 2, ULYSSES: 2}),
     "ulysses beyond the key heads": ("torchrun", 4, {ULYSSES: 4}),
     "ray": ("ray", 3, {"launcher.workers": 3}),
 }
-CASES = [(task, layout) for task in ("sft", "replay") for layout in LAYOUTS] + [
+CASES = [(task, layout) for task in ("sft", "replay") for layout in LAYOUTS]
+LAYOUTS |= {
+    "expert parallel": ("torchrun", 2, {EXPERTS: 2} | SMALL),
+    "expert parallel, ulysses": ("torchrun", 2, {EXPERTS: 2, ULYSSES: 2, "engine.activation_checkpointing": True}),
+    "expert parallel, offload": ("torchrun", 2, {EXPERTS: 2, "engine.param_offload": True}),
+    "sharded experts": ("torchrun", 4, {EXPERTS: 2, ULYSSES: 2}),
+    "hybrid experts": ("torchrun", 4, {EXPERTS: 2, "engine.fsdp_size": 2} | SMALL),
+    "an expert each": ("torchrun", 4, {EXPERTS: 4} | SMALL),
+}
+CASES += [
+    *(("balanced", layout) for layout in LAYOUTS if EXPERTS in LAYOUTS[layout][2]),
+    *((task, "expert parallel") for task in ("latent", "sinks", "truncated experts", "expert lora")),
+    ("routed", "expert parallel, ulysses"),
+    ("routed", "sharded experts"),
     *((task, "two") for task in ("experts", "latent", "lora", "unpackable", "truncated", "routed")),
     *((task, "ulysses") for task in ("window", "experts", "routed")),
     ("lora", "hybrid ulysses"),
@@ -50,6 +66,8 @@ def tasks(root):
     supervised = {
         "sft": scenarios.sft(root / "sft"),
         "experts": scenarios.sft(root / "experts", "qwen3_moe"),
+        "balanced": scenarios.sft(root / "balanced", "qwen3_moe") | {"engine.moe_aux_loss_coeff": 0.1},
+        "sinks": scenarios.sft(root / "sinks", "gpt_oss", **FAMILIES["gpt_oss"]),
         "latent": scenarios.sft(root / "latent", "deepseek_v3"),
         "window": scenarios.sft(root / "window", "gemma3_text"),
         "unpackable": scenarios.sft(root / "unpackable", "lfm2", **convolutional),
@@ -57,6 +75,8 @@ def tasks(root):
     }
     rows = [{"question": "a" * length, "answer": "b"} for length in (1, 50, 60, 70, 80)]  # one keeps a target
     (root / "truncated/rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    supervised["truncated experts"] = supervised["truncated"] | {"model.path": supervised["experts"]["model.path"]}
+    supervised["expert lora"] = supervised["experts"] | {"model.lora_rank": 4}
     return {
         "replay": ("grpo", replay),
         "routed": ("grpo", replay | {"model.path": supervised["latent"]["model.path"]} | routed),
@@ -98,9 +118,9 @@ def test_gradient_metrics_and_weights_are_those_of_one_process(folder, task, lay
     for found, expected in zip(lines(spread / "metrics.jsonl"), lines(plain / "metrics.jsonl"), strict=True):
         assert found["tokens/trained"] == expected["tokens/trained"]
         assert expected["grad_norm"] > 0
-        for name in {"loss", "grad_norm", "entropy", "kl"} & set(expected):
+        for name in {"loss", "grad_norm", "entropy", "kl", "aux_loss"} & set(expected):
             assert found[name] == pytest.approx(expected[name], rel=1e-4, abs=1e-7)
-    file = "model/adapter_model.safetensors" if task == "lora" else "model/model.safetensors"
+    file = "model/adapter_model.safetensors" if "lora" in task else "model/model.safetensors"
     assert_tensors_agree(load_file(spread / file), load_file(plain / file), 1e-5)
 
 

@@ -12,12 +12,18 @@ SHOWN = [{"question": "a" * length, "answer": "bc" * length} for length in (1, 9
 
 
 def _gradient(engine):
-    return {name: t.float().cpu().clone() for bucket in engine.gradients(2**20) for name, t in bucket.items()}
+    return {
+        name: t.float().cpu().contiguous().clone() for bucket in engine.gradients(2**20) for name, t in bucket.items()
+    }
+
+
+def gradient_of(session):
+    return session.run(session.policy.call(_gradient))[0]
 
 
 def take_gradient(session):
     """A step at a rate of 0 then clears it, and leaves the weights as they are."""
-    gradient = session.run(session.policy.call(_gradient))[0]
+    gradient = gradient_of(session)
     session.optim_step(lr=0)
     return gradient
 
@@ -44,5 +50,4 @@ if __name__ == "__main__":
     from safetensors.torch import save_file
 
     for number, settings in enumerate(json.loads(Path(sys.argv[1]).read_text())):
-        both = {name: t.contiguous() for name, t in check_weighted_sum(settings, 1e-4).items()}
-        save_file(both, Path(sys.argv[1]).with_name(f"gradient-{number}"))
+        save_file(check_weighted_sum(settings, 1e-4), Path(sys.argv[1]).with_name(f"gradient-{number}"))

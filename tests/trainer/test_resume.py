@@ -22,9 +22,13 @@ KINDS = {
 }
 
 
+EXPERTS = "engine.expert_model_parallel_size"
+ON_TWO_RANKS = KINDS | {"divided experts": ("grpo", "qwen3_moe", {EXPERTS: 2, "optim.eps": 1e-3})}
+
+
 def jobs(root, kind):
     """One run straight through, and one that stops after every step."""
-    recipe, architecture, more = KINDS[kind]
+    recipe, architecture, more = ON_TWO_RANKS[kind]
     settings = getattr(scenarios, recipe)(root / kind, architecture) | more
     settings |= {"data.val_files": settings["data.train_files"], "trainer.test_freq": 2}
     stops = [(recipe, settings | {"trainer.stop_after_step": step}) for step in range(1, 5)]
@@ -42,21 +46,22 @@ def test_bit_for_bit_on_one_rank(tmp_path, kind):
 @pytest.fixture(scope="module")
 def on_two_ranks(tmp_path_factory):
     root = tmp_path_factory.mktemp("two")
-    run_all(root, [job for kind in KINDS for job in jobs(root, kind)], ranks=2)
+    run_all(root, [job for kind in ON_TWO_RANKS for job in jobs(root, kind)], ranks=2)
     return root
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ON_TWO_RANKS)
 def test_bit_for_bit_on_two_ranks(on_two_ranks, kind):
     assert outcome(on_two_ranks / kind / "run") == outcome(on_two_ranks / kind / "whole")
 
 
 @pytest.mark.parametrize(("ranks", "more"), [(1, {}), (4, {}), (4, {"engine.fsdp_size": 2})])
 def test_saved_on_two_ranks_goes_on_in_another_layout(on_two_ranks, tmp_path, ranks, more):
-    kinds, resumed = ("grpo with kl", "lora", "sft to an epoch's end"), []
+    kinds, resumed = ("grpo with kl", "lora", "sft to an epoch's end", "divided experts"), []
     for kind in kinds:
         run = on_two_ranks / kind / "run"
         resume = {"trainer.resume_mode": run / "checkpoints/step_1", "trainer.output_dir": tmp_path / kind}
+        resume |= {EXPERTS: min(ranks, 2)} if kind == "divided experts" else {}
         resumed.append((run / "config.yaml", resume | more | {"trainer.save_freq": 2}))
     run_all(tmp_path, resumed, ranks)
     for kind in kinds:

@@ -1,16 +1,38 @@
-"""Estimates how many tokens a micro-batch can hold."""
+"""Sizes a started engine's micro-batches, by the same model of memory with which `rlcore check` plans."""
+
+from typing import TYPE_CHECKING
 
 from rlcore.model import Widths
-from rlcore_fsdp.estimating import activations_per_token, budget_beside_head
+from rlcore_fsdp.estimating import Sizes, activations_per_token, micro_batch_budget
+from rlcore_fsdp.expert_parallel import experts_in
 from rlcore_fsdp.transformer import Transformer
 
+if TYPE_CHECKING:
+    from rlcore_fsdp.engine import FsdpEngine
 
-def token_budget(transformer: Transformer, free_bytes: int, recomputed: bool, compiled: bool) -> int:
-    """Return the number of tokens whose activations and logits fit into `free_bytes`."""
-    widths = Widths.of(transformer.config)
-    values = activations_per_token(widths, recomputed, compiled)
+
+def sizes_of(transformer: Transformer, workers: int) -> Sizes:
+    """Count a model's parameters. Call this before its experts are divided between ranks."""
+    model = transformer.model
+    return Sizes(
+        Widths.of(transformer.config),
+        total=sum(parameter.numel() for parameter in model.parameters()),
+        trained=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+        experts=sum(parameter.numel() for module in experts_in(model) for parameter in module.parameters()),
+        is_tied=bool(getattr(model, "all_tied_weights_keys", None)),
+        itemsize=transformer.dtype.itemsize,
+        workers=workers,
+        is_cpu=transformer.device.type == "cpu",
+    )
+
+
+def token_budget(engine: "FsdpEngine", sizes: Sizes, free_bytes: float, compiled: bool) -> int:
+    """Return the number of tokens in a micro-batch, given the memory that is free once the engine has loaded."""
+    transformer = engine.transformer
+    recomputed = engine.activation_checkpointing or not sizes.trained
+    values = activations_per_token(sizes.widths, recomputed, compiled)
     if not transformer.has_plain_head:
-        values += 8 * widths.vocabulary
+        values += 8 * sizes.widths.vocabulary
     if encoder := transformer.encoder:  # Assume that every token belongs to an image.
         config = encoder.family.config
         width = getattr(config, "embed_dim", None) or config.hidden_size
@@ -19,4 +41,4 @@ def token_budget(transformer: Transformer, free_bytes: int, recomputed: bool, co
         # This counts hidden-size vectors for each patch. A block keeps about 26 of them.
         kept = 0 if not trains else blocks if recomputed else 26 * blocks
         values += encoder.family.patches_per_token * width * (kept + 2 * 26)
-    return budget_beside_head(free_bytes, values * transformer.dtype.itemsize, widths, transformer.device.type == "cpu")
+    return micro_batch_budget(engine, sizes, free_bytes, values * sizes.itemsize)

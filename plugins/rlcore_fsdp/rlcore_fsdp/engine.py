@@ -11,13 +11,14 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlcore import UsageError
-from rlcore.config import Count
+from rlcore.config import Count, NonNegative
 from rlcore.contracts import Bucket, EngineCapability, EngineLayout, EngineSetup, EngineState, Metrics
 from rlcore.objective import Objective
 from rlcore.runtime import may_compile, some_process_group
 from rlcore.weights import StoredTensor, in_buckets
 from rlcore_fsdp import estimating, lora
-from rlcore_fsdp.budget import token_budget
+from rlcore_fsdp.budget import sizes_of, token_budget
+from rlcore_fsdp.expert_parallel import check_divisible, experts_in
 from rlcore_fsdp.loading import Loader
 from rlcore_fsdp.local_weights import LocalWeights
 from rlcore_fsdp.optimizer import Optimizer
@@ -42,6 +43,9 @@ class FsdpEngine:
     fsdp_size: Count | None = None
     # The number of workers that split each micro-batch by Ulysses sequence parallelism.
     ulysses_sequence_parallel_size: Count = 1
+    expert_model_parallel_size: Count = 1  # The number of workers between which a layer's experts are divided.
+    # The weight of each layer's load-balancing loss. It is for supervised training only.
+    moe_aux_loss_coeff: NonNegative = 0.0
     param_offload: bool = False  # Keep weights, gradients and optimiser state in CPU memory.
     optimizer_offload: bool = False  # Keep the optimiser's moments in CPU memory between steps.
 
@@ -79,33 +83,33 @@ class FsdpEngine:
         self._carried = carried if rank else {name: tensor.in_memory() for name, tensor in carried.items()}
         local = None if self.is_sharded else LocalWeights(loader)
         probe(transformer, quiet=rank > 0)  # Weights that will be sharded are still the loader's stand-ins here.
-        routers = Routers(transformer) if setup.routing_replay else None
+        routers = self._routers(transformer, setup)
         self._check_ulysses(transformer)
-        self._weights = local or self._sharded(loader, device.collective_backend, self.fsdp_size or world)
+        sizes = sizes_of(transformer, world)
+        self._weights = local or self._sharded(loader, setup, self.fsdp_size or world)
         if setup.optim:
-            self._optimizer = Optimizer(self._weights.trained, setup.optim, self.optimizer_offload)
+            self._optimizer = Optimizer(self._weights.trained, setup.optim, transformer.device, self.optimizer_offload)
 
-        attention = attention_kind(device, transformer.needs.attentions)
-        recurrence = recurrence_kind(transformer.needs, device, setup.dtype, split)
-        compiled = self.compile and may_compile(device)
-        ulysses = Ulysses.among_neighbours(split) if split > 1 else None
-        recomputed = self.activation_checkpointing
         self._routing = routers.hooked if routers else nullcontext
         self._scorer = Scorer(
-            transformer, attention, recurrence, compiled, recomputed, ulysses, self._weights.all_reduce_max, routers
+            transformer,
+            attention_kind(device, transformer.needs.attentions),
+            recurrence_kind(transformer.needs, device, setup.dtype, split),
+            compiled=self.compile and may_compile(device),
+            recomputed=self.activation_checkpointing,
+            ulysses=Ulysses.among_neighbours(split) if split > 1 else None,
+            all_reduce_max=self._weights.all_reduce_max,
+            routers=routers,
+            balances=bool(self.moe_aux_loss_coeff),
         )
-        gradients = sum(master.nbytes for master in self._weights.trained.values()) // (self.fsdp_size or world)
-        free = device.memory()[0] - (0 if self.param_offload else gradients * (3 if self.optimizer_offload else 1))
-        if self.is_sharded and setup.beside_rollout:  # The rollout may keep a whole copy of the weights.
-            free -= sum(parameter.numel() for parameter in loader.model.parameters()) * setup.dtype.itemsize
-        budget = token_budget(transformer, free, recomputed or not setup.optim, self._scorer.compiles_all_layers)
-        return EngineLayout(budget * split, transformer.packs, world // split, rank // split)
+        budget = token_budget(self, sizes, device.memory()[0] - setup.reserved_bytes, self._scorer.compiles_all_layers)
+        return EngineLayout(budget, transformer.packs, world // split, rank // split, not self.is_sharded)
 
     @torch.no_grad()
     def forward(self, micro_batches: Sequence[TensorDict]) -> list[TensorDict]:
         """Score the micro-batches without a gradient, and only then copy the outputs to the CPU."""
         with self._routing():
-            outputs = [self._score(batch) for batch in micro_batches]
+            outputs = [TensorDict(self._score(batch), batch["trained"].shape) for batch in micro_batches]
         return [output.apply(torch.Tensor.cpu) for output in outputs]
 
     def forward_without_adapters(self, micro_batches: Sequence[TensorDict]) -> list[TensorDict]:
@@ -121,15 +125,21 @@ class FsdpEngine:
         """Run each micro-batch forward and backward, scaling the loss so that the ranks' gradients add up."""
         reports = []
         for batch in micro_batches:
+            self._weights.before_backward(is_last=len(reports) == len(micro_batches) - 1)
             with self._routing():
-                loss, totals = objective(batch, self._score(batch))
+                outputs = self._score(batch)
+                balance = outputs.pop("balance", None)
+                loss, totals = objective(batch, TensorDict(outputs, batch["trained"].shape))
+                if balance is not None:
+                    loss = loss + self.moe_aux_loss_coeff * getattr(objective, "weight", 1.0) * balance[0]
+                    totals = totals | {"aux_loss": balance[1].detach()}
                 (loss * self._weights.loss_scale).backward()
             reports.append(totals)
         return [{name: total.item() for name, total in totals.items()} for totals in reports]
 
     def step(self, lr: float) -> float:
         """Step AdamW on the fp32 master weights, and refresh their copies in the compute dtype."""
-        norm = self._optimizer.step(lr, self._weights.all_reduce_sum)
+        norm = self._optimizer.step(self._weights.take_gradients(), lr, self._weights.all_reduce_sum)
         self._weights.masters_changed()
         return norm
 
@@ -140,9 +150,13 @@ class FsdpEngine:
 
     def gradients(self, bucket_bytes: float) -> Iterator[Bucket]:
         """Yield the fp32 gradients, with zeros for a parameter that has none."""
-        masters = self._weights.trained.items()
-        whole = self._weights.whole
-        gradients = ((name, whole(torch.zeros_like(m) if m.grad is None else m.grad)) for name, m in masters)
+        weights = self._weights
+
+        def whole(name: str) -> Tensor:
+            gradient = weights.gradient(name)
+            return weights.whole(torch.zeros_like(weights.trained[name]) if gradient is None else gradient)
+
+        gradients = ((name, whole(name)) for name in weights.trained)
         return in_buckets(self.transformer.names.in_files(gradients), bucket_bytes)
 
     def carried_weights(self) -> dict[str, StoredTensor]:
@@ -152,8 +166,8 @@ class FsdpEngine:
     def try_model(self, setup: EngineSetup) -> str:
         """Probe the model on random weights, and say whether it runs packed or padded."""
         with stand_in(setup) as transformer:
-            if setup.routing_replay:
-                Routers(transformer)
+            self._routers(transformer, setup)
+            self._expert_ranks(transformer, setup)
             self._check_ulysses(transformer)
             return describe_path(transformer)
 
@@ -171,12 +185,32 @@ class FsdpEngine:
             vars(self).pop(name, None)
         vars(self).pop("_on_close", ExitStack()).close()
 
-    def _sharded(self, loader: Loader, backend: str, shards: int) -> ShardedWeights:
-        self._on_close.enter_context(some_process_group(backend))  # FSDP does the offloading, even for a single rank.
-        return ShardedWeights(loader, self.transformer, shards, self.param_offload)
+    def _sharded(self, loader: Loader, setup: EngineSetup, shards: int) -> ShardedWeights:
+        # FSDP does the offloading, even for a single rank.
+        self._on_close.enter_context(some_process_group(setup.device.collective_backend))
+        transformer = self.transformer
+        expert_ranks = self._expert_ranks(transformer, setup)
+        if expert_ranks > 1:  # The host reads how many rows arrive, which no compiled graph can hold.
+            transformer.layers.static -= {layer for layer in transformer.layers.modules if experts_in(layer)}
+        return ShardedWeights(loader, transformer, shards, expert_ranks, self.param_offload)
 
-    def _score(self, batch: TensorDict) -> TensorDict:
-        return TensorDict(self._weights.run(functools.partial(self._scorer, batch)), batch["trained"].shape)
+    def _expert_ranks(self, transformer: Transformer, setup: EngineSetup) -> int:
+        """A dense model in a role other than the policy ignores the size that it has inherited."""
+        is_policy = setup.optim and not setup.value_head
+        if self.expert_model_parallel_size == 1 or not (is_policy or experts_in(transformer.model)):
+            return 1
+        check_divisible(transformer.model, self.expert_model_parallel_size)
+        return self.expert_model_parallel_size
+
+    def _routers(self, transformer: Transformer, setup: EngineSetup) -> Routers | None:
+        if self.moe_aux_loss_coeff and setup.optim:
+            if not setup.supervised or setup.model.lora_rank:
+                raise UsageError("engine.moe_aux_loss_coeff is for supervised training of all weights. Set it to 0.")
+            return Routers(transformer, "engine.moe_aux_loss_coeff", keeps_logits=True)
+        return Routers(transformer, "algorithm.routing_replay") if setup.routing_replay else None
+
+    def _score(self, batch: TensorDict) -> dict[str, Tensor]:
+        return self._weights.run(functools.partial(self._scorer, batch))
 
     def _check_ulysses(self, transformer: Transformer) -> None:
         split = self.ulysses_sequence_parallel_size

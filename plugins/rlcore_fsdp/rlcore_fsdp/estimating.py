@@ -1,6 +1,8 @@
 """Estimates the engine's memory on a device, and lists the options that reduce it."""
 
+import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rlcore import UsageError
@@ -9,6 +11,20 @@ from rlcore.model import Estimate, Job, LayerShape, Widths, token_budget
 
 if TYPE_CHECKING:
     from rlcore_fsdp.engine import FsdpEngine
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the engine's memory follows from. `rlcore check` reads it from a config, and an engine from its model."""
+
+    widths: Widths
+    total: int  # The number of parameters.
+    trained: int
+    experts: int  # The number of parameters in routed experts.
+    is_tied: bool  # The output layer is the embedding.
+    itemsize: int  # The bytes of a value in the compute dtype.
+    workers: int
+    is_cpu: bool
 
 
 def activations_per_token(widths: Widths, recomputed: bool, compiled: bool = False) -> int:
@@ -26,71 +42,105 @@ def _kept_by(layer: LayerShape, hidden: int, compiled: bool) -> int:
     return kept + (0 if layer.attends else 10 * (layer.convolved + layer.outputs) + layer.state // 16)
 
 
-def budget_beside_head(free: float, token: float, widths: Widths, is_cpu: bool) -> int:
-    """Return the token budget after setting memory aside for the output layer.
+def micro_batch_budget(engine: "FsdpEngine", sizes: Sizes, free: float, token_bytes: float) -> int:
+    """Return the tokens of a micro-batch, given the bytes that are free once the weights and the optimiser have loaded.
 
-    That layer needs its gradient, and logits for every token or for one chunk, whichever is less.
+    The output layer needs logits for every token or for one chunk, whichever is less.
     """
-    free -= 6 * widths.vocabulary * widths.hidden
+    free -= sum(_needed_by_any_pass(engine, sizes).values())
+    is_cpu = sizes.is_cpu
     steps = 1 if is_cpu else 8  # A CPU's free memory varies more, so its budget is rounded more coarsely.
-    in_chunks = token_budget(free - 6 * chunk_size(is_cpu), token, is_cpu, steps)
-    return max(in_chunks, token_budget(free, token + 6 * widths.vocabulary, is_cpu, steps))
+    in_chunks = token_budget(free - 6 * chunk_size(is_cpu), token_bytes, is_cpu, steps)
+    whole = token_budget(free, token_bytes + 6 * sizes.widths.vocabulary, is_cpu, steps)
+    return max(in_chunks, whole) * engine.ulysses_sequence_parallel_size
 
 
 def check_sizes(engine: "FsdpEngine", workers: int) -> None:
     """Raise UsageError unless each parallel size divides the number of workers."""
-    for key in ("fsdp_size", "ulysses_sequence_parallel_size"):
+    for key in ("fsdp_size", "ulysses_sequence_parallel_size", "expert_model_parallel_size"):
         if workers % (size := getattr(engine, key) or 1):
             raise UsageError(f"engine.{key}={size} must divide the number of workers, which is {workers}.")
+    if (engine.fsdp_size or workers) % (size := engine.expert_model_parallel_size):
+        raise UsageError(f"engine.expert_model_parallel_size={size} must divide engine.fsdp_size={engine.fsdp_size}.")
 
 
 def estimate(engine: "FsdpEngine", job: Job) -> Estimate:
     """Return one worker's resident memory, and the working memory of a step."""
     check_sizes(engine, job.workers)
-    split = engine.ulysses_sequence_parallel_size
-    widths = Widths.of(job.model.config)
+    _check_model(engine, job)
+    model = job.model
     size = job.dtype.itemsize
+    total = model.parameters[0]
+    trained = model.parameters[1] * job.trains
+    is_tied = bool(getattr(model.config, "tie_word_embeddings", False))
+    widths = Widths.of(model.config)
+    sizes = Sizes(widths, total, trained, model.expert_parameters, is_tied, size, job.workers, job.is_cpu)
+
+    # FSDP casts a sharded master weight as it all-gathers it, and keeps no copy.
+    copied = size != 4 and not _is_sharded(engine, sizes)
+    resident = {"weights": ((total - trained) * size + trained * (4 + size * copied)) * _share_here(engine, sizes)}
+    if job.is_cpu or not engine.optimizer_offload:
+        resident["optimiser"] = 8 * trained * _share_here(engine, sizes)
+
+    split = engine.ulysses_sequence_parallel_size
+    divides_experts = engine.expert_model_parallel_size > 1 and sizes.experts
+    compiled = engine.compile and not job.is_cpu and split == 1 and not divides_experts
+    token = size * activations_per_token(widths, engine.activation_checkpointing or not job.trains, compiled)
+    budget = job.budget or micro_batch_budget(engine, sizes, job.free - sum(resident.values()), token)
+    share = job.tokens * split / job.workers
+    tokens = max(share / -(-share // budget), job.longest) / split
+    logits = min(tokens * widths.vocabulary, chunk_size(job.is_cpu)) * (4 * size if job.is_cpu else 2 * size)
+    return Estimate(
+        resident, _needed_by_any_pass(engine, sizes) | {"activations": tokens * token, "logits": logits}, budget
+    )
+
+
+def _needed_by_any_pass(engine: "FsdpEngine", sizes: Sizes) -> dict[str, float]:
+    """Return the working memory that does not depend on the number of tokens."""
+    head = sizes.widths.vocabulary * sizes.widths.hidden
+    trains_all = sizes.trained > head
+    needed = {
+        "gradients": 4 * sizes.trained * _share_here(engine, sizes),
+        "output layer's gradient": head * (4 + sizes.itemsize) * trains_all,
+    }
+    if _is_sharded(engine, sizes):
+        tables = head * (1 if sizes.is_tied else 2)
+        elsewhere = sizes.experts * (1 - 1 / engine.expert_model_parallel_size)
+        layer = max(sizes.total - tables - elsewhere, 0) / sizes.widths.layers
+        # Two layers are gathered at a time. One layer's gradient is whole, and again in fp32 for its reduce-scatter.
+        needed["gathered layers"] = (tables + 2 * layer) * sizes.itemsize + layer * (4 + sizes.itemsize) * trains_all
+    return needed
+
+
+def _is_sharded(engine: "FsdpEngine", sizes: Sizes) -> bool:
+    return sizes.workers > 1 or engine.param_offload
+
+
+def _share_here(engine: "FsdpEngine", sizes: Sizes) -> float:
+    """Return the fraction of a weight that stays on this device."""
+    return 0 if engine.param_offload and not sizes.is_cpu else 1 / (engine.fsdp_size or sizes.workers)
+
+
+def _check_model(engine: "FsdpEngine", job: Job) -> None:
+    split = engine.ulysses_sequence_parallel_size
     heads = getattr(job.model.config.get_text_config(), "num_attention_heads", split) if split > 1 else split
     if heads % split:
         raise UsageError(
             f"engine.ulysses_sequence_parallel_size={split} must divide the model's {heads} attention heads."
         )
-    total = job.model.parameters[0]
-    trained = job.model.parameters[1] * job.trains
-    shards = engine.fsdp_size or job.workers
-    is_sharded = job.workers > 1 or engine.param_offload
-    # This is the fraction of a tensor that is on this device.
-    stays = (job.is_cpu or not engine.param_offload) / shards
-    copied = size != 4 and not is_sharded  # FSDP casts a sharded master weight as it all-gathers it, and keeps no copy.
-    resident = {"weights": ((total - trained) * size + trained * (4 + size * copied)) * stays}
-    moments = {"optimiser": 8 * trained * stays}
-    if job.is_cpu or not engine.optimizer_offload:
-        resident |= moments
-
-    gradients = 4 * trained * stays
-    head = widths.vocabulary * widths.hidden
-    recomputed = engine.activation_checkpointing or not job.trains
-    free = job.free - sum(resident.values()) - gradients
-    token = size * activations_per_token(widths, recomputed, engine.compile and not job.is_cpu and split == 1)
-    budget = job.budget or split * budget_beside_head(free, token, widths, job.is_cpu)
-    share = job.tokens * split / job.workers
-    tokens = max(share / -(-share // budget), job.longest) / split
-    working = {
-        "gradients": gradients,
-        "activations": tokens * token,
-        "logits": min(tokens * widths.vocabulary, chunk_size(job.is_cpu)) * (4 * size if job.is_cpu else 2 * size),
-        "output layer's gradient": head * (4 + size) * (trained > head),
-        "gathered layers": is_sharded * (2 * head + 2 * total / widths.layers) * size,
-    }
-    if engine.optimizer_offload and not job.is_cpu and sum(working.values()) < gradients + moments["optimiser"]:
-        working = {"gradients": gradients} | moments  # Offloaded moments return to the device for the step.
-    return Estimate(resident, working)
+    size = engine.expert_model_parallel_size
+    counts = {shape[0] for name, shape in job.model.shapes.items() if ".experts." in name and len(shape) == 3}
+    if size > 1 and not counts and job.trains and not job.model.value_head:
+        raise UsageError(f"engine.expert_model_parallel_size={size} needs a model with experts. Unset it.")
+    if undivided := [count for count in counts if count % size]:
+        raise UsageError(f"engine.expert_model_parallel_size={size} must divide the model's {undivided[0]} experts.")
 
 
 def layouts(workers: int) -> Iterator[dict[str, Any]]:
-    """Yield combinations of activation checkpointing, Ulysses and offloading, the fastest first."""
-    for offload in ({}, {"param_offload": True}):
-        for split in (size for size in (1, 2, 4, 8) if workers % size == 0):
-            for recomputed in (False, True):
-                sizes = {"fsdp_size": None, "ulysses_sequence_parallel_size": split}
-                yield sizes | {"activation_checkpointing": recomputed} | offload
+    """Yield combinations of expert parallelism, activation checkpointing, Ulysses and offloading, the fastest first."""
+    offloads = ({}, {"optimizer_offload": True}, {"param_offload": True})
+    splits = [size for size in (1, 2, 4, 8) if workers % size == 0]
+    experts = ({}, {"expert_model_parallel_size": splits[-1]})
+    for offload, split, recomputed, divided in itertools.product(offloads, splits, (False, True), experts):
+        sizes = {"fsdp_size": None, "ulysses_sequence_parallel_size": split}
+        yield sizes | {"activation_checkpointing": recomputed} | divided | offload

@@ -33,6 +33,20 @@ class LocalWeights:
         """Call `forward` directly, since no weight has to be gathered."""
         return forward()
 
+    def before_backward(self, is_last: bool) -> None:
+        """Do nothing, since there is no collective to put off."""
+
+    def gradient(self, name: str) -> Tensor | None:
+        """Return a trained weight's fp32 gradient so far."""
+        return self.trained[name].grad
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        """Return the fp32 gradients, and leave the weights without any."""
+        gradients = {name: master.grad for name, master in self.trained.items() if master.grad is not None}
+        for name in gradients:
+            self.trained[name].grad = None
+        return gradients
+
     def weight(self, name: str) -> Tensor:
         """Return a weight in the dtype in which it is synced and saved."""
         return self.state[name] if self._names.keeps_dtype(name) else self._stored[name]

@@ -22,7 +22,7 @@ _SCORES = ("softmax", "sigmoid", "given")  # Gemma 4's router returns probabilit
 class Routers:
     """Finds a model's MoE routers and the rule by which they weight experts, so that a routing can be replayed."""
 
-    def __init__(self, transformer: Transformer) -> None:
+    def __init__(self, transformer: Transformer, key: str, keeps_logits: bool = False) -> None:
         self._device = transformer.device
         layers = transformer.layers.modules
         self._routers: dict[int, Any] = {
@@ -39,12 +39,13 @@ class Routers:
         rules = [rule for rule in itertools.product(_SCORES, (False, True)) if all(_fits(*s, *rule) for s in seen)]
         if not (seen and rules and transformer.packs):
             raise UsageError(
-                f"engine=fsdp cannot replay the routing of {type(transformer.model).__name__}: it needs a model that "
-                "can be packed, with softmax or sigmoid routers. Unset algorithm.routing_replay."
+                f"engine=fsdp cannot follow the routing of {type(transformer.model).__name__}: it needs a model that "
+                f"can be packed, with softmax or sigmoid routers. Unset {key}."
             )
         self._shape = (len(layers), seen[0][1][2].shape[1])
         for router in self._routers.values():
             router.rule = rules[0]
+            router.keeps_logits = keeps_logits
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
@@ -53,6 +54,7 @@ class Routers:
             for router in self._routers.values():
                 router.forward = functools.partial(_replay, router)
                 hooks.callback(delattr, router, "forward")
+                hooks.callback(vars(router).pop, "logits", None)
             yield
 
     def replay(self, routes: Sequence[np.ndarray], paths: Sequence[Ints], size: int, share: slice) -> None:
@@ -70,6 +72,12 @@ class Routers:
         dense = torch.full_like(next(iter(self._routers.values())).chosen, -1)
         return torch.stack([self._routers[i].chosen if i in self._routers else dense for i in range(self._shape[0])], 1)
 
+    def scores_and_choices(self) -> tuple[Tensor, Tensor]:
+        """Return the last forward pass's scores, with their gradient, and its experts, stacked over the MoE layers."""
+        routers = self._routers.values()
+        scores = [_scores(router.logits, router.rule[0]) for router in routers]
+        return torch.stack(scores), torch.stack([router.chosen for router in routers])
+
 
 def routed_keys(sequences: Sequence[np.ndarray], routes: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Return a hash of each token with its experts, since equal tokens with different experts cannot be shared."""
@@ -80,14 +88,20 @@ def routed_keys(sequences: Sequence[np.ndarray], routes: Sequence[np.ndarray]) -
 def _replay(router: Any, *args: Any) -> _Output:
     logits, weights, own = type(router).forward(router, *args)
     router.chosen = experts = torch.where(router.given < 0, own, router.given)
+    if router.keeps_logits:
+        router.logits = logits
     return logits, _weights(router, logits, experts, *router.rule).to(weights.dtype), experts
 
 
-def _weights(router: Any, logits: Tensor, experts: Tensor, kind: str, normalised: bool) -> Tensor:
+def _scores(logits: Tensor, kind: str) -> Tensor:
     scores = logits.float()
-    if kind != "given":
-        scores = scores.sigmoid() if kind == "sigmoid" else scores.softmax(-1)
-    scores = scores.gather(1, experts)
+    if kind == "given":
+        return scores
+    return scores.sigmoid() if kind == "sigmoid" else scores.softmax(-1)
+
+
+def _weights(router: Any, logits: Tensor, experts: Tensor, kind: str, normalised: bool) -> Tensor:
+    scores = _scores(logits, kind).gather(1, experts)
     if normalised:
         scores = scores / (scores.sum(1, keepdim=True) + 1e-20)
     if hasattr(router, "per_expert_scale"):

@@ -15,6 +15,7 @@ from rlcore.batches import media_of, targets_of, to_device
 from rlcore.episodes import Media
 from rlcore.logprobs import from_logits, logprobs_and_entropy
 from rlcore_fsdp.attention import Attention, Window
+from rlcore_fsdp.balance import balance_loss
 from rlcore_fsdp.encoder import AHEAD, FEATURE, MediaInputs, text_marks
 from rlcore_fsdp.names import ValueHead
 from rlcore_fsdp.packing import Ints, pack
@@ -36,6 +37,7 @@ class Scorer:
     ulysses: Ulysses | None
     all_reduce_max: Callable[[int], int]  # It reduces over all the ranks that share the weights.
     routers: Routers | None = None
+    balances: bool = False  # A pass with a gradient also returns the routers' "balance" loss.
 
     @property
     def compiles_layers(self) -> bool:
@@ -90,11 +92,7 @@ class Scorer:
                 else from_logits(states, targets)
             )
             outputs = {"logprobs": logprobs, "entropy": entropy}
-        if not self.ulysses:
-            return outputs
-        owned = to_device(own, transformer.device)
-        count = len(batch["trained"])
-        return {name: self.ulysses.joined(values, owned, count) for name, values in outputs.items()}
+        return self._completed(outputs, batch, own)
 
     def chosen_experts(self, batch: TensorDict) -> Tensor:
         """Return the experts that the last call chose, for every token of its micro-batch."""
@@ -105,6 +103,17 @@ class Scorer:
         for places, path in zip(self._places, self._paths, strict=False):
             chosen[places] = by_node[path]
         return chosen
+
+    def _completed(self, outputs: dict[str, Tensor], batch: TensorDict, own: np.ndarray) -> dict[str, Tensor]:
+        """Add the other Ulysses ranks' outputs, and the balance loss."""
+        device = self.transformer.device
+        if ulysses := self.ulysses:
+            places = to_device(own, device)
+            outputs = {name: ulysses.joined(values, places, len(batch["trained"])) for name, values in outputs.items()}
+        if self.routers and self.balances and torch.is_grad_enabled():
+            balance = balance_loss(self.routers, batch, self._paths, self._share, ulysses)
+            outputs["balance"] = ulysses.joined(balance, torch.arange(2, device=device), 2) if ulysses else balance
+        return outputs
 
     def _packed(
         self, inputs: list[np.ndarray], sources: list[np.ndarray], routes: list[np.ndarray], media: list[list[Media]]
@@ -125,7 +134,7 @@ class Scorer:
             return ulysses.attention(kind(tree, device, window)) if ulysses else kind(tree, device, window)
 
         size = len(tree) // ranks
-        share = slice(rank * size, (rank + 1) * size)
+        self._share = share = slice(rank * size, (rank + 1) * size)
         ids = to_device(tree.ids[share], device)
         positions = to_device(tree.positions[share], device)
         if self.routers:
@@ -159,9 +168,8 @@ class Scorer:
         transformer = self.transformer
         device = self.transformer.device
         batches = similar_lengths([len(ids) for ids in inputs], transformer.batchable_length)
-        idle_passes = self.all_reduce_max(len(batches)) - len(
-            batches
-        )  # Sharded ranks must run the model equally often.
+        # Sharded ranks must run the model equally often.
+        idle_passes = self.all_reduce_max(len(batches)) - len(batches)
         states = {}
         for batch in batches:
             rows = transformer.padded(*pad([inputs[index] for index in batch], device), self.recomputed)

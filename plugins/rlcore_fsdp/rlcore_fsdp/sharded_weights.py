@@ -1,4 +1,4 @@
-"""Shards a model's weights over many devices with FSDP2."""
+"""Shards a model's weights over many devices with FSDP2, and its experts also by expert parallelism."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
+from rlcore_fsdp.expert_parallel import experts_in, keep_own_experts
 from rlcore_fsdp.loading import Loader
 from rlcore_fsdp.transformer import Transformer
 
@@ -28,36 +30,39 @@ class _Root(nn.Module):
 class ShardedWeights:
     """Keeps trained shards in fp32, and all-gathers them in the compute dtype. It loads one layer at a time."""
 
-    def __init__(self, loader: Loader, transformer: Transformer, fsdp_size: int, offload: bool) -> None:
+    def __init__(
+        self, loader: Loader, transformer: Transformer, fsdp_size: int, expert_ranks: int, offload: bool
+    ) -> None:
+        self._loader = loader
         self._device = transformer.device
         self._dtype = transformer.dtype
-        self.loss_scale = world = dist.get_world_size()  # FSDP takes the mean of the ranks' gradients, not their sum
+        self._placement = CPUOffloadPolicy(self._device.type != "cpu") if offload else OffloadPolicy()
+        self.loss_scale = world = dist.get_world_size()  # FSDP takes the mean of the ranks' gradients, not their sum.
         shape = {"replicas": world // fsdp_size, "shards": fsdp_size} if fsdp_size < world else {"shards": world}
         mesh = init_device_mesh(self._device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
         self._shards = mesh.get_group("shards")
-        placement = CPUOffloadPolicy(self._device.type != "cpu") if offload else OffloadPolicy()
-
-        def shard(module: nn.Module, dtype: torch.dtype) -> None:
-            for parameter in module.parameters():
-                if not isinstance(parameter, DTensor):
-                    loader.fill(parameter, torch.float32 if parameter.requires_grad else dtype)
-            precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=placement)
+        self._expert_ranks = expert_ranks
+        self._expert_mesh = _expert_mesh(self._device.type, shape, expert_ranks) if expert_ranks > 1 else None
 
         self._root: Any = _Root(loader.model)
-        wide: set[str] = set()
         if self._dtype != torch.float32:
-            # FSDP gathers a unit in one dtype, so a module that stays in fp32, such as a router, is its own unit.
-            for name, module in loader.model.named_modules():
-                if (own := {key for key, _ in module.named_parameters(name)}) and own <= loader.kept_wide - wide:
-                    shard(module, torch.float32)
-                    wide |= own
+            self._shard_fp32_modules(mesh)
+        experts = experts_in(loader.model) if self._expert_mesh else []
+        for module in experts:
+            self._shard_experts(module)
         blocks = transformer.encoder.layers.modules if transformer.encoder else []
         for module in (*blocks, *transformer.layers.modules, self._root):
-            shard(module, self._dtype)
+            self._shard(module, self._dtype, mesh)
+
+        # FSDP can put off an all-reduce only for units in which every micro-batch gives the same weights a gradient.
+        self._always_run = transformer.layers.modules if transformer.encoder else [self._root]
+        self._is_hybrid = "replicas" in shape
         self._names = loader.names
-        self.state = loader.names.tensors(loader.model)
-        self.trained = {name: tensor for name, tensor in self.state.items() if tensor.requires_grad}
+        self._own = loader.names.tensors(loader.model)
+        divided = {id(tensor) for module in experts for tensor in module.parameters()}
+        self._divided = {name for name, tensor in self._own.items() if id(tensor) in divided}
+        self.state = {name: self._of_all_experts(name, tensor) for name, tensor in self._own.items()}
+        self.trained = {name: self.state[name] for name, tensor in self._own.items() if tensor.requires_grad}
 
     def run(self, forward: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """Call `forward` with the embeddings and the output layer all-gathered."""
@@ -65,6 +70,29 @@ class ShardedWeights:
         if not torch.is_grad_enabled():
             self._root.reshard()  # FSDP would keep it gathered for a backward pass.
         return outputs
+
+    def before_backward(self, is_last: bool) -> None:
+        """Under hybrid sharding, all-reduce between the replicas only after a call's last micro-batch."""
+        if self._is_hybrid:
+            for module in self._always_run:
+                module.set_requires_all_reduce(is_last)
+
+    def gradient(self, name: str) -> Tensor | None:
+        """Return a trained weight's gradient so far, sharded as its master weight is."""
+        if (gradient := self._own[name].grad) is None or name not in self._divided:
+            return gradient
+        # An expert has had the tokens of all its expert-parallel ranks, and FSDP's mean does not count those ranks.
+        return self._of_all_experts(name, gradient / self._expert_ranks)
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        """Return this rank's shard of each gradient, and leave the weights without any."""
+        shards = {}
+        for name in self.trained:
+            if (gradient := self._own[name].grad) is not None:
+                shard = gradient.to_local()  # type: ignore[attr-defined]
+                shards[name] = shard.div_(self._expert_ranks) if name in self._divided else shard
+                self._own[name].grad = None
+        return shards
 
     def weight(self, name: str) -> Tensor:
         """All-gather a weight, in the dtype in which it is synced and saved."""
@@ -87,3 +115,50 @@ class ShardedWeights:
 
     def masters_changed(self) -> None:
         """Do nothing, since FSDP casts the master weights whenever it all-gathers them."""
+
+    def _load(self, module: nn.Module, dtype: torch.dtype) -> None:
+        for parameter in module.parameters():
+            if not isinstance(parameter, DTensor):
+                self._loader.fill(parameter, torch.float32 if parameter.requires_grad else dtype)
+
+    def _shard(self, module: nn.Module, dtype: torch.dtype, mesh: DeviceMesh, is_loaded: bool = False) -> None:
+        if not is_loaded:
+            self._load(module, dtype)
+        precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=self._placement)
+
+    def _shard_fp32_modules(self, mesh: DeviceMesh) -> None:
+        """FSDP gathers a unit in one dtype, so a module that stays in fp32, such as a router, is its own unit."""
+        left = set(self._loader.kept_wide)
+        for name, module in self._loader.model.named_modules():
+            if (own := {key for key, _ in module.named_parameters(name)}) and own <= left:
+                self._shard(module, torch.float32, mesh)
+                left -= own
+
+    def _shard_experts(self, module: nn.Module) -> None:
+        """Keep this rank's experts, and shard those between the ranks that hold the same ones."""
+        mesh = self._expert_mesh
+        assert mesh and mesh.mesh_dim_names
+        self._load(module, self._dtype)
+        keep_own_experts(module, mesh.get_group("experts"))
+        others = tuple(name for name in mesh.mesh_dim_names if name != "experts")
+        self._shard(module, self._dtype, mesh[others], is_loaded=True)
+
+    def _of_all_experts(self, name: str, tensor: Any) -> Tensor:
+        """FSDP knows only this rank's experts. Return the same memory as a shard of the tensor of all of them."""
+        if name not in self._divided:
+            return tensor
+        mesh = self._expert_mesh
+        assert mesh
+        whole = torch.empty(len(tensor) * self._expert_ranks, *tensor.shape[1:], device="meta")
+        placements = (Replicate(),) * (mesh.ndim - 2) + (Shard(0), Shard(0))
+        # DTensor.from_local would move an offloaded shard to the device.
+        spec = DTensorSpec(mesh, placements, TensorMeta(whole.shape, whole.stride(), tensor.dtype))
+        return DTensor(tensor.detach().to_local(), spec, requires_grad=False)
+
+
+def _expert_mesh(device_type: str, shape: dict[str, int], expert_ranks: int) -> DeviceMesh:
+    """Neighbouring ranks exchange tokens, as in Megatron, so that the all-to-alls stay within a machine."""
+    *replicas, shards = shape.values()
+    ranks = torch.arange(dist.get_world_size()).view(*replicas, shards // expert_ranks, expert_ranks).mT
+    return DeviceMesh(device_type, ranks.contiguous(), mesh_dim_names=(*list(shape)[:-1], "experts", "shards"))

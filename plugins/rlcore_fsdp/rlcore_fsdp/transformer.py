@@ -13,6 +13,7 @@ from rlcore.logprobs import Head
 from rlcore.model import language_tower
 from rlcore_fsdp.attention import IMPLEMENTATION, Attention, Layout, Softmax, Window, laid_out
 from rlcore_fsdp.encoder import Encoder, MediaInputs
+from rlcore_fsdp.expert_parallel import experts_in
 from rlcore_fsdp.fused import fuse
 from rlcore_fsdp.layers import Layers
 from rlcore_fsdp.loading import Loader
@@ -50,7 +51,7 @@ class Transformer:
         self.layers = Layers(language)
         if language._can_compile_fullgraph:
             # A loop over the chosen experts reads results on the host, which no graph can hold.
-            self.layers.static = {layer for layer in self.layers.modules if grouped or not _has_experts(layer)}
+            self.layers.static = {layer for layer in self.layers.modules if grouped or not experts_in(layer)}
         softcapped = getattr(self.config, "attn_logit_softcapping", None)  # torch's fused attention has no soft cap.
         self._own_attention = "eager" if softcapped else language.config._attn_implementation
         self.unpack()
@@ -165,7 +166,3 @@ class _RescaledQueries:
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
         return self.inner((queries * self.factors[:, None]).to(queries.dtype), keys, values, softmax)
-
-
-def _has_experts(layer: nn.Module) -> bool:
-    return any(hasattr(module, "has_gate") for module in layer.modules())

@@ -1,113 +1,174 @@
 """Estimates the memory of a device, and looks for a layout that fits."""
 
-import itertools
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from rlcore.cli.checking.data import Shapes
+from rlcore.cli.checking.rollout_memory import DoesNotFit, sampling_memory
+from rlcore.config import Config
 from rlcore.contracts import EngineCapability, Need, RolloutCapability, needs, supports
 from rlcore.errors import UsageError
 from rlcore.launchers.torchrun import world_size
-from rlcore.model.memory import Job, Parts, Widths
+from rlcore.model import Estimate, Model
+from rlcore.model.memory import Job, Parts
+from rlcore.roles.colocation import budget_beside_rollout, held_during_training
 from rlcore.trainer.preparing import Prepared
 
-_USABLE = 0.95  # of a device's memory, beside its driver's and the allocator's share
-_MOST_WORKERS = 4096
+_USABLE = 0.95  # The driver and the allocator take the rest of a device's memory.
+_MAX_WORKERS = 4096
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A number of workers, with changes to the options of every engine and of the rollout."""
+
+    workers: int
+    engine: dict[str, Any] = field(default_factory=dict)
+    rollout: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The most memory that one of the policy's devices holds."""
+
+    phase: str
+    parts: Parts
+    budget: int | None  # The tokens of one of the policy's micro-batches.
+
+    @property
+    def bytes(self) -> float:
+        """The sum of the parts."""
+        return sum(self.parts.values())
 
 
 def describe_memory(run: Prepared, shapes: Shapes, device_gib: float | None) -> Iterator[str]:
-    config, device = run.config, run.config.components.device
+    """Yield lines on the run's peak memory. If it would not fit, raise UsageError with a layout that would."""
+    config = run.config
     if not supports(config.components.engine, EngineCapability.ESTIMATES):
         yield f"engine={config.names['engine']} gives no estimate"
         return
-    if not (device_gib or device.available()):
-        raise UsageError(f"This machine has no {config.names['device']}. Give its memory, as in --device-gib 80.")
-    is_cpu, workers = not device_gib and config.names["device"] == "cpu", workers_of(run)
-    total = device_gib * 2**30 if device_gib else device.memory()[1] / (workers if is_cpu else 1)
-    own = torch.bfloat16 if device_gib else device.dtype
-    dtype = own if config.model.dtype == "auto" else getattr(torch, config.model.dtype)
-    job = Job(None, workers, dtype, is_cpu, trains=False, free=total, longest=shapes.longest, tokens=0, budget=None)
-    phase, parts = peak_of(run, shapes, job, {})
-    figures = ", ".join(f"{name} {size / 2**30:,.1f}" for name, size in parts.items() if size >= 2**30 / 20)
-    peak = sum(parts.values())
-    yield f"about {peak / 2**30:,.1f} of {total / 2**30:,.1f} GiB on each of {workers} workers, in {phase}"
-    yield from [figures] * bool(figures)
-    if peak > _USABLE * total:
+    job = _job(config, shapes, device_gib)
+    try:
+        peak = peak_of(run, shapes, job, Layout(job.workers))
+    except DoesNotFit as error:
+        raise UsageError(f"The run would not fit. {error} {_remedy(run, shapes, job)}") from None
+    yield f"about {_gib(peak.bytes)} of {_gib(job.free)} GiB on each of {job.workers} workers, in {peak.phase}"
+    if figures := [f"{name} {_gib(size)}" for name, size in peak.parts.items() if size >= 2**30 / 20]:
+        yield ", ".join(figures)
+    if peak.bytes > _USABLE * job.free:
         raise UsageError(f"The run would not fit. {_remedy(run, shapes, job)}")
+    if peak.budget:
+        yield f"micro-batches of up to {peak.budget:,} tokens"
 
 
-def workers_of(run: Prepared) -> int:
-    return getattr(run.config.components.launcher, "workers", world_size())
+def peak_of(run: Prepared, shapes: Shapes, job: Job, layout: Layout) -> Peak:
+    """Return the peak under a layout. Raise UsageError if the layout is wrong, or leaves a server too little."""
+    rollout: Any = run.config.components.rollout
+    if layout.rollout:
+        rollout = replace(rollout, **layout.rollout)
+    config = replace(run.config, components=replace(run.config.components, rollout=rollout))
+    job = replace(job, workers=layout.workers)
+    samples = Need.ROLLOUT in needs(config.components.source)
+    shares_devices = samples and config.rollout.colocate
+    held = held_during_training(config, run.model, job.dtype.itemsize, job.is_cpu) if shares_devices else 0
 
-
-def peak_of(run: Prepared, shapes: Shapes, job: Job, changes: dict[str, Any]) -> tuple[str, Parts]:
-    """On a device of the policy's, with `changes` to the options of every engine. UsageError if a layout is wrong."""
-    config, resident, phases = run.config, Parts(), dict[str, Parts]()
-    updates = -(-config.data.train_batch_size // (config.algorithm.mini_batch_size or config.data.train_batch_size))
-    job = replace(job, tokens=(shapes.prompt_tokens + shapes.own_tokens) // updates)
+    resident: Parts = {}
+    phases: dict[str, Parts] = {}
+    budget = None
     for role, (own, model) in run.models.items():
-        is_here = role == "policy" or getattr(config, role).colocate
-        engine: Any = replace(own.components.engine, **changes)  # type: ignore[type-var]
-        budget, free = own.engine.max_tokens_per_micro_batch, job.free - sum(resident.values()) * is_here
-        asked = replace(job, model=model, trains=role in ("policy", "critic"), free=free)
-        asked = replace(asked, workers=job.workers if is_here else getattr(config, role).workers or job.workers)
-        estimate = engine.estimate(replace(asked, budget=None if budget == "auto" else budget))
-        if is_here:
-            resident |= estimate.resident if role == "policy" else {role: sum(estimate.resident.values())}
-            phases["training" if role == "policy" else f"the {role}'s pass"] = estimate.working
-    if Need.ROLLOUT in needs(config.components.source) and config.rollout.colocate:
-        kept, sampling = _rollout(run, shapes, replace(job, free=job.free - sum(resident.values())), changes)
-        resident |= kept
-        if config.algorithm.max_staleness:
+        if role != "policy" and not getattr(config, role).colocate:
+            workers = getattr(config, role).workers or job.workers
+            _estimate(own, model, role, replace(job, workers=workers), layout, beside_rollout=False)
+            continue
+        free = job.free - sum(resident.values()) - held
+        estimate = _estimate(own, model, role, replace(job, free=free), layout, shares_devices)
+        resident |= estimate.resident if role == "policy" else {role: sum(estimate.resident.values())}
+        phases["training" if role == "policy" else f"the {role}'s pass"] = estimate.working
+        budget = estimate.budget if role == "policy" else budget
+
+    if samples:
+        is_sharded = job.workers > 1 or _option(config, layout, "param_offload")
+        free = job.free - sum(resident.values()) if shares_devices else job.free
+        sampling = sampling_memory(config, run.model, shapes, replace(job, free=free), is_sharded)
+        if shares_devices and config.algorithm.max_staleness:
             phases = {name: working | sampling for name, working in phases.items()}
-        else:
+        elif shares_devices:
+            phases = {name: working | {"resting rollout": held} for name, working in phases.items()}
             phases["sampling"] = sampling
     phase = max(phases, key=lambda name: sum(phases[name].values()))
-    return phase, resident | phases[phase]
+    return Peak(phase, resident | phases[phase], budget)
 
 
-def _rollout(run: Prepared, shapes: Shapes, job: Job, changes: dict[str, Any]) -> tuple[Parts, Parts]:
-    """What it holds throughout, and while it samples. Its cache takes what it needs of what is free."""
-    config, widths, size = run.config, Widths.of(run.model.config), job.dtype.itemsize
-    rollout, staleness = config.components.rollout, config.algorithm.max_staleness
-    weights = run.model.parameters[0] * size / getattr(rollout, "tensor_parallel_size", 1)
-    is_embedded = supports(rollout, RolloutCapability.EMBEDDED)
-    is_offloaded = changes.get("param_offload", getattr(config.components.engine, "param_offload", False))
-    weights *= not (is_embedded and job.workers == 1 and not staleness and not is_offloaded)  # it shares the engine's
-    share = (getattr(rollout, "memory_fraction", None) or 0.7) / (2 if staleness else 1)
-    room = share * (job.free - weights) if is_embedded else share * job.free - weights
-    prompts = config.data.train_batch_size
-    needed = prompts * widths.cache_bytes(shapes.prompt_tokens / prompts, size)
-    needed += shapes.episodes * widths.cache_bytes(shapes.own_tokens / max(shapes.episodes, 1), size)
-    needed *= (staleness + 1) / job.workers
-    cache = max(min(needed, room) if is_embedded else room, widths.cache_bytes(shapes.longest, size))
-    logits = min(shapes.episodes / job.workers, 512) * widths.vocabulary * 12
-    sampling = {"cache": cache, "logits": logits}
-    return (
-        ({"rollout's weights": weights}, sampling) if is_embedded else ({}, sampling | {"rollout's weights": weights})
-    )
+def _job(config: Config, shapes: Shapes, device_gib: float | None) -> Job:
+    device = config.components.device
+    if not (device_gib or device.available()):
+        raise UsageError(f"This machine has no {config.names['device']}. Give its memory, as in --device-gib 80.")
+    workers = getattr(config.components.launcher, "workers", world_size())
+    is_cpu = not device_gib and config.names["device"] == "cpu"
+    total = device_gib * 2**30 if device_gib else device.memory()[1] / (workers if is_cpu else 1)
+    dtype = torch.bfloat16 if device_gib else device.dtype
+    if config.model.dtype != "auto":
+        dtype = getattr(torch, config.model.dtype)
+    updates = -(-config.data.train_batch_size // (config.algorithm.mini_batch_size or config.data.train_batch_size))
+    tokens = (shapes.prompt_tokens + shapes.own_tokens) // updates
+    return Job(None, workers, dtype, is_cpu, False, total, shapes.longest, tokens, budget=None)
+
+
+def _estimate(config: Config, model: Model, role: str, job: Job, layout: Layout, beside_rollout: bool) -> Estimate:
+    engine: Any = replace(config.components.engine, **layout.engine)  # type: ignore[type-var]
+    job = replace(job, model=model, trains=role in ("policy", "critic"))
+    if (budget := config.engine.max_tokens_per_micro_batch) != "auto":
+        return engine.estimate(replace(job, budget=budget))
+    estimate: Estimate = engine.estimate(job)
+    if beside_rollout and job.trains and estimate.budget:
+        return engine.estimate(replace(job, budget=budget_beside_rollout(config, estimate.budget)))
+    return estimate
 
 
 def _remedy(run: Prepared, shapes: Shapes, job: Job) -> str:
-    """The fewest workers first, and for those, the layout that costs the least speed."""
-    engine: Any = run.config.components.engine
-    for workers in itertools.takewhile(lambda n: n <= _MOST_WORKERS, (job.workers * 2**power for power in range(13))):
+    config = run.config
+    for layout in _layouts(config, job):
+        try:
+            peak = peak_of(run, shapes, job, layout)
+        except (UsageError, ValueError):
+            continue
+        if peak.bytes <= _USABLE * job.free:
+            keys = [*_keys("engine", config, layout.engine), *_keys("rollout", config, layout.rollout)]
+            if layout.workers != job.workers:
+                keys.append(f"launcher=ray launcher.workers={layout.workers}")
+            return f"This would, in about {_gib(peak.bytes)} GiB: {' '.join(keys)}"
+    return (
+        "No layout would. Try model.lora_rank, a lower model.max_length, rollout.colocate=false, or another engine or "
+        "rollout."
+    )
+
+
+def _layouts(config: Config, job: Job) -> Iterator[Layout]:
+    """Yield the fewest workers first, and for those, the layouts that cost the least speed."""
+    engine: Any = config.components.engine
+    rollout = config.components.rollout
+    is_split = supports(rollout, RolloutCapability.SERVER) and hasattr(rollout, "tensor_parallel_size")
+    workers = job.workers
+    while workers <= (job.workers if job.is_cpu else _MAX_WORKERS):  # A CPU's workers share its memory.
         for changes in engine.layouts(workers):
-            try:
-                _, parts = peak_of(run, shapes, replace(job, workers=workers), changes)
-            except (UsageError, ValueError):
-                continue
-            if sum(parts.values()) <= _USABLE * job.free:
-                keys = [
-                    f"engine.{key}={str(value).lower()}"
-                    for key, value in changes.items()
-                    if getattr(engine, key) != value
-                ]
-                keys += [f"launcher=ray launcher.workers={workers}"] * (workers != job.workers)
-                return f"This would, in about {sum(parts.values()) / 2**30:,.1f} GiB: {' '.join(keys)}"
-        if job.is_cpu:  # whose workers share its memory
-            break
-    return "No layout would. Try model.lora_rank, shorter sequences, rollout.colocate=false or another engine."
+            yield Layout(workers, changes)
+            if is_split:
+                yield from (Layout(workers, changes, {"tensor_parallel_size": size}) for size in (2, 4, 8, 16))
+        workers *= 2
+
+
+def _keys(group: str, config: Config, changes: dict[str, Any]) -> list[str]:
+    component = getattr(config.components, group)
+    changed = {key: value for key, value in changes.items() if getattr(component, key) != value}
+    return [f"{group}.{key}={'null' if value is None else str(value).lower()}" for key, value in changed.items()]
+
+
+def _option(config: Config, layout: Layout, name: str) -> Any:
+    return layout.engine.get(name, getattr(config.components.engine, name, None))
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:,.1f}"

@@ -95,6 +95,9 @@ class PaddedScheduler:
     def release_memory(self) -> None:
         """Do nothing, since no KV cache outlives a batch."""
 
+    def weights_moved(self) -> None:
+        """Do nothing, since no CUDA graph holds the weights' addresses."""
+
     def _next_batch(self) -> list[Sequence]:
         """Take the oldest sequence, and as many others as can run beside it."""
         rows = [self._waiting.popleft()]

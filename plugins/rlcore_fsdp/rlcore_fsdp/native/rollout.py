@@ -21,6 +21,7 @@ from rlcore_fsdp.joined import place_side_by_side
 from rlcore_fsdp.loading import Loader
 from rlcore_fsdp.native.cache import PAGE, Cache, pages_for
 from rlcore_fsdp.native.padded import PaddedScheduler
+from rlcore_fsdp.native.resting import RestingWeights
 from rlcore_fsdp.native.runner import Decoder, TorchRunner
 from rlcore_fsdp.native.scheduler import Scheduler
 from rlcore_fsdp.native.sequence import Sequence
@@ -54,6 +55,7 @@ class NativeRollout:
         """Start the model's thread, and either share the engine's weights or load a copy."""
         self._setup = setup
         self._version = 0
+        self._is_stale = False
         self._loop = asyncio.get_running_loop()
         self._answers: dict[Sequence, asyncio.Future[Generation]] = {}
         self._arriving: list[Sequence] = []
@@ -84,7 +86,9 @@ class NativeRollout:
     async def update_weights(self, buckets: Iterable[Bucket], version: int) -> None:
         """Copy the new weights in place, unless they are the engine's own tensors."""
         if not self._shares_weights:
+            await self.wake()
             await self._on_thread(self._transformer.names.refill, self._transformer.model, buckets)
+        self._is_stale = False
         self._version = version
 
     async def pause(self) -> None:
@@ -99,18 +103,24 @@ class NativeRollout:
         self._open.set()
 
     async def sleep(self) -> None:
-        """Free the KV cache."""
+        """Free the KV cache, and the rollout's own copy of the weights if a sync will bring them back."""
         await self._on_thread(self._scheduler.release_memory)
+        if self._resting:
+            self._is_stale = True
+            await self._on_thread(self._resting.free)
 
     async def wake(self) -> None:
-        """Do nothing, since the KV cache grows again with the first requests."""
+        """Allocate any weights that were freed. The KV cache grows again with the first requests."""
+        if self._resting and self._resting.are_freed:
+            await self._on_thread(self._resting.allocate)
+            await self._on_thread(self._scheduler.weights_moved)
 
     async def close(self) -> None:
         """Abort all requests, stop the thread and drop the model."""
         if hasattr(self, "_thread"):
             await self.pause()
             self._thread.shutdown()
-            for name in ("_thread", "_scheduler", "_transformer", "_setup"):
+            for name in ("_thread", "_scheduler", "_transformer", "_resting", "_setup"):
                 vars(self).pop(name, None)
 
     def state(self) -> Any:
@@ -138,6 +148,8 @@ class NativeRollout:
             self._shares_weights = False
             probe(self._transformer, quiet=isinstance(engine, FsdpEngine))
         self._scheduler = self._new_scheduler(self._transformer)
+        may_free = setup.sleeps and setup.synced and not self._shares_weights
+        self._resting = RestingWeights(self._transformer) if may_free else None
 
     def _new_scheduler(self, transformer: Transformer) -> Scheduler | PaddedScheduler:
         if not transformer.packs:
@@ -173,6 +185,8 @@ class NativeRollout:
     def _check(self, request: Request) -> None:
         if self._failure:
             raise self._failure
+        if self._is_stale:
+            raise RunError("The rollout freed its weights when it slept. Update them before the next request.")
         ids = request.token_ids
         vocabulary = self._transformer.config.vocab_size
         if not len(ids) or request.sampling.max_new_tokens < 1:

@@ -26,6 +26,9 @@ class Decoder(Protocol):
     def __call__(self, ids: Tensor, blocks: list[Block]) -> Tensor:
         """Return the hidden state of one new token for each span."""
 
+    def drop_graphs(self) -> None:
+        """Forget any CUDA graphs that it has captured."""
+
 
 @dataclass
 class TorchRunner:
@@ -54,6 +57,9 @@ class TorchRunner:
             access.recurrence = self.recurrence(slots, np.array([block.new for block, _ in runs]), device)
         rotary = to_device(np.concatenate(positions), device)
         return forward(self.transformer, self.cache, ids, rotary, access, self.compiled, media)
+
+    def drop_graphs(self) -> None:
+        """Do nothing, since it captures no CUDA graph."""
 
 
 @dataclass

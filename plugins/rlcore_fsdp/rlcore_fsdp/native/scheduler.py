@@ -89,6 +89,10 @@ class Scheduler:
         """Free the KV cache."""
         self.cache.clear()
 
+    def weights_moved(self) -> None:
+        """Forget the CUDA graphs, which hold the weights' earlier addresses."""
+        self.decode.drop_graphs()
+
     def _grow(self) -> None:
         everyone = [*self._running, *self._waiting]
         prompts = {_key(sequence): len(sequence.request.token_ids) - 1 for sequence in everyone}

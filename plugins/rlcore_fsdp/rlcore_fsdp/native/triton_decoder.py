@@ -56,6 +56,12 @@ class TritonDecoder:
             graph.replay()
         return hidden[: len(ids)]
 
+    def drop_graphs(self) -> None:
+        """Capture each CUDA graph again when it is next needed."""
+        if self._graphs:
+            self._stale = self._graphs  # The old graphs are kept, so that their memory pool stays alive.
+            self._graphs = {}
+
     def attend(self, entry: Entry, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
         """Launch the kernel over the shared prompts, and then the one over each sample's own tokens."""
         (size, heads, key), (_, key_heads, value) = queries.shape, values.shape
@@ -105,10 +111,7 @@ class TritonDecoder:
             table = self._describe(pool, blocks, starts, positions)
             if len(table) > len(held):
                 self._tables[pool] = held = held.new_zeros(2 * len(table) + 2**18)
-                if self._graphs:
-                    # The old graphs are kept, so that their memory pool stays alive.
-                    self._stale = self._graphs
-                    self._graphs = {}
+                self.drop_graphs()
             held[: len(table)] = to_device(table, held.device)
 
     def _describe(self, pool: Pool, blocks: list[Block], starts: np.ndarray, positions: np.ndarray) -> np.ndarray:
