@@ -96,10 +96,6 @@ class ServedRollout(Protocol):
         """The number of workers that one server takes."""
 
     @property
-    def bucket_mib(self) -> int:
-        """The size of one message of a weight sync."""
-
-    @property
     def timeout_s(self) -> float:
         """How long a server may take to answer."""
 
@@ -108,6 +104,9 @@ class ServedRollout(Protocol):
 
     def transport(self, colocated: bool, adapters: bool) -> Any:
         """Return how weights reach the server: "ipc", "collective" or "files"."""
+
+    def bucket_bytes(self, model: Model, itemsize: int) -> int:
+        """Return the size of the buffers of a weight sync."""
 
     async def begin_update(self) -> None:
         """Get ready for a weight sync."""

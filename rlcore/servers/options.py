@@ -18,6 +18,13 @@ from rlcore.servers.process import installed_version
 from rlcore.servers.transports import Transport
 
 
+def default_memory_fraction(sleeps: bool, overlaps: bool) -> float:
+    """Return the fraction of free memory for a server that sleeps during training, runs beside it, or is alone."""
+    if sleeps:
+        return 0.7
+    return 0.4 if overlaps else 0.9
+
+
 @dataclass
 class ServerOptions:
     """Holds the options that all server rollouts share, and turns settings into command-line flags."""
@@ -36,7 +43,8 @@ class ServerOptions:
     # How weights reach a server: through shared memory (`ipc`), by broadcast (`collective`), or as `files`. `auto`
     # chooses by where the server runs.
     weight_transport: Transport | Literal["auto"] = "auto"
-    bucket_mib: Count = 256  # The size, in MiB, of the buckets in which weights are sent.
+    # The size, in MiB, of the buckets in which weights are sent. If unset, it is 1/32 of the model, from 256 to 2,048.
+    bucket_mib: Count | None = None
     # The seconds that a server may take to start, or to answer any request other than generation.
     timeout_s: Positive = 1200.0
     # The seconds that a busy server may go without progress before it counts as failed.
@@ -107,6 +115,10 @@ class ServerOptions:
         if self.weight_transport == "auto":
             return "files" if self.urls else "ipc" if colocated else "collective"
         return self.weight_transport
+
+    def bucket_bytes(self, model: Model, itemsize: int) -> int:
+        """Return the size of a bucket. Each half of one costs a round trip, so a large model gets large buckets."""
+        return 2**20 * (self.bucket_mib or min(max(model.parameters[0] * itemsize // 32 // 2**20, 256), 2048))
 
     def check_installation(self) -> None:
         """Raise UsageError unless the server's Python has the supported release of its package."""

@@ -1,7 +1,6 @@
 """Implements the rollout contract on an inference server: generation, pausing, sleeping and weight sync."""
 
 import asyncio
-import math
 import secrets
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -12,10 +11,12 @@ from rlcore.contracts import Bucket, Metrics, RolloutCapability, RolloutSetup
 from rlcore.episodes import Generation, Request
 from rlcore.errors import RunError, UsageError
 from rlcore.model.vision import ServedImages
+from rlcore.servers.options import default_memory_fraction
 from rlcore.servers.supervision import SupervisedServer
 from rlcore.servers.transports import Message, checked, flatten, pump, remove_files, through_files, through_memory
 
 MAX_KEPT_IDS = 4096  # Servers return kept ids only under a top-k, so top-p alone gets this one.
+_NOT_FINITE = -9999.0  # vLLM reports a log-probability of NaN or -inf as this number.
 
 
 @dataclass
@@ -53,7 +54,7 @@ class ServerRollout(SupervisedServer):
         count = len(generation.token_ids)
         sampling = request.sampling
         kept = len(generation.kept_ids or ()) if sampling.return_kept_ids else count
-        if not count == kept == sum(value is not None and -math.inf < value < 0.01 for value in generation.logprobs):
+        if not count == kept == sum(value is not None and _NOT_FINITE < value < 0.01 for value in generation.logprobs):
             raise RunError(f"{self.client.url} gave tokens without finite log-probabilities. Try a lower optim.lr.")
         generation.versions = [version] * count
         return generation
@@ -64,7 +65,7 @@ class ServerRollout(SupervisedServer):
         A run instead calls `begin_update`, `receive` and `end_update` itself, and all of the policy's workers send.
         """
         setup = self.setup
-        size = self.bucket_mib * 2**20
+        size = self.bucket_bytes(setup.model, setup.dtype.itemsize)
         folder = self.folder / "weights"
         tensors = checked(flatten(buckets), setup.model)
         if self.transport(True, self.has_adapters) == "ipc" and self.ranks == 1:
@@ -162,7 +163,7 @@ class ServerRollout(SupervisedServer):
     @property
     def share_of_memory(self) -> float:
         """The fraction of free device memory that the server may take."""
-        return self.memory_fraction or (0.7 if self.sleeps else 0.4 if self.setup.overlaps else 0.9)
+        return self.memory_fraction or default_memory_fraction(self.sleeps, self.setup.overlaps)
 
     @abstractmethod
     async def request_tokens(self, request: Request) -> Generation:

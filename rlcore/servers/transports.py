@@ -10,7 +10,7 @@ import secrets
 import shutil
 import socket
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -182,6 +182,21 @@ def _shared_buffer(size: int, device: torch.device, stack: ExitStack) -> tuple[T
         stack.callback(os.close, descriptor := os.memfd_create("rlcore-weights"))
         file = f"/proc/{os.getpid()}/fd/{descriptor}"
         return torch.from_file(file, shared=True, size=size, dtype=torch.uint8), place | {"file": file}
-    buffer = torch.empty(size, dtype=torch.uint8, device=device)
+    with _without_expandable_segments():
+        buffer = torch.empty(size, dtype=torch.uint8, device=device)
     _, *handle = getattr(buffer.untyped_storage(), f"_share_{device.type}_")()
     return buffer, place | {"handle": [part.hex() if isinstance(part, bytes) else part for part in handle]}
+
+
+@contextmanager
+def _without_expandable_segments() -> Iterator[None]:
+    """Another process opens an expandable segment with pidfd_getfd, which an unprivileged container forbids."""
+    settings = os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or ""
+    if "expandable_segments:True" not in settings.replace(" ", ""):
+        yield
+        return
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)

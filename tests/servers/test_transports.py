@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load, save
 
 from rlcore.builtin.devices import Cpu, Cuda
+from rlcore.contracts import Place
+from rlcore.roles.rollout import _in_device_order
 from rlcore.roles.router import Router
 from rlcore.runtime.collectives import LOOPBACK, loopback_settings, reserved_port
 from rlcore.servers import transports
@@ -71,6 +73,11 @@ def test_tensors_of_any_size_and_dtype_arrive_whole_in_another_process(device, m
 def _running(*args):
     """pytest's test modules cannot be imported by name."""
     return "import runpy; runpy.run_path(file)['receive'](*args)", {"file": __file__, "args": args}
+
+
+def test_replicas_workers_are_ordered_by_machine_and_then_by_device():
+    places = [Place("b", "10"), Place("b", "9"), Place("a", "3"), Place("a", "1")]
+    assert _in_device_order([0, 1, 2, 3], places) == [1, 0, 3, 2]
 
 
 def test_idle_senders_keep_step():

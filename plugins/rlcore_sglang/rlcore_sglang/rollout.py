@@ -29,6 +29,7 @@ class SglangRollout(ServerRollout):
 
     package = "sglang"
     release = "1.0"
+    always_seeds = True  # `prepare` turns this off where a rerun would not be equal bit for bit anyway.
     inside = Path(__file__).with_name("inside")
     supports = ServerRollout.supports | {RolloutCapability.TOP_P_OF_ALL, RolloutCapability.MEDIA}
     image_types = tuple(kind for kind in IMAGE_TYPES if kind.startswith("qwen"))
@@ -49,6 +50,7 @@ class SglangRollout(ServerRollout):
         config_overrides(model.config)  # This raises for layers that SGLang would misplace.
         if model.settings.lora_rank:
             check_adapters(model)
+        self.always_seeds = config.trainer.deterministic or config.names["device"] == "cpu"
         super().prepare(config, model, training)
 
     async def start(self, setup: RolloutSetup) -> None:
@@ -101,6 +103,11 @@ class SglangRollout(ServerRollout):
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
             "SGLANG_MAMBA_CONV_DTYPE": flags["dtype"],  # Otherwise a convolution's state is bf16 in any model.
         }
+        # Colocated ranks have unequal free memory, since a trainer's ranks hold unequal shares.
+        environment["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
+        if setup.synced and self.transport(setup.sleeps or setup.overlaps, self.has_adapters) == "collective":
+            # All ranks of an NCCL communicator must agree on this. SGLang would set 0, and -2 is NCCL's own default.
+            environment["NCCL_CUMEM_ENABLE"] = os.environ.get("NCCL_CUMEM_ENABLE", "-2")
         if len(self.machines) > 1:
             flags |= {"nnodes": len(self.machines), "node_rank": self.machines.index(host)}
             flags["dist_init_addr"] = (
@@ -142,7 +149,7 @@ class SglangRollout(ServerRollout):
                 "top_p": sampling.top_p,
                 "min_p": 0,
                 "repetition_penalty": 1,
-                "sampling_seed": request.seed,
+                "sampling_seed": request.seed if self._is_seeded(sampling) else None,
                 "ignore_eos": not sampling.stop_token_ids,  # This turns off the stop tokens too.
                 "stop_token_ids": sampling.stop_token_ids,
                 "stop": sampling.stop,
@@ -160,6 +167,10 @@ class SglangRollout(ServerRollout):
             preemptions=info.get("num_retractions", 0),
         )
         return generation
+
+    def _is_seeded(self, sampling: Sampling) -> bool:
+        """Under top-k or top-p, a seed replaces FlashInfer's sampler by one that sorts the whole vocabulary."""
+        return self.always_seeds or not sampling.truncates
 
     async def progress(self) -> Any:
         """Wait until the server generates any token, and return the time."""

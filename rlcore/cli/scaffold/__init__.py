@@ -20,7 +20,8 @@ build-backend = "hatchling.build"
 name = "$name"
 version = "0.1.0"
 requires-python = ">=3.11"
-dependencies = ["rlcore"]
+# rlcore is left out, since pip would look for that name in the public index.
+dependencies = []
 
 [project.entry-points.rlcore]
 $name = "$name"
