@@ -9,6 +9,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from torch import Tensor
 
 from rlcore_megatron.blueprint import Blueprint
+from rlcore_megatron.offload import release_cached_memory
 from rlcore_megatron.placement import Placed
 from rlcore_megatron.stage import Stage
 
@@ -40,6 +41,7 @@ class Buffers:
         self._whole = [each.tensor.main_grad.view(-1) for each in trained if not each.split]
         self.shards = list(self._shards(trained))
         self.clear()
+        release_cached_memory(blueprint.device)  # The optimiser's tensors are allocated next.
 
     def prepare(self) -> None:
         """Make the gradient buffers ready for a backward pass, allocating them if they were freed."""

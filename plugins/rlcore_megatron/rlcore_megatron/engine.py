@@ -69,7 +69,8 @@ class MegatronEngine(Options):
         if held.optimizer:
             self._on_close.callback(held.optimizer.buffers.close)
         held.load_files()
-        budget = token_budget(blueprint, [each.tensor for each in held.base])
+        adapters = held.adapters.placed if held.adapters else []
+        budget = token_budget(blueprint, [each.tensor for each in (*held.base, *adapters)])
         return EngineLayout(budget, False, groups.dp.size(), groups.dp.rank())
 
     def forward(self, micro_batches: Sequence[TensorDict]) -> list[TensorDict]:
@@ -92,8 +93,8 @@ class MegatronEngine(Options):
     def forward_backward(self, micro_batches: Sequence[TensorDict], objective: Objective) -> list[Metrics]:
         """Run Megatron's pipeline schedule, accumulating the gradient in fp32 buffers."""
         assert self.held.optimizer
+        self.held.optimizer.buffers.prepare()  # Offloaded weights come second, or they would take this memory.
         with self.held.on_device():
-            self.held.optimizer.buffers.prepare()
             return self._pipeline.forward_backward(micro_batches, objective)
 
     def step(self, lr: float) -> float:

@@ -2,72 +2,96 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
 from rlcore.logprobs import chunk_size
-from rlcore.model import Estimate, Job, Widths, token_budget
+from rlcore.model import Estimate, Job, token_budget
+from rlcore_megatron.activations import Activations
 from rlcore_megatron.architectures import Architecture
 from rlcore_megatron.layout import check_workers, fitted, stages_of
 from rlcore_megatron.options import Options
 
 
-def activations_per_token(sizes: dict[str, Any], options: Options, trains: bool, uses_te: bool) -> float:
-    """Return the activation values that a rank keeps for one token. `sizes` are fields of TransformerConfig."""
-    hidden = sizes["hidden_size"]
-    inner = sizes["ffn_hidden_size"]
-    layers = sizes["num_layers"]
-    if sizes.get("num_moe_experts"):
-        routed = sizes["moe_ffn_hidden_size"] + hidden * options.expert_tensor_parallel_size // 2
-        inner = sizes["moe_router_topk"] * routed + (sizes.get("moe_shared_expert_intermediate_size") or 0)
-    is_latent = sizes.get("multi_latent_attention")
-    head = sizes["qk_head_dim"] + sizes["qk_pos_emb_head_dim"] if is_latent else sizes["kv_channels"]
-    gathered = 0 if uses_te else 2 * (options.context_parallel_size - 1) * sizes["num_query_groups"]
-    layer = 6 * hidden + (6 * sizes["num_attention_heads"] + gathered) * head + 5 * inner
-    recomputed = options.activation_checkpointing or not trains
-    return (layers * hidden + 2 * layer if recomputed else (layers + 1) * layer) / options.tensor_model_parallel_size
+@dataclass(frozen=True)
+class Share:
+    """What a rank's memory follows from. `rlcore check` reads it from a config, and an engine from its tensors."""
+
+    activations: Activations
+    parameters: float  # The number that this rank holds.
+    trained: float  # The number of those that have a gradient.
+    vocabulary: float  # The rows of its share of the output layer.
+    is_cpu: bool
+
+    def needed_by_any_pass(self) -> dict[str, float]:
+        """Return the working memory that does not depend on the number of tokens."""
+        size = self.activations.itemsize
+        head = self.vocabulary * self.activations.sizes["hidden_size"]
+        needed = {"gradients": 4 * self.trained, "output layer's gradient": head * (4 + size) * (self.trained > head)}
+        if self.activations.options.param_offload and not self.is_cpu:
+            needed["weights"] = self.parameters * size
+        return needed
+
+    @property
+    def logit_bytes(self) -> int:
+        """The bytes for each logit of a chunk. Two chunks overlap in fp32, and plain torch adds temporaries."""
+        return 8 if self.activations.compiled else 24
+
+    def budget(self, free: float) -> int:
+        """Return the tokens of a micro-batch, given the bytes that are free once the engine has loaded.
+
+        The output layer needs logits for every token or for one chunk, whichever is less.
+        """
+        free -= sum(self.needed_by_any_pass().values())
+        token = self.activations.token_bytes
+        in_chunks = token_budget(free - self.logit_bytes * chunk_size(self.is_cpu), token, self.is_cpu)
+        whole = token_budget(free, token + self.logit_bytes * self.vocabulary, self.is_cpu)
+        return max(in_chunks, whole) * self.activations.options.context_parallel_size
 
 
 def estimate(options: Options, job: Job) -> Estimate:
     """Estimate the memory of the first pipeline rank, which has the embedding and the most activations in flight."""
     config = job.model.config
-    widths = Widths.of(job.model.config)
     size = job.dtype.itemsize
     sizes = Architecture.of(config.model_type).settings(config)
     check_workers(options, job.workers)
     options = fitted(options, config, sizes, job.trains and not job.model.value_head)
-    stages = stages_of(options, sizes["num_layers"])
     pipeline = options.pipeline_model_parallel_size
     tensor = options.tensor_model_parallel_size
     context = options.context_parallel_size
+    expert = options.expert_model_parallel_size * options.expert_tensor_parallel_size
 
-    total = job.model.parameters[0]
-    head = widths.vocabulary * widths.hidden
-    experts = sum(shape.numel() for name, shape in job.model.shapes.items() if ".experts." in name)
+    total, trained = job.model.parameters
+    head = config.vocab_size * config.hidden_size
     heads = 1 if config.tie_word_embeddings else 2
-    in_layers = experts / (options.expert_model_parallel_size * options.expert_tensor_parallel_size)
-    in_layers += (total - experts - heads * head) / tensor
-    own = in_layers * sum(map(len, stages[::pipeline])) / widths.layers + head * (1 if pipeline > 1 else heads) / tensor
-    trained = job.model.parameters[1] * job.trains
-    is_offloaded = options.optimizer_offload and not job.is_cpu
-    weights = {"weights": own * size}
-    resident = {"optimiser": (8 + 4 * (size != 4)) * trained / job.workers * (not is_offloaded)}
-    if job.is_cpu or not options.param_offload:
-        resident |= weights
+    of_layers = sum(map(len, stages_of(options, sizes["num_layers"])[::pipeline])) / sizes["num_layers"]
+    experts = job.model.expert_parameters * of_layers
+    others = (total - job.model.expert_parameters - heads * head) * of_layers + head * (1 if pipeline > 1 else heads)
+    trained_fraction = job.trains * trained / total
+    own = others / tensor + experts / expert
 
     uses_te = find_spec("transformer_engine") if options.transformer_engine == "auto" else options.transformer_engine
-    token = size * activations_per_token(sizes, options, job.trains, bool(uses_te))
-    gradients = 4 * own * trained / total
-    free = job.free - sum((resident | weights).values()) - gradients
-    budget = job.budget or context * token_budget(free, token, job.is_cpu)
-    tokens = max(min(budget, job.tokens * tensor * pipeline * context / job.workers), job.longest) / context
+    activations = Activations(sizes, options, size, job.trains, options.compile and not job.is_cpu, bool(uses_te))
+    vocabulary = 1 if job.model.value_head else config.vocab_size / tensor
+    share = Share(activations, own, own * trained_fraction, vocabulary, job.is_cpu)
+    resident = {}
+    if job.is_cpu or not options.optimizer_offload:  # The ranks of a stage share its masters and moments evenly.
+        resident["optimiser"] = 12 * trained_fraction * (others + experts) * pipeline / job.workers
+    if job.is_cpu or not options.param_offload:
+        resident["weights"] = own * size
+
+    budget = job.budget or share.budget(job.free - sum(resident.values()))
+    of_replica = max(job.tokens * tensor * pipeline * context / job.workers, 1)
+    micro_batches = -(-of_replica // budget)
+    tokens = max(of_replica / micro_batches, job.longest) / context
     working = {
-        "gradients": gradients,
-        "activations": tokens * token,
-        "logits": min(tokens * widths.vocabulary / tensor, chunk_size(job.is_cpu)) * 2 * size,
-        "output layer's gradient": head / tensor * (4 + size) * (trained > head),
+        "activations": tokens * activations.token_bytes,
+        "logits": min(tokens * vocabulary, chunk_size(job.is_cpu)) * share.logit_bytes,
     }
-    return Estimate(resident, working | ({} if "weights" in resident else weights))
+    if not options.activation_checkpointing:
+        working["activations"] *= min(micro_batches / pipeline, 1)  # Fewer micro-batches do not fill the pipeline.
+    return Estimate(resident, share.needed_by_any_pass() | working, budget)
 
 
 def layouts(workers: int) -> Iterator[dict[str, Any]]:

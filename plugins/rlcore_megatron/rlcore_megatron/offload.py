@@ -7,6 +7,16 @@ import torch
 from torch import Tensor
 
 
+def release_cached_memory(device: torch.device) -> None:
+    """Give freed device memory back to the driver.
+
+    torch's allocator would cut the next tensors out of a freed buffer's segment. While one of them lives, the buffer
+    cannot return there, and the rest of the segment cannot be released to make room for it.
+    """
+    if device.type not in ("cpu", "meta"):
+        torch.get_device_module(device).empty_cache()
+
+
 class Offload:
     """Frees the tensors' device storages by resizing them, so that every view is valid again when they return."""
 
@@ -29,6 +39,14 @@ class Offload:
             yield
         finally:
             self._leave(changing)
+
+    def readable(self, tensor: Tensor) -> Tensor:
+        """Return a tensor's values between calls: a view of the CPU's copy if it is offloaded, or else itself."""
+        for storage, host in self._pairs:
+            if storage is tensor.untyped_storage():
+                view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+                return view.set_(host, tensor.storage_offset(), tensor.shape, tensor.stride())
+        return tensor.detach()
 
     def _leave(self, changed: bool) -> None:
         for storage, host in self._pairs:

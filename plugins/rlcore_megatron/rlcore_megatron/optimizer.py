@@ -1,17 +1,31 @@
 """The distributed optimiser runs AdamW on fp32 master copies of this rank's shards."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from rlcore.config import OptimConfig
+from rlcore.runtime import own_cpu_threads
 from rlcore_megatron.buffers import Buffers
 from rlcore_megatron.placement import Box
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_STAGED = 2**25  # An offloaded step moves this many elements at a time.
+
+
+class _Piece(NamedTuple):
+    """A piece is some elements of a parameter, in each of the tensors that a step reads or writes."""
+
+    weight: Tensor
+    gradient: Tensor
+    master: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
 
 
 class Optimizer:
@@ -29,18 +43,14 @@ class Optimizer:
             kind: [torch.zeros(len(s.weight), device=home) for s in shards] for kind in ("master", *MOMENTS)
         }
         self.tensors["gradient"] = [shard.gradient for shard in shards]
-        self._own = [
-            (shard, master) for shard, master in zip(shards, self.tensors["master"], strict=True) if len(master)
-        ]
-        groups = [
-            {"params": [m for s, m in self._own if s.placed.tensor.ndim >= 2], "weight_decay": config.weight_decay},
-            {"params": [m for s, m in self._own if s.placed.tensor.ndim < 2], "weight_decay": 0.0},
-        ]
-        self._adam = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
-        self._counters = torch.zeros(len(shards), device=home)  # torch needs a step count for each tensor.
-        for index, master in enumerate(self.tensors["master"]):
-            moments = {kind: self.tensors[kind][index] for kind in MOMENTS}
-            self._adam.state[master] = {"step": self._counters[index], **moments}
+        self.tensors["weight"] = [shard.weight for shard in shards]
+        pieces = map(_Piece, *(self.tensors[kind] for kind in _Piece._fields))
+        self._own = [(shard.placed, piece) for shard, piece in zip(shards, pieces, strict=True) if len(piece.master)]
+        # Only this buffer is pinned. torch rounds pinned memory up to a power of two, which could double the optimiser.
+        self._staging: Tensor | None = None
+        if offload:
+            size = min(max((len(piece.master) for _, piece in self._own), default=1), _STAGED)
+            self._staging = torch.empty(size, device="cpu", pin_memory=device.type not in ("cpu", "meta"))
 
     def boxes(self, kind: str, copies: bool) -> Iterator[Box]:
         """Yield this rank's blocks of one kind of tensor. Those that a lower rank repeats come only with `copies`."""
@@ -56,19 +66,15 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """Return the gradient's norm, and apply the gradient only if that is finite."""
         self.buffers.reduce()
-        counted = [torch.zeros(1, device=self._device), *(s.gradient for s, _ in self._own if not s.placed.is_copy)]
+        counted = [piece.gradient for placed, piece in self._own if not placed.is_copy]
+        counted.append(torch.zeros(1, device=self._device))
         norms = torch.stack(torch._foreach_norm(counted, 2, torch.float64 if counted[0].is_cpu else None))
         dist.all_reduce(squares := norms.double().square().sum())
         if math.isfinite(norm := squares.sqrt().item()):
             if self._own and 0 < self._config.clip_grad < norm:
-                torch._foreach_mul_([shard.gradient for shard, _ in self._own], self._config.clip_grad / norm)
-            for group in self._adam.param_groups:
-                group["lr"] = lr
-            for shard, master in self._own:
-                master.grad = shard.gradient.to(master.device)
-            self._counters.fill_(self.steps.item())
-            self._adam.step()
-            self._adam.zero_grad()
+                torch._foreach_mul_([piece.gradient for _, piece in self._own], self._config.clip_grad / norm)
+            self._update([p for placed, p in self._own if placed.tensor.ndim >= 2], lr, self._config.weight_decay)
+            self._update([p for placed, p in self._own if placed.tensor.ndim < 2], lr, 0.0)
             self.steps += 1
             self.masters_changed()
         self.buffers.clear()
@@ -77,6 +83,45 @@ class Optimizer:
     @torch.no_grad()
     def masters_changed(self) -> None:
         """Cast the master shards into the model's weights, and all-gather those."""
-        if self._own:
-            torch._foreach_copy_([shard.weight for shard, _ in self._own], [master for _, master in self._own])
+        if self._staging is None and self._own:
+            torch._foreach_copy_([piece.weight for _, piece in self._own], [piece.master for _, piece in self._own])
+        elif self._staging is not None:
+            with own_cpu_threads(self._device):
+                for _, piece in self._own:
+                    staging = self._staging.view(piece.weight.dtype)
+                    for weight, master in zip(piece.weight.split(_STAGED), piece.master.split(_STAGED), strict=True):
+                        weight.copy_(staging[: len(master)].copy_(master))
         self.buffers.gather_weights()
+
+    def _update(self, pieces: Sequence[_Piece], lr: float, weight_decay: float) -> None:
+        if self._staging is None:
+            self._adamw(pieces, lr, weight_decay)
+            return
+        with own_cpu_threads(self._device):
+            for piece in pieces:
+                for part in map(_Piece, *(tensor.split(_STAGED) for tensor in piece)):
+                    gradient = self._staging[: len(part.gradient)].copy_(part.gradient)
+                    self._adamw([part._replace(gradient=gradient)], lr, weight_decay)
+
+    def _adamw(self, pieces: Sequence[_Piece], lr: float, weight_decay: float) -> None:
+        if not pieces:
+            return
+        _, gradients, masters, means, squares = map(list, zip(*pieces, strict=True))
+        # torch needs a step count for each tensor, and advances it.
+        counts = torch.full((len(pieces),), self.steps.item(), device=masters[0].device)
+        adamw(
+            masters,
+            gradients,
+            means,
+            squares,
+            [],
+            list(counts.unbind()),
+            fused=True,
+            amsgrad=False,
+            beta1=self._config.betas[0],
+            beta2=self._config.betas[1],
+            lr=lr,
+            weight_decay=weight_decay,
+            eps=self._config.eps,
+            maximize=False,
+        )

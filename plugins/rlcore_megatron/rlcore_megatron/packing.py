@@ -13,8 +13,8 @@ from torch import Tensor
 
 from rlcore.batches import to_device
 from rlcore_megatron.blueprint import Blueprint
+from rlcore_megatron.options import Options
 
-_ALIGNMENT = 16  # FP8 needs each rank's token count to be a multiple of this.
 _FILLER = 64  # Padding is cut into sequences of this many tokens a chunk, so that attention over it is cheap.
 
 
@@ -31,7 +31,7 @@ def needed_lengths(batch: TensorDict) -> np.ndarray:
 def packed_size(batch: TensorDict, blueprint: Blueprint) -> int:
     """Return the row's length with padding. It is never 0, since other ranks wait for this one's collectives."""
     chunks = _chunks(blueprint)
-    unit = chunks * blueprint.groups.tp.size() * _ALIGNMENT
+    unit = chunks * blueprint.groups.tp.size() * _alignment(blueprint.options)
     return int(_round_up(_round_up(needed_lengths(batch), chunks).sum(), unit)) or unit
 
 
@@ -42,6 +42,7 @@ class Pack:
     batch: TensorDict
     blueprint: Blueprint
     size: int  # The length of the whole row.
+    weight: float = 1.0  # The objective's weight, which scales the auxiliary losses too.
     # The layers record these by their number, so that a recomputed layer counts once.
     chosen: dict[int, Tensor] = field(default_factory=dict)  # [own tokens, top-k]
     loads: dict[int, Tensor] = field(default_factory=dict)  # [experts]
@@ -103,6 +104,15 @@ class Pack:
         given = np.full((len(real), *experts.shape[1:]), -1, np.int16)
         given[real] = experts[self.places[self.own][real]]
         return to_device(given, self.device)
+
+
+def _alignment(options: Options) -> int:
+    """Return the number of which each rank's token count is a multiple. FP8 scales whole blocks of tokens."""
+    if options.fp8 and options.fp8_recipe == "mxfp8":
+        return 32
+    if options.fp8 and options.fp8_recipe == "blockwise" and options.tensor_model_parallel_size > 1:
+        return 128  # Each rank quantises its own tokens before the all-gather.
+    return 16
 
 
 def _chunks(blueprint: Blueprint) -> int:

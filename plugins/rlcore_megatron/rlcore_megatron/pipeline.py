@@ -52,11 +52,11 @@ class Pipeline:
             if self._blueprint.predictors:
                 further, total = multi_token_loss(stage, hidden, layout)
                 dist.all_reduce(total := total.clone(), group=self._groups.cp)
-                loss = loss + options.mtp_loss_scaling_factor * further
+                loss = loss + objective.weight * options.mtp_loss_scaling_factor * further
                 totals = totals | {"mtp_loss": total}
             return loss, totals
 
-        reports, packs = self._run(micro_batches, finish)
+        reports, packs = self._run(micro_batches, finish, objective.weight)
         metrics = self._from_last_stage([{name: total.item() for name, total in each.items()} for each in reports])
         for pack, totals in zip(packs, metrics, strict=True):
             if pack.loads:
@@ -78,7 +78,10 @@ class Pipeline:
         return (self._all_reduce_over_model(chosen) - 1).to("cpu", torch.int16)
 
     def _run(
-        self, micro_batches: Sequence[TensorDict], finish: Callable[[Stage, Tensor, Layout], tuple[Tensor, Any]]
+        self,
+        micro_batches: Sequence[TensorDict],
+        finish: Callable[[Stage, Tensor, Layout], tuple[Tensor, Any]],
+        weight: float = 1.0,
     ) -> tuple[list[Any], list[Pack]]:
         """Run the schedule. `finish` returns a loss and a result, and only the last stage's ranks get those results."""
         blueprint = self._blueprint
@@ -89,7 +92,7 @@ class Pipeline:
         if len(self.stages) > 1:  # The interleaved schedule needs whole rounds of equally long micro-batches.
             batches += [collate([])] * (-len(batches) % self._groups.pp.size())
             sizes = [max(sizes)] * len(batches)
-        packs = [Pack(batch, blueprint, size) for batch, size in zip(batches, sizes, strict=True)]
+        packs = [Pack(batch, blueprint, size, weight) for batch, size in zip(batches, sizes, strict=True)]
 
         def step(waiting: Iterator[Pack], stage: Stage) -> tuple[Tensor, Callable[[Tensor], Any]]:
             layout = Layout(next(waiting), self._frequencies)

@@ -81,4 +81,5 @@ class Router(nn.Module):
         factor, weight = factors[:, pack.own_sequences]
         terms = factor * (scores * loads[pack.own_sequences]).sum(1) / (scores.sum(1) + 1e-20)
         pack.balance_losses[self.layer] = terms.detach().sum()
-        return MoEAuxLossAutoScaler.apply(weights, self._options.moe_aux_loss_coeff * (terms * weight).sum())
+        scale = pack.weight * self._options.moe_aux_loss_coeff
+        return MoEAuxLossAutoScaler.apply(weights, scale * (terms * weight).sum())

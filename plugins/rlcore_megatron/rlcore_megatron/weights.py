@@ -16,7 +16,7 @@ from rlcore_megatron.architectures import PREDICTOR_COPIES
 from rlcore_megatron.blueprint import Blueprint
 from rlcore_megatron.buffers import Buffers
 from rlcore_megatron.lora import Adapters
-from rlcore_megatron.offload import Offload
+from rlcore_megatron.offload import Offload, release_cached_memory
 from rlcore_megatron.optimizer import MOMENTS, Optimizer
 from rlcore_megatron.placement import Box, Placed, place_stage
 from rlcore_megatron.stage import Stage
@@ -75,6 +75,7 @@ class Weights:
         if blueprint.options.param_offload:
             stored = Offload(each.tensor for each in self._stored if isinstance(each.tensor, nn.Parameter))
             self._offloads = stored, Offload(each.tensor for each in self._frozen)
+        release_cached_memory(self._device)  # Another role or a rollout loads next.
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
@@ -86,7 +87,10 @@ class Weights:
         """Step the optimiser with the weights on the device, and return the gradient's norm."""
         assert self.optimizer
         with self._offloads[0].on_device(changing=True):
-            return self.optimizer.step(lr)
+            norm = self.optimizer.step(lr)
+        if self._blueprint.setup.beside_rollout:  # Its weights, KV cache and CUDA graphs may outlive the pause.
+            release_cached_memory(self._device)
+        return norm
 
     def masters_changed(self) -> None:
         """Refresh the model's weights, and their offloaded copies, from the master weights."""
@@ -98,8 +102,7 @@ class Weights:
         """Return this rank's blocks of "master", "gradient" or a moment. Without `copies`, no two ranks overlap."""
         boxes = list(self.optimizer.boxes(kind, copies)) if self.optimizer else []
         if kind == "master":
-            ranks = {False: self._groups.dp_cp.rank(), True: self._groups.expt_dp.rank()}
-            boxes += _whole_boxes(each for each in self._fixed if copies or not (each.is_copy or ranks[each.is_expert]))
+            boxes += _whole_boxes(self._fixed if copies else self._own_fixed())
         return boxes
 
     @torch.no_grad()
@@ -120,10 +123,8 @@ class Weights:
 
     def weights(self, bucket_bytes: float) -> Iterator[Bucket]:
         """Yield buckets of whole weights on every rank, with tensors that the files repeat under both names."""
-        # Trained weights are read from their masters.
-        with nullcontext() if self.optimizer else self._offloads[0].on_device():
-            blanks = self.blanks | {copy: self.blanks[name] for copy, name in self.copies.items()}
-            yield from self._gather(blanks, self.boxes("master"), bucket_bytes)
+        blanks = self.blanks | {copy: self.blanks[name] for copy, name in self.copies.items()}
+        return self._gather(blanks, list(self._weight_boxes()), bucket_bytes)
 
     def gradients(self, bucket_bytes: float) -> Iterator[Bucket]:
         """Reduce the gradient, and return an iterator over buckets of whole fp32 tensors."""
@@ -134,6 +135,20 @@ class Weights:
     def trained_blanks(self) -> Bucket:
         """Return an fp32 meta tensor for each trained weight, which gives its name and whole shape."""
         return {name: blank.detach().float() for name, blank in self.blanks.items() if blank.requires_grad}
+
+    def _own_fixed(self) -> list[Placed]:
+        """Return the untrained tensors of which no lower rank has a copy."""
+        ranks = {False: self._groups.dp_cp.rank(), True: self._groups.expt_dp.rank()}
+        return [each for each in self._fixed if not (each.is_copy or ranks[each.is_expert])]
+
+    def _weight_boxes(self) -> Iterator[Box]:
+        """Yield this rank's blocks of the model's own weights, which equal the cast masters and are faster to read."""
+        readable = self._offloads[0].readable
+        for each in self._own_fixed():
+            yield from each.boxes(readable(each.tensor).view(-1))
+        for shard in self.optimizer.buffers.shards if self.optimizer else ():
+            if not shard.placed.is_copy:
+                yield from shard.placed.boxes(readable(shard.weight), shard.start)
 
     def _gather(self, blanks: Bucket, boxes: list[Box], bucket_bytes: float) -> Iterator[Bucket]:
         """Assemble buckets in any layout: each rank writes its blocks among zeros, and an all-reduce sums the bits."""

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlcore.builtin.devices import Cpu
 from rlcore.config import compose
-from rlcore.contracts import EngineSetup
+from rlcore.contracts import DeviceCapability, EngineSetup
 from rlcore.model import Model
 from rlcore.model.memory import Job
 from rlcore.session.compatibility import check_combination
@@ -43,6 +43,8 @@ RECIPES = {"moonlight_ppo": (_MOONLIGHT, 16, 2), "deepseek_v3_grpo": ({}, 671, 1
 
 @dataclass
 class Meta(Cpu):
+    supports = frozenset({DeviceCapability.COMPILE})
+
     def activate(self):
         return torch.device("meta")
 
@@ -64,7 +66,7 @@ def build(engine, setup, config, shapes, workers):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from rlcore_megatron.blueprint import Blueprint
-    from rlcore_megatron.budget import activation_bytes
+    from rlcore_megatron.budget import activations_of
     from rlcore_megatron.files import Files
     from rlcore_megatron.parallel import process_groups
     from rlcore_megatron.pipeline import Pipeline
@@ -81,7 +83,7 @@ def build(engine, setup, config, shapes, workers):
             elements, state = sum(each.tensor.numel() for each in held.base), held.state()
             host = sum(tensor.nbytes for tensor in (*state.model.values(), *state.optimizer.values()))
             sizes = Counter(weights=2 * elements, gradients=4 * elements, host=host)
-            sizes["activations"] = 8192 * activation_bytes(blueprint)
+            sizes["activations"] = 8192 * activations_of(blueprint).token_bytes
             found.append(({part.name for each in held.base for part in each.parts}, sizes))
         dist.destroy_process_group()
     return found

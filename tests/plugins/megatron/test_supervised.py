@@ -29,12 +29,12 @@ def rows():
 
 
 def update(folder, layout):
-    """In two calls of two micro-batches, with a look at the gradient between them."""
+    """In two calls of two micro-batches, with a look at the gradient between them. The weight is divided out."""
     with started(folder, layout, supervised=True) as engine:
         share, totals = rows()[engine.layout.data_parallel_rank :: engine.layout.data_parallel_size], []
         for parts in ([share[:2], []], [share[2:3], share[3:]]):
-            totals += engine.forward_backward(list(map(collate, parts)), Objective(CrossEntropy()))
-            gradients = joined(engine.gradients(2**20))
+            totals += engine.forward_backward(list(map(collate, parts)), Objective(CrossEntropy(), weight=0.25))
+            gradients = {name: 4 * tensor for name, tensor in joined(engine.gradients(2**20)).items()}
         engine.step(0.01)
         return engine.layout.data_parallel_rank, add_totals(totals), gradients, joined(engine.weights(2**20))
 
