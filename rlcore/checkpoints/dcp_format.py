@@ -1,6 +1,5 @@
 """In the dcp checkpoint format, each rank writes its own shards, and any parallel layout can load them."""
 
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from torch import Tensor
 from rlcore.checkpoints.dcp_index import Index
 from rlcore.checkpoints.migrating import stored_names
 from rlcore.contracts import CheckpointCapability, Engine, EngineState, carried_weights
-from rlcore.runtime.collectives import COLLECTIVE_TIMEOUT
+from rlcore.runtime.collectives import background_group
 from rlcore.weights import View, marking_wide
 from rlcore.weights.storage import Folder
 from rlcore.weights.tensor_files import StoredTensor, read_file, write_file
@@ -36,7 +35,7 @@ class DcpFormat:
 
         state = engine.state()
         copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in _tensors(state, contents).items()}
-        group = _background_group(dist.group.WORLD) if dist.is_initialized() else None
+        group = background_group() if dist.is_initialized() else None
         views = {
             name: own | {copy: own[file] for copy, file in state.copies.items() if file in own}
             for name, own in state.views.items()
@@ -80,12 +79,6 @@ class DcpFormat:
 
 def _tensors(state: EngineState, contents: Sequence[str]) -> dict[str, Tensor]:
     return {f"{content}/{name}": tensor for content in contents for name, tensor in getattr(state, content).items()}
-
-
-@functools.lru_cache(maxsize=1)
-def _background_group(world: dist.ProcessGroup) -> Any:
-    """Return a process group for saving, since collectives from two threads in one group would interleave."""
-    return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
 
 
 def _unwrapped(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from rlcore.contracts import Device
 from rlcore.errors import UsageError
-from rlcore.launchers.worker import Worker
+from rlcore.launchers.worker import Worker, join_group
 from rlcore.runtime.collectives import COLLECTIVE_TIMEOUT, LOOPBACK
 
 
@@ -40,12 +40,13 @@ class RayWorker:
         """Select the device that Ray has assigned, and join the pool's process group."""
         given = ray.get_runtime_context().get_accelerator_ids().get(device.ray_resource)
         os.environ["LOCAL_RANK"] = str(device_index(os.environ.get(device.visible_devices_variable or ""), given))
-        own = ray.util.get_node_ip_address() if spread else LOOPBACK
-        self._worker = Worker(device, own)
+        self._worker = Worker(device)
         self._name = f"rank {rank} of the {name}"
+        store = dist.TCPStore(host, port, timeout=COLLECTIVE_TIMEOUT) if size > 1 else None
+        # Ray names a node by the address from which it reaches the head.
+        self._worker.connect(ray.util.get_node_ip_address() if spread else LOOPBACK, store)
         if size > 1:
-            store = dist.TCPStore(host, port, timeout=COLLECTIVE_TIMEOUT)
-            await self._worker.join_group(store, rank, size, not spread)
+            await self.call(join_group, device.collective_backend, rank, size)
 
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call a function on the worker, with errors that name this rank."""
