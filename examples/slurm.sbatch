@@ -3,6 +3,7 @@
 #   sbatch examples/slurm.sbatch model.path=... data.train_files=... reward.function=math
 # A requeued job goes on from its last checkpoint. A job that is submitted again names the unfinished run at its
 # start: add trainer.output_dir=THAT_RUN to go on from it.
+# To stop it with a save, use `scancel --batch --signal=TERM JOB`. A plain scancel also ends Ray's workers at once.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
