@@ -1,7 +1,9 @@
-"""A conformance suite for each contract. Subclass one under a name that pytest collects:
+"""There is a conformance suite for each contract. Subclass one under a name that pytest collects:
 
 class TestScaled(rlcore.testing.LossSuite):
     component = Scaled(scale=2)
+
+Each capability that the component declares turns on at least one more test.
 """
 
 import pkgutil
@@ -10,11 +12,16 @@ import pytest
 
 pytest.register_assert_rewrite(*(f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)))
 
-from rlcore.testing.algorithms import AdvantageSuite, AgentSuite, LossSuite, RewardManagerSuite, SamplerSuite
+from rlcore.testing.agents import AgentSuite
+from rlcore.testing.algorithms import AdvantageSuite, LossSuite, SamplerSuite
+from rlcore.testing.devices import DeviceSuite
 from rlcore.testing.engines import EngineSuite
+from rlcore.testing.loggers import LoggerSuite
 from rlcore.testing.models import ARCHITECTURES, tiny_model
+from rlcore.testing.rewards import RewardManagerSuite
 from rlcore.testing.rollouts import RolloutSuite
-from rlcore.testing.runtime import CheckpointFormatSuite, DeviceSuite, LauncherSuite, LoggerSuite, SourceSuite
+from rlcore.testing.runtime import CheckpointFormatSuite, LauncherSuite
+from rlcore.testing.sources import SourceSuite
 from rlcore.testing.tools import ToolSuite
 
 __all__ = [

@@ -1,33 +1,25 @@
-"""The contracts of losses, advantages, agents, reward managers and samplers."""
+"""These suites test losses, advantage estimators and samplers."""
 
 import asyncio
-import copy
 import json
 import math
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
+import pytest
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlcore.agents.policy import Policy
 from rlcore.batches import Row, rows_of, set_column
-from rlcore.config import compose
-from rlcore.contracts import AgentCapability, Extent, Need, needs, supports
-from rlcore.data.chat import Chat
-from rlcore.episodes import Episode, Generation, Group, Prompt, Request, Sampling, Score
-from rlcore.model import Model
+from rlcore.contracts import AdvantageCapability, Need, Stateful, needs
+from rlcore.episodes import Episode, Group, Score
 from rlcore.objective import Objective, Scored, set_weights
-from rlcore.rewards.scoring import finish_scoring, scored
-from rlcore.runtime.concurrency import gather
-from rlcore.testing.base import Suite, micro_batches, ragged_groups
-from rlcore.testing.runtime import tiny_run
+from rlcore.testing.base import ContractSuite, copy_state, micro_batches, ragged_groups, requires
 
 
 def _rows(groups: list[Group]) -> list[Row]:
-    """With every tensor that a loss or an advantage may need."""
+    """Return the groups' rows, with every column that a loss or an advantage may need."""
     rows = rows_of(groups)
     index = torch.arange(sum(row.count for row in rows))
     for shift, name in enumerate(("old_logprobs", "ref_logprobs", "sampler_logprobs", "teacher_logprobs", "values")):
@@ -35,18 +27,34 @@ def _rows(groups: list[Group]) -> list[Row]:
     return rows
 
 
-class LossSuite(Suite):
+class LossSuite(ContractSuite):
+    """Tests a loss by its gradient with respect to the log-probabilities."""
+
+    kind = "loss"
+
     def test_gradient_is_finite_and_not_zero(self) -> None:
+        """A batch with mixed advantages must give something to learn from."""
         gradient = self._gradient([list(range(12))])
         assert gradient.isfinite().all()
         assert gradient.any()
 
     def test_gradient_is_the_same_in_any_micro_batches(self) -> None:
+        """A loss that needs groups is only given whole ones, and any other is given rows in any split."""
         whole = self._gradient([list(range(12))])
         for size in (4,) if Need.GROUPS in needs(self.component) else (1, 2, 4):
             torch.testing.assert_close(self._gradient(np.arange(12).reshape(-1, size).tolist()), whole)
 
-    def _gradient(self, selections: list[list[int]]) -> Tensor:
+    @requires(Stateful)
+    def test_restored_copy_gives_the_same_gradient(self) -> None:
+        """A new loss that gets a used one's state through JSON must act as the used one does."""
+        whole = [list(range(12))]
+        used = self.fresh()
+        self._gradient(whole, used)
+        restored = self.fresh()
+        asyncio.run(copy_state(used, restored))
+        torch.testing.assert_close(self._gradient(whole, restored), self._gradient(whole, used))
+
+    def _gradient(self, selections: list[list[int]], component: Any = None) -> Tensor:
         rows = _rows(ragged_groups())
         set_weights(rows, "token-mean")
         for row in rows:
@@ -54,16 +62,20 @@ class LossSuite(Suite):
         logprobs = (-2 + torch.arange(sum(row.count for row in rows)).cos()).requires_grad_()
         parts = micro_batches(rows, selections)
         for part, values in zip(parts, logprobs.split([len(part["trained"]) for part in parts]), strict=True):
-            loss, _ = Objective(self.fresh())(part, TensorDict({"logprobs": values, "entropy": -values}))
+            objective = Objective(component or self.fresh())
+            loss, _ = objective(part, TensorDict({"logprobs": values, "entropy": -values}))
             loss.backward(retain_graph=True)
         assert logprobs.grad is not None
         return logprobs.grad
 
 
-class AdvantageSuite(Suite):
-    """Each reward has one part, named "whole"."""
+class AdvantageSuite(ContractSuite):
+    """Tests an advantage estimator on scored groups. Each reward has one part, named "whole"."""
+
+    kind = "advantage"
 
     def test_gives_a_finite_value_for_each_episode_or_token(self) -> None:
+        """The batch includes a group with equal rewards, and one with a single episode."""
         groups = ragged_groups()
         for episode in groups[1].episodes:
             episode.score.reward = 0.1
@@ -71,101 +83,78 @@ class AdvantageSuite(Suite):
         assert self._advantages(groups).isfinite().all()
 
     def test_higher_reward_gives_higher_advantage(self) -> None:
+        """Raising one episode's reward must raise its advantage, unless the estimator declares `no_rewards`."""
+        if self.declares(AdvantageCapability.NO_REWARDS):
+            pytest.skip("no_rewards is declared")
         groups = ragged_groups(responses=(1, 1, 1, 1))
         groups[0].episodes[0].score.reward = 0.0
         before = self._advantages(groups)[0]
         groups[0].episodes[0].score.reward = 5.0
         assert self._advantages(groups)[0] > before
 
-    def _advantages(self, groups: list[Group]) -> Tensor:
+    @requires(AdvantageCapability.NO_REWARDS)
+    def test_rewards_change_nothing(self) -> None:
+        """The advantages must be the same under other rewards, and must not all be zero."""
+        groups = ragged_groups()
+        before = self._advantages(groups)
+        for group in groups:
+            for index, episode in enumerate(group.episodes):
+                episode.score.reward = float(index**2)
+        torch.testing.assert_close(self._advantages(groups), before)
+        assert before.any()
+
+    @requires(Stateful)
+    def test_restored_copy_gives_the_same_advantages(self) -> None:
+        """A new estimator that gets a used one's state through JSON must act as the used one does."""
+        used = self.fresh()
+        self._advantages(ragged_groups(responses=(2, 5)), used)
+        restored = self.fresh()
+        asyncio.run(copy_state(used, restored))
+        torch.testing.assert_close(self._advantages(ragged_groups(), restored), self._advantages(ragged_groups(), used))
+
+    def _advantages(self, groups: list[Group], component: Any = None) -> Tensor:
         for group in groups:
             group.greedy = Episode([], score=Score(0.5))
             for episode in group.episodes:
                 episode.score.parts = {"whole": episode.score.reward or 0.0}
         scored = Scored.of(groups, _rows(groups))
-        result = self.fresh()(scored)
-        advantages, like = (
-            (result["advantages"], scored.episode) if isinstance(result, dict) else (result, scored.rewards)
-        )
-        assert advantages.shape == like.shape
-        return advantages
+        result = (component or self.fresh())(scored)
+        if isinstance(result, dict):
+            assert result["advantages"].shape == scored.episode.shape, "a dict must have a value for each token"
+            return result["advantages"]
+        assert result.shape == scored.rewards.shape, "a tensor must have a value for each episode"
+        return result
 
 
-class AgentSuite(Suite):
-    def test_trains_on_exactly_the_sampled_tokens_within_the_budget(self, tmp_path: Path) -> None:
-        config, agent, sampled = compose("grpo", tiny_run(tmp_path)), self.fresh(), list[int]()
-        tokenizer = (model := Model.open(config.model)).tokenizer
-        if supports(agent, AgentCapability.LIFECYCLE):
-            agent.prepare(config, model)
+class SamplerSuite(ContractSuite):
+    """Tests a sampler on eleven rows, four of which always get equal rewards."""
 
-        async def answer(request: Request) -> Generation:
-            """Is interrupted after six tokens, as by a weight update."""
-            budget = request.sampling.max_new_tokens
-            ids = np.random.default_rng(request.seed).integers(2, 258, min(budget, 6)).tolist()
-            sampled.extend(ids)
-            return Generation(ids, [-i / 100 for i in ids], [0] * len(ids), "abort" if budget > 6 else "length")
+    kind = "sampler"
 
-        messages = [{"role": "user", "content": "Hello"}]
-        row = {"prompt": messages}
-        shown, tools = (
-            agent.frame(row, messages, None) if supports(agent, AgentCapability.FRAMING) else (messages, None)
-        )
-        ids = tokenizer.apply_chat_template(shown, tools, add_generation_prompt=True)["input_ids"]
-        prompt = Prompt(np.array(ids, np.int32), row, content=messages, messages=shown, tools=tools)
-        policy = Policy(
-            answer, tokenizer, Sampling(10, stop_token_ids=(1,)), 4096, 0, chat=Chat(tokenizer, config.data)
-        )
+    def test_draws_different_rows(self) -> None:
+        """Three epochs' worth of draws must not all be the same row."""
+        assert len(set(self._draws(restarts=False))) > 1
 
-        async def play() -> Episode:
-            try:
-                return await agent(prompt, policy)
-            finally:
-                if supports(agent, AgentCapability.LIFECYCLE):
-                    await agent.close()
-
-        episode = asyncio.run(play())
-        assert 0 < len(sampled) <= 10
-        assert [i for t in episode.trajectories for i in t.token_ids[t.trained]] == sampled
-        np.testing.assert_allclose(np.concatenate([t.logprobs for t in episode.trajectories]), np.divide(sampled, -100))
-
-
-class RewardManagerSuite(Suite):
-    groups: ClassVar[list[Group]] = ragged_groups(responses=(7, 3, 9))  # "7" is the answer
-
-    def test_scores_each_episode_alike_alone_and_concurrently(self) -> None:
-        async def rewards() -> tuple[list[list[Any]], ...]:
-            manager = self.fresh()
-            manager.prepare([group.prompt for group in self.groups], Extent(1, 3, 3))
-            first, second = copy.deepcopy(self.groups), copy.deepcopy(self.groups)
-            try:
-                await finish_scoring([await scored(group, manager) for group in first], manager)
-                await finish_scoring(await gather(scored(group, manager) for group in second), manager)
-            finally:
-                await manager.close()
-            return tuple([[e.score.reward for e in group.episodes] for group in run] for run in (first, second))
-
-        alone, together = asyncio.run(rewards())
-        assert alone == together
-        assert list(map(len, alone)) == [len(group.episodes) for group in self.groups]
-        assert all(math.isfinite(reward) for rewards in alone for reward in rewards)
-
-
-class SamplerSuite(Suite):
+    @requires(Stateful)
     def test_draws_as_many_rows_as_asked_and_the_same_after_a_restore(self) -> None:
-        groups = ragged_groups([3] * 7) + ragged_groups([3] * 4, responses=[1])
-
-        def draws(restarts: bool) -> list[int]:
-            sampler, drawn = self.fresh(), []
-            sampler.start([group.prompt for group in groups], 5)
-            for count in (3, 8, 5, 20):
-                drawn += sampler.draw(count)
-                sampler.observe([groups[index] for index in drawn[-count:]])
-                if restarts:
-                    state, sampler = json.dumps(sampler.state()), self.fresh()
-                    sampler.start([group.prompt for group in groups], 5)
-                    sampler.restore(json.loads(state))
-            return drawn
-
-        assert draws(restarts=True) == (drawn := draws(restarts=False))
+        """Replacing the sampler with a restored copy after each draw must change nothing."""
+        drawn = self._draws(restarts=False)
+        assert self._draws(restarts=True) == drawn
         assert len(drawn) == 36
         assert set(drawn) <= set(range(11))
+
+    def _draws(self, restarts: bool) -> list[int]:
+        groups = ragged_groups([3] * 7) + ragged_groups([3] * 4, responses=[1])
+        prompts = [group.prompt for group in groups]
+        sampler = self.fresh()
+        sampler.start(prompts, 5)
+        drawn: list[int] = []
+        for count in (3, 8, 5, 20):
+            drawn += sampler.draw(count)
+            sampler.observe([groups[index] for index in drawn[-count:]])
+            if restarts:
+                state = json.dumps(sampler.state())
+                sampler = self.fresh()
+                sampler.start(prompts, 5)
+                sampler.restore(json.loads(state))
+        return drawn

@@ -1,15 +1,16 @@
-"""The engine contract."""
+"""This suite compares an engine's outputs, gradients and optimiser steps with transformers and torch."""
 
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tensordict import TensorDict
 from torch import Tensor
 from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, AutoConfig, AutoModelForTokenClassification
@@ -17,9 +18,12 @@ from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, AutoConfig, Aut
 from rlcore.batches import Row, collate, rows_of, set_column
 from rlcore.config import ModelConfig, OptimConfig
 from rlcore.contracts import Bucket, Engine, EngineCapability, EngineSetup, supports
-from rlcore.episodes import Group
+from rlcore.episodes import Episode, Group, Trajectory
+from rlcore.model import Job, Model
 from rlcore.objective import Objective, Tokens, set_weights
-from rlcore.testing.base import ModelSuite, micro_batches, ragged_groups, trajectories_of
+from rlcore.testing.base import ContractSuite, ModelSuite, micro_batches, ragged_groups, requires, trajectories_of
+from rlcore.testing.media import MediaOracle, exact_convolutions
+from rlcore.testing.models import LORA_SETTINGS, tiny_model
 from rlcore.testing.oracle import Oracle, assert_tensors_agree
 
 _OPTIM = OptimConfig(lr=1e-2, eps=1e-3, weight_decay=0.1, clip_grad=0.05)
@@ -33,40 +37,136 @@ class _Loss:
         return -tokens.advantages * tokens.logprobs - (0 if tokens.entropy is None else 0.3 * tokens.entropy)
 
 
-class EngineSuite(ModelSuite):
+class EngineSuite(ModelSuite, ContractSuite):
+    """Tests an engine in one process, on tiny random models."""
+
+    kind = "engine"
+
     @contextmanager
-    def started(self, folder: Path, optim: OptimConfig | None = _OPTIM, **setup: Any) -> Iterator[Any]:
+    def started(
+        self, folder: Path, optim: OptimConfig | None = _OPTIM, settings: dict[str, Any] | None = None, **setup: Any
+    ) -> Iterator[Any]:
+        """Yield a started copy of the engine. `settings` are keys of `model`, and `setup` fields of EngineSetup."""
+        model = ModelConfig(str(folder), **settings or {})
         with closing(self.fresh()) as engine:
-            engine.start(EngineSetup(ModelConfig(str(folder)), self.device, self.dtype, optim, **setup))
+            engine.start(EngineSetup(model, self.device, self.dtype, optim, **setup))
             yield engine
 
     def test_gradient_is_that_of_a_padded_forward_pass(self, each_model: Path) -> None:
+        """However the engine packs its rows, loss and gradient must equal those of transformers' plain forward pass."""
         self._compare(each_model, ragged_groups(temperature=0.6), [list(range(12))])
 
     @pytest.mark.parametrize("size", [1, 2])
     def test_gradient_is_the_same_in_any_micro_batches(self, model: Path, size: int) -> None:
+        """Gradients must add up over micro-batches, one of which is empty."""
         self._compare(model, ragged_groups(), [[], *np.arange(12).reshape(-1, size).tolist()])
 
+    @requires(EngineCapability.KEPT_IDS)
     def test_gradient_over_kept_ids(self, model: Path) -> None:
-        if not supports(self.component, EngineCapability.KEPT_IDS):
-            pytest.skip("kept_ids is not declared")
-        groups, draw = ragged_groups(temperature=0.8), np.random.default_rng(1)
+        """Each token's log-probability must be renormalised over its own set of kept ids."""
+        groups = ragged_groups(temperature=0.8)
+        draw = np.random.default_rng(1)
         for t in trajectories_of(groups):
             t.kept_ids = [np.union1d(draw.integers(0, 258, i % 7), i).astype(np.int32) for i in t.token_ids[t.trained]]
         self._compare(model, groups, [[0, 5, 6], [1, 2, 3, 4, 7, 8, 9, 10, 11]])
 
+    @requires(EngineCapability.ENTROPY)
+    def test_entropy_alone_has_its_gradient(self, model: Path) -> None:
+        """With all advantages at zero, the whole gradient comes from the entropy bonus."""
+        groups = ragged_groups()
+        batch = _batch(groups)
+        batch["trained", "advantages"].zero_()
+        oracle = Oracle(model)
+        _, entropy = oracle.score(trajectories_of(groups))
+        (-0.3 * entropy).mean().backward()
+        with self.started(model) as engine:
+            engine.forward_backward([batch], self._objective())
+            assert_tensors_agree(_joined(engine.gradients(2**20)), oracle.gradients(), 10 * self._tolerance)
+
+    @requires(EngineCapability.LORA)
+    def test_only_adapters_train_and_they_can_be_switched_off(self, tmp_path: Path) -> None:
+        """After a step on a Qwen3 model, the outputs must be those of the base with the adapters merged into it."""
+        folder = tiny_model(tmp_path / "dense", "qwen3")
+        groups = ragged_groups()
+        with self.started(folder, settings=LORA_SETTINGS) as engine:
+            engine.forward_backward([_batch(groups)], self._objective())
+            engine.step(0.02)
+            adapter = _joined(engine.weights(2**20))
+            assert all(".lora_" in name for name in adapter), "the weights must be the adapters alone"
+            (without,) = engine.forward_without_adapters([_batch(groups)])
+            (adapted,) = engine.forward([_batch(groups)])
+        assert any(tensor.any() for name, tensor in adapter.items() if ".lora_B" in name), "the adapters did not train"
+        oracle = Oracle(folder)
+        self.assert_logprobs_agree(without["logprobs"], oracle.score(trajectories_of(groups))[0])
+        oracle.merge(adapter, LORA_SETTINGS["lora_alpha"] / LORA_SETTINGS["lora_rank"])
+        self.assert_logprobs_agree(adapted["logprobs"], oracle.score(trajectories_of(groups))[0])
+
+    @requires(EngineCapability.MEDIA)
+    def test_images_reach_the_model(self, tmp_path: Path) -> None:
+        """Two prompts have equal tokens and different images, and each must be scored as transformers scores it."""
+        oracle = MediaOracle(tmp_path / "vision", self.component)
+        groups = []
+        for prompt in oracle.prompts("image"):
+            trajectory = Trajectory(prompt.token_ids, prompt.media)
+            trajectory.add_tokens([5, 60, 7, 200], trained=True)
+            groups.append(Group(prompt, [Episode([trajectory])]))
+        with exact_convolutions(), self.started(oracle.folder) as engine:
+            (output,) = engine.forward([_batch(groups)])
+        self.assert_logprobs_agree(output["logprobs"], oracle.logprobs(trajectories_of(groups)))
+
+    @requires(EngineCapability.ESTIMATES)
+    def test_estimate_grows_with_the_job_and_layouts_are_its_options(self, tmp_path: Path) -> None:
+        """Training must need more memory than scoring, and a deep model more than a shallow one."""
+        engine = self.fresh()
+
+        def needed(layers: int, trains: bool) -> float:
+            folder = tiny_model(tmp_path / str(layers), "qwen3", num_hidden_layers=layers)
+            model = Model.open(ModelConfig(str(folder)))
+            is_cpu = self.device.activate().type == "cpu"
+            job = Job(model, 1, self.dtype, is_cpu, trains, free=2**34, longest=256, tokens=1024, budget=512)
+            estimate = engine.estimate(job)
+            return sum(estimate.resident.values()) + sum(estimate.working.values())
+
+        assert 0 < needed(2, trains=False) < needed(2, trains=True) < needed(8, trains=True)
+        for changes in engine.layouts(2):
+            assert vars(replace(engine, **changes)).items() >= changes.items()
+
+    @requires(EngineCapability.TRIAL)
+    def test_trial_describes_a_model_without_its_weights(self, model: Path) -> None:
+        """`try_model` must return a sentence for a folder whose weights have been deleted."""
+        (model / "model.safetensors").unlink()
+        sentence = self.fresh().try_model(EngineSetup(ModelConfig(str(model)), self.device, self.dtype, None))
+        assert isinstance(sentence, str) and sentence
+
+    @requires(EngineCapability.CARRIED_WEIGHTS)
+    def test_tensor_without_a_layer_is_carried(self, tmp_path: Path) -> None:
+        """DeepSeek-V3 stores a multi-token prediction layer after its last one, which must come back unchanged."""
+        folder = tiny_model(tmp_path / "deepseek", "deepseek_v3", num_nextn_predict_layers=1)
+        file = folder / "model.safetensors"
+        name = "model.layers.2.enorm.weight"
+        extra = torch.arange(64.0)  # bf16 holds these values exactly
+        tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+        save_file(tensors | {name: extra}, file, {"format": "pt"})
+        with self.started(folder) as engine:
+            carried = engine.carried_weights()
+            assert list(carried) == [name]
+            assert torch.equal(carried[name].rows(0, 64).float(), extra)
+
     def test_frozen_model_scores_tokens_in_order(self, model: Path) -> None:
+        """An engine with no optimiser, such as a reference, must return its outputs in the order of the rows."""
         groups = ragged_groups()
         with self.started(model, None) as engine:
             outputs = TensorDict.cat(engine.forward(micro_batches(_rows(groups), [[0, 1], [], list(range(2, 12))])))
         for name, expected in zip(("logprobs", "entropy"), Oracle(model).score(trajectories_of(groups)), strict=True):
             self.assert_logprobs_agree(outputs[name], expected)
 
+    @requires(EngineCapability.VALUES)
     def test_value_head_starts_at_zero_or_as_stored_and_has_its_gradient(self, model: Path, tmp_path: Path) -> None:
-        has_oracle = type(AutoConfig.from_pretrained(model)) in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
-        if not (supports(self.component, EngineCapability.VALUES) and has_oracle):
-            pytest.skip("values is not declared, or transformers has no such head for the model")
-        groups, stored = ragged_groups(), tmp_path / "critic"
+        """The value head is compared with transformers' token classifier with one label."""
+        if type(AutoConfig.from_pretrained(model)) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
+            pytest.skip("transformers has no such head for the model")
+        groups = ragged_groups()
+        stored = tmp_path / "critic"
         with self.started(model, value_head=True) as engine:
             (output,) = engine.forward([_batch(groups)])
         assert output["values"].tolist() == [0] * len(_batch(groups)["trained"])
@@ -75,8 +175,9 @@ class EngineSuite(ModelSuite):
             return (outputs["values"] - batch["trained", "advantages"].to(outputs["values"])).square().sum(), {}
 
         critic = AutoModelForTokenClassification.from_pretrained(model, num_labels=1)
-        # Fixed, and with a bias whose gradient is no small difference of large sums.
-        critic.score.weight.data[0], critic.score.bias.data[0] = 0.05 * torch.arange(critic.score.in_features).sin(), 1
+        # The weights are fixed, and the bias is 1 so that its gradient is not a small difference of large sums.
+        critic.score.weight.data[0] = 0.05 * torch.arange(critic.score.in_features).sin()
+        critic.score.bias.data[0] = 1
         critic.save_pretrained(stored)
         oracle = Oracle(stored, value_head=True)
         objective(_batch(groups), {"values": oracle.values(trajectories_of(groups))})[0].backward()
@@ -85,11 +186,16 @@ class EngineSuite(ModelSuite):
             assert_tensors_agree(_joined(engine.gradients(2**20)), oracle.gradients(), self._tolerance)
             assert_tensors_agree(_joined(engine.weights(2**20)), oracle.weights(), 2**-8)
 
+    @requires(EngineCapability.ROUTING_REPLAY)
     def test_replayed_experts_take_the_place_of_the_routers_choice(self, each_model: Path) -> None:
-        groups, oracle, draw = ragged_groups(), Oracle(each_model), np.random.default_rng(0)
-        if not (supports(self.component, EngineCapability.ROUTING_REPLAY) and oracle.routers):
-            pytest.skip("routing_replay is not declared, or the model is dense")
-        rows, count = _rows(groups), next(iter(oracle.routers.values())).num_experts
+        """The engine must report the routers' own choice, and train with random experts when the rows name those."""
+        oracle = Oracle(each_model)
+        if not oracle.routers:
+            pytest.skip("the model is dense")
+        groups = ragged_groups()
+        draw = np.random.default_rng(0)
+        rows = _rows(groups)
+        count = next(iter(oracle.routers.values())).num_experts
         own = torch.cat([oracle.experts(row.ids) for row in rows])
         for row in rows:  # so that even a shared prompt has other experts in each row
             row.experts = draw.random((len(row.ids), own.shape[1], count)).argsort()[..., : own.shape[2]].astype("i2")
@@ -105,14 +211,18 @@ class EngineSuite(ModelSuite):
         assert agreeing == 1 if self.dtype == torch.float32 else agreeing > 0.9
 
     def test_weights_are_those_of_the_files_in_bounded_buckets(self, each_model: Path) -> None:
+        """Weights must have their Hugging Face names, and only a bucket of one tensor may exceed the size."""
         with self.started(each_model) as engine:
             assert all(len(b) == 1 or sum(t.nbytes for t in b.values()) <= 20000 for b in engine.weights(20000))
             found = _joined(engine.weights(20000))
         assert_tensors_agree(found, Oracle(each_model).weights(), 0 if self.dtype == torch.float32 else 2**-8)
 
     def test_steps_are_those_of_adamw_with_clipping(self, model: Path) -> None:
-        groups, oracle = ragged_groups(), Oracle(model)
-        before, parameters = oracle.weights(), list(oracle.model.parameters())
+        """Two steps must match torch's AdamW, with weight decay on matrices only, and return the unclipped norm."""
+        groups = ragged_groups()
+        oracle = Oracle(model)
+        before = oracle.weights()
+        parameters = list(oracle.model.parameters())
         decays = [{"params": [p], "weight_decay": _OPTIM.weight_decay * (p.ndim > 1)} for p in parameters]
         adam = torch.optim.AdamW(decays, 0.02, _OPTIM.betas, _OPTIM.eps)
         with self.started(model) as engine:
@@ -124,12 +234,13 @@ class EngineSuite(ModelSuite):
                 adam.step()
                 assert engine.step(0.02) == pytest.approx(norm, self._tolerance)
             found = _joined(engine.weights(2**20))
-        if self.dtype == torch.float32:  # where the change itself is large beside the rounding
+        if self.dtype == torch.float32:  # only in fp32 is the change large beside the rounding
             changes = [{name: after[name] - before[name] for name in before} for after in (found, oracle.weights())]
             assert_tensors_agree(changes[0], changes[1], 1e-3)
         assert_tensors_agree(found, oracle.weights(), 0.01)
 
     def test_gradient_that_is_not_finite_changes_nothing(self, model: Path) -> None:
+        """A step on a NaN gradient must leave the weights as they were, and must not spoil the next step."""
         batch = _batch(ragged_groups())
         batch["trained", "advantages"][3] = math.nan
         with self.started(model) as engine:
@@ -141,6 +252,8 @@ class EngineSuite(ModelSuite):
             assert math.isfinite(engine.step(0.01))
 
     def test_state_is_all_that_decides_the_next_step(self, model: Path) -> None:
+        """A second engine that gets the first one's state must take the same next step, bit for bit."""
+
         def train(engine: Engine) -> dict[str, Tensor]:
             engine.forward_backward([_batch(ragged_groups())], self._objective())
             engine.step(0.01)

@@ -1,4 +1,4 @@
-"""Tiny random models of real architectures, with a tokenizer of bytes. They need no download."""
+"""This module writes tiny random models of real architectures, with a tokenizer of bytes. They need no download."""
 
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,12 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     },
     "gpt2": {},
 }
+# These keys of `model` put adapters on every linear layer of a Qwen3 block.
+LORA_SETTINGS: dict[str, Any] = {
+    "lora_rank": 8,
+    "lora_alpha": 16,
+    "lora_targets": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
+}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% if tools %}{{ tools | tojson }}\n{% endif %}"
     "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}\n{% endfor %}"
@@ -45,7 +51,7 @@ CHAT_TEMPLATE = (
 
 
 def tiny_model(folder: Path, architecture: str = "llama", seed: int = 0, **settings: Any) -> Path:
-    """Writes a model folder. The tokenizer adds a BOS token, and pads with its end token."""
+    """Write a model's folder and return it. The tokenizer adds a BOS token, and pads with its end token."""
     tokenizer = _tokenizer()
     common = {
         "vocab_size": len(tokenizer),
@@ -81,7 +87,8 @@ def _save_random(auto_class: Any, config: Any, seed: int, folder: Path) -> None:
 def _tokenizer() -> Any:
     tokens = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "</s>"}
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=CHAT_TEMPLATE, **special)

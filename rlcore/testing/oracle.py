@@ -1,4 +1,4 @@
-"""What the suites compare with: transformers' plain forward pass, in fp32 on the CPU, with whole logits."""
+"""The suites compare with transformers' plain forward pass, in fp32 on the CPU, with whole logits."""
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,22 +16,26 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlcore.episodes import Trajectory
 from rlcore.model.vision import auto_class, language_tower
+from rlcore.weights.adapters import PREFIX
 
 
 class Oracle:
+    """Computes the expected outputs and gradients of a model's folder, with no packing, KV cache or fused kernel."""
+
     def __init__(self, folder: Path, value_head: bool = False) -> None:
         kind = AutoModelForTokenClassification if value_head else auto_class(AutoConfig.from_pretrained(folder))
         self.model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
     def logits(self, sequences: Sequence[Any]) -> Tensor:
-        """[sequences, longest, vocabulary], padded on the right."""
+        """Return [sequences, longest, vocabulary] for sequences of token ids, which are padded on the right."""
         rows = [torch.as_tensor(ids).long() for ids in sequences]
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
         return self.model(input_ids=pad_sequence(rows, batch_first=True), attention_mask=mask, use_cache=False).logits
 
     def score(self, trajectories: Sequence[Trajectory], temperature: float = 1.0) -> tuple[Tensor, Tensor]:
-        """The log-probabilities and the entropy of the trained tokens."""
-        logprobs, entropy = [], []
+        """Return the log-probabilities and the entropy of the trained tokens, over their kept ids if they have any."""
+        logprobs = []
+        entropy = []
         for trajectory, logits in zip(trajectories, self.logits([t.token_ids for t in trajectories]), strict=True):
             for index, place in enumerate(trajectory.trained.nonzero()[0]):
                 kept = trajectory.kept_ids[index].tolist() if trajectory.kept_ids else list(range(logits.shape[1]))
@@ -41,19 +45,28 @@ class Oracle:
         return torch.stack(logprobs), torch.stack(entropy)
 
     def values(self, trajectories: Sequence[Trajectory]) -> Tensor:
-        """Of the states before the trained tokens."""
+        """Return the value of the state before each trained token."""
         outputs = zip(trajectories, self.logits([t.token_ids for t in trajectories]), strict=True)
         return torch.cat([values[t.trained.nonzero()[0] - 1, 0] for t, values in outputs])
 
+    @torch.no_grad()
+    def merge(self, adapter: Mapping[str, Tensor], scale: float) -> None:
+        """Add `scale` times B @ A to each linear layer that the adapter has matrices for, under peft's names."""
+        for name, down in adapter.items():
+            if name.endswith(".lora_A.weight"):
+                up = adapter[name.replace(".lora_A.", ".lora_B.")]
+                weight = self.model.get_parameter(name.removeprefix(PREFIX).replace(".lora_A.", "."))
+                weight += scale * up.float() @ down.float()
+
     @property
     def routers(self) -> dict[int, Any]:
-        """By layer, of those that return their logits, their weights and their experts."""
+        """These are the routers that return their logits, weights and experts, by the index of their layer."""
         layers = enumerate(m for m in language_tower(self.model).modules() if isinstance(m, GradientCheckpointingLayer))
         modules = ((index, module) for index, layer in layers for module in layer.modules())
         return {i: m for i, m in modules if type(m).__name__.endswith("Router") and not isinstance(m, torch.nn.Linear)}
 
     def experts(self, ids: Any) -> Tensor:
-        """[tokens, layers, top-k], sorted, and -1 in dense layers."""
+        """Return the chosen experts as [tokens, layers, top-k], sorted, with -1 in dense layers."""
         config = self.model.config.get_text_config()
         chosen = torch.full((len(ids), config.num_hidden_layers, config.num_experts_per_tok), -1)
         with ExitStack() as hooks:
@@ -65,7 +78,7 @@ class Oracle:
 
     @contextmanager
     def routed(self, experts: Sequence[Any]) -> Iterator[None]:
-        """Has the routers' own code choose these, [tokens, layers, top-k] for each sequence of the next call."""
+        """Make the routers choose these experts, a [tokens, layers, top-k] for each sequence of the next call."""
         padded = pad_sequence([torch.as_tensor(each).long() for each in experts], batch_first=True, padding_value=-1)
         for index, router in self.routers.items():
             router.forward = _Choosing(router.forward, router.num_experts, padded[:, :, index].flatten(0, 1))
@@ -74,10 +87,11 @@ class Oracle:
             del router.forward
 
     def weights(self) -> dict[str, Tensor]:
+        """Return the tensors as `save_pretrained` writes them, under their names in the files."""
         return self._as_saved({})
 
     def gradients(self) -> dict[str, Tensor]:
-        """Buffers have none, and are left out."""
+        """Return the gradients under the names in the files. Buffers have none, and are left out."""
         state = self.model.state_dict(keep_vars=True)
         filled = {name: torch.full_like(t, 0 if t.requires_grad else torch.nan) for name, t in state.items()}
         saved = self._as_saved({name: filled[name] if t.grad is None else t.grad for name, t in state.items()})
@@ -92,7 +106,9 @@ class Oracle:
 class _Choosing(TorchFunctionMode):
     def __init__(self, forward: Any, count: int, chosen: Tensor) -> None:
         super().__init__()
-        self._forward, self._count, self._chosen = forward, count, chosen
+        self._forward = forward
+        self._count = count
+        self._chosen = chosen
 
     def __call__(self, hidden: Tensor) -> Any:
         with self:
@@ -107,7 +123,7 @@ class _Choosing(TorchFunctionMode):
 
 
 def assert_tensors_agree(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> None:
-    """By each tensor's relative L2 error."""
+    """Require the same names, and a relative L2 error of at most `tolerance` for each tensor."""
     assert sorted(found) == sorted(expected)
     # A tensor that is 0 by symmetry holds only the rounding of the others.
     floor = 1e-3 * max(tensor.double().norm().item() for tensor in expected.values())

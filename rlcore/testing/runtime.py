@@ -1,7 +1,6 @@
-"""The contracts of devices and launchers, and of the components that only a whole run can exercise."""
+"""This module sets up tiny runs, and holds the suites for launchers and checkpoint formats."""
 
 import asyncio
-import math
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,20 +10,20 @@ from safetensors.torch import load_file
 
 import rlcore
 from rlcore.builtin.devices import Cpu
-from rlcore.config import compose
-from rlcore.contracts import gives_episodes
-from rlcore.testing.base import Suite
+from rlcore.contracts import CheckpointCapability, gives_episodes
+from rlcore.testing.base import ContractSuite, requires
 from rlcore.testing.models import tiny_model
 from rlcore.testing.oracle import assert_tensors_agree
 from rlcore.weights.storage import Folder
 
 
 def odd_ids(completion_ids: list[list[int]]) -> list[float]:
+    """Reward the share of odd token ids, which varies even between the samples of a random model."""
     return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
 
 
 def tiny_run(folder: Path) -> dict[str, Any]:
-    """Settings for two steps of the grpo recipe, with the default engine and rollout."""
+    """Return the settings for two steps of the grpo recipe, with the default engine and rollout."""
     return {
         "model.path": str(tiny_model(folder / "base")),
         "data.train_files": [{"question": f"What is {number} + 1?", "answer": number + 1} for number in range(10)],
@@ -39,22 +38,14 @@ def tiny_run(folder: Path) -> dict[str, Any]:
     }
 
 
-class DeviceSuite(Suite):
-    def test_computes_and_accounts_for_memory(self) -> None:
-        device = self.fresh()
-        assert device.available()
-        ones = torch.ones(512, 512, dtype=device.dtype, device=device.activate())
-        product = ones @ ones
-        device.synchronize()
-        assert product.eq(512).all()
-        free, total = device.memory()
-        assert 0 < free < total
-        assert device.peak_memory() >= ones.nbytes
-        assert torch.distributed.is_backend_available(device.collective_backend)
+class LauncherSuite(ContractSuite):
+    """Tests a launcher with one pool of CPU workers."""
 
+    kind = "launcher"
 
-class LauncherSuite(Suite):
     def test_workers_keep_objects_and_report_errors(self) -> None:
+        """Each worker's namespace must last between calls, and an exception must reach the caller."""
+
         def keep(namespace: dict[str, Any], value: int) -> None:
             namespace["kept"] = 6 // value
 
@@ -76,29 +67,23 @@ class LauncherSuite(Suite):
         asyncio.run(exercise(self.fresh()))
 
 
-class LoggerSuite(Suite):
-    def test_takes_any_metrics_and_changes_none(self, tmp_path: Path) -> None:
-        logger = self.fresh()
-        logger.start(compose("grpo", tiny_run(tmp_path)), tmp_path, 2)
-        steps = [{"val/count": 3, "val/reward/mean": 0.5}, {"loss": 1.0, "grad_norm": math.inf, "time/step": 2.0}]
-        for step, metrics in enumerate(steps):
-            logger.log(step, given := dict(metrics))
-            assert given == metrics
-        logger.close()
+class ResumingSuite(ContractSuite):
+    """This is the base of the suites for components that only a whole run can exercise."""
 
+    recipe: ClassVar[str] = "grpo"
+    settings: ClassVar[dict[str, Any]] = {}  # these override the settings of a tiny run
 
-class _ResumingSuite(Suite):
-    group: ClassVar[str]
-    settings: ClassVar[dict[str, Any]] = {}  # beyond those of a tiny run
-
-    def run(self, folder: Path, **trainer: Any) -> rlcore.Result:
+    def run(self, folder: Path, more: dict[str, Any] | None = None, **trainer: Any) -> rlcore.Result:
+        """Train with the component in `folder`, or resume there. `more` holds settings, and `trainer` its keys."""
+        component = self.fresh()
         settings = tiny_run(folder)
-        if gives_episodes(component := self.fresh()):
+        if gives_episodes(component):
             settings = {key: value for key, value in settings.items() if not key.startswith(("rollout.", "reward."))}
-        settings |= {self.group: component} | self.settings
-        return rlcore.run("grpo", settings | {f"trainer.{key}": value for key, value in trainer.items()})
+        settings |= {self.kind: component} | self.settings | (more or {})
+        return rlcore.run(self.recipe, settings | {f"trainer.{key}": value for key, value in trainer.items()})
 
     def test_stopped_run_goes_on_as_the_uninterrupted_one(self, tmp_path: Path) -> None:
+        """A run that stops after its first step must resume to the same gradient norms, none of which is zero."""
         self.run(tmp_path / "a", stop_after_step=1)
         resumed, whole = ([line["grad_norm"] for line in self.run(tmp_path / n).metrics if line["step"]] for n in "ab")
         assert resumed == whole
@@ -106,16 +91,27 @@ class _ResumingSuite(Suite):
         assert min(whole) > 0
 
 
-class SourceSuite(_ResumingSuite):
-    group = "source"
+class CheckpointFormatSuite(ResumingSuite):
+    """Tests a checkpoint format by saving and resuming a run of two steps."""
 
-
-class CheckpointFormatSuite(_ResumingSuite):
-    group = "checkpoint"
+    kind = "checkpoint"
 
     def test_weights_are_the_final_models(self, tmp_path: Path) -> None:
-        final = load_file(f"{self.run(tmp_path, save_freq=2).model_path}/model.safetensors")
+        """`weights` must read the last checkpoint with no engine, and give the final model's tensors exactly."""
+        final = _final_weights(self.run(tmp_path, save_freq=2))
         stored = self.fresh().weights(Folder(tmp_path / "run/checkpoints/step_2/policy"))
         assert_tensors_agree(
             {name: tensor.copy_to(torch.empty(tensor.shape)) for name, tensor in stored.items()}, final, 0
         )
+
+    @requires(CheckpointCapability.OPTIMIZER)
+    def test_resumed_optimizer_takes_the_same_step(self, tmp_path: Path) -> None:
+        """The second update depends on the first one's moments, so the final weights show whether those were kept."""
+        contents = {"checkpoint.save_contents": ["model", "optimizer", "extra"]}
+        self.run(tmp_path / "a", contents, stop_after_step=1)
+        resumed = _final_weights(self.run(tmp_path / "a", contents))
+        assert_tensors_agree(resumed, _final_weights(self.run(tmp_path / "b", contents)), 0)
+
+
+def _final_weights(result: rlcore.Result) -> dict[str, torch.Tensor]:
+    return load_file(f"{result.model_path}/model.safetensors")

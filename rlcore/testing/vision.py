@@ -1,4 +1,4 @@
-"""Tiny random vision-language models with their processors. They need no download."""
+"""This module writes tiny random vision-language models with their processors. They need no download."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -38,13 +38,14 @@ class _Family:
     processor: str  # the start of its class's name
     parts: dict[str, Any]  # the processor's arguments
     marker: str  # what the chat template writes for an image
-    encoder: dict[str, Any]  # settings, as are the next two
+    # the vision config's settings; `top` and `text` hold those of the whole model and the language model
+    encoder: dict[str, Any]
     top: dict[str, Any]
     text: dict[str, Any] = field(default_factory=dict)
 
 
 def tiny_vision_model(folder: Path, architecture: str = "qwen2_5_vl", seed: int = 0, patch: int = 4) -> Path:
-    """Writes a model folder. An image token stands for 2 x 2 patches, each `patch` pixels wide."""
+    """Write a model's folder and return it. An image token stands for 2 x 2 patches, each `patch` pixels wide."""
     tokenizer = _tokenizer()
     tokenizer.backend_tokenizer.post_processor = None  # as in these families, the template writes every token
     family = _FAMILIES[architecture](architecture, tokenizer, patch)
@@ -59,13 +60,13 @@ def tiny_vision_model(folder: Path, architecture: str = "qwen2_5_vl", seed: int 
 
 
 def _add_tokens(tokenizer: Any, **tokens: str) -> dict[str, int]:
-    """Returns their ids, under the config's names for those."""
+    """Add special tokens, and return their ids under the names that the model's config uses."""
     tokenizer.add_tokens(list(tokens.values()), special_tokens=True)
     return {f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in tokens.items()}
 
 
 def _add_named_tokens(tokenizer: Any, **tokens: str) -> dict[str, int]:
-    """Gemma's processors ask the tokenizer for them by name."""
+    """Add special tokens that are also attributes of the tokenizer, where Gemma's processors look for them."""
     ids = _add_tokens(tokenizer, **tokens)
     tokenizer._set_model_specific_special_tokens({f"{name}_token": token for name, token in tokens.items()})
     return ids

@@ -22,6 +22,10 @@ class Served(testing.RolloutSuite):
     """One server an architecture, since a start takes longer than all the tests."""
 
     architectures = MODELS
+    # Each of these would start another server. test_runs.py and tests/model/vision/test_servers.py cover them.
+    test_adapter_takes_the_place_of_weights = None
+    test_images_reach_the_model = None
+    test_videos_reach_the_model = None
 
     @pytest.fixture(scope="class", autouse=True)
     @classmethod

@@ -1,18 +1,24 @@
 """The core's own components pass the suites that a plugin's would."""
 
+import pytest
+
+import rlcore
 from rlcore import testing
-from rlcore.builtin.advantages import Grpo
+from rlcore.builtin.advantages import Constant, Grpo
 from rlcore.builtin.agents import SingleTurn
 from rlcore.builtin.devices import Cpu
 from rlcore.builtin.loggers import Console, File
 from rlcore.builtin.losses import Clipped, CrossEntropy
 from rlcore.builtin.samplers import Curriculum, Sequential, Shuffled
+from rlcore.builtin.trackers import MLflow, TensorBoard
 from rlcore.checkpoints.dcp_format import DcpFormat
 from rlcore.checkpoints.hf_format import HuggingFaceFormat
 from rlcore.launchers.inline import Inline
 from rlcore.rewards.manager import FunctionRewards
+from rlcore.testing.runtime import tiny_run
+from rlcore.trainer.sources.replay import ReplaySource
 from rlcore.trainer.sources.rollout import RolloutSource
-from rlcore.trainer.sources.supervised import SupervisedSource
+from rlcore.trainer.sources.supervised import PreferenceSource, SupervisedSource
 
 
 class TestClipped(testing.LossSuite):
@@ -25,6 +31,10 @@ class TestCrossEntropy(testing.LossSuite):
 
 class TestGrpo(testing.AdvantageSuite):
     component = Grpo()
+
+
+class TestConstant(testing.AdvantageSuite):
+    component = Constant()
 
 
 class TestSingleTurn(testing.AgentSuite):
@@ -59,6 +69,32 @@ class TestFile(testing.LoggerSuite):
     component = File()
 
 
+class TestTensorBoard(testing.LoggerSuite):
+    component = TensorBoard()
+
+
+class TestMLflow(testing.LoggerSuite):
+    """Its store is outside the run's folder, as a service's is."""
+
+    @pytest.fixture(autouse=True)
+    def store(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+        monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+        monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        import mlflow  # only now, since it reads the telemetry setting
+
+        self.component = MLflow()
+        self.client = mlflow.MlflowClient()
+
+    def has_logged(self, folder, step, name, value):
+        history = self.client.get_metric_history((folder / "mlflow_run").read_text(), name)
+        return (step, value) in [(metric.step, metric.value) for metric in history]
+
+    def has_recorded(self, folder, outcome):
+        status = self.client.get_run((folder / "mlflow_run").read_text()).info.status
+        return status == {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[outcome]
+
+
 class TestRolloutSource(testing.SourceSuite):
     component = RolloutSource()
 
@@ -66,6 +102,26 @@ class TestRolloutSource(testing.SourceSuite):
 class TestSupervisedSource(testing.SourceSuite):
     component = SupervisedSource()
     settings = {"advantage": "constant", "loss": "cross_entropy"}
+
+
+class TestPreferenceSource(testing.SourceSuite):
+    component = PreferenceSource()
+    recipe = "dpo"
+    settings = {
+        "data.train_files": [{"question": f"{n} + 1?", "chosen": str(n + 1), "rejected": "No."} for n in range(10)],
+        "data.val_files": [{"question": "20 + 1?", "chosen": "21", "rejected": "No."}],
+    }
+
+
+@pytest.fixture(scope="module")
+def stored_run(tmp_path_factory):
+    return rlcore.run("grpo", tiny_run(tmp_path_factory.mktemp("stored")) | {"trainer.save_episodes": True}).output_dir
+
+
+class TestReplaySource(testing.SourceSuite):
+    @pytest.fixture(autouse=True)
+    def choose(self, stored_run):
+        self.component = ReplaySource(stored_run)
 
 
 class TestCurriculum(testing.SamplerSuite):
