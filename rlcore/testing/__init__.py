@@ -12,12 +12,12 @@ import pytest
 
 pytest.register_assert_rewrite(*(f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)))
 
+from rlcore.model.tiny import ARCHITECTURES, tiny_model
 from rlcore.testing.agents import AgentSuite
 from rlcore.testing.algorithms import AdvantageSuite, LossSuite, SamplerSuite
 from rlcore.testing.devices import DeviceSuite
 from rlcore.testing.engines import EngineSuite
 from rlcore.testing.loggers import LoggerSuite
-from rlcore.testing.models import ARCHITECTURES, tiny_model
 from rlcore.testing.rewards import RewardManagerSuite
 from rlcore.testing.rollouts import RolloutSuite
 from rlcore.testing.runtime import CheckpointFormatSuite, LauncherSuite

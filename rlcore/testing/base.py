@@ -16,8 +16,8 @@ from rlcore.batches import Row, collate
 from rlcore.builtin.devices import Cpu
 from rlcore.contracts import Capability, Stateful, check_component, supports
 from rlcore.episodes import Episode, Group, Prompt, Score, Trajectory
+from rlcore.model.tiny import ARCHITECTURES, tiny_model
 from rlcore.runtime.concurrency import resolved
-from rlcore.testing.models import ARCHITECTURES, tiny_model
 
 Test = TypeVar("Test", bound=Callable[..., None])
 Requirement = Capability | type[Stateful]

@@ -20,10 +20,10 @@ from rlcore.config import ModelConfig, OptimConfig
 from rlcore.contracts import Bucket, Engine, EngineCapability, EngineSetup, supports
 from rlcore.episodes import Episode, Group, Trajectory
 from rlcore.model import Job, Model
+from rlcore.model.tiny import LORA_SETTINGS, tiny_model
 from rlcore.objective import Objective, Tokens, set_weights
 from rlcore.testing.base import ContractSuite, ModelSuite, micro_batches, ragged_groups, requires, trajectories_of
 from rlcore.testing.media import MediaOracle, exact_convolutions
-from rlcore.testing.models import LORA_SETTINGS, tiny_model
 from rlcore.testing.oracle import Oracle, assert_tensors_agree
 
 _OPTIM = OptimConfig(lr=1e-2, eps=1e-3, weight_decay=0.1, clip_grad=0.05)

@@ -16,11 +16,11 @@ from rlcore.config import ModelConfig
 from rlcore.contracts import Rollout, RolloutCapability, RolloutSetup, Stateful, supports
 from rlcore.episodes import Generation, Request, Sampling, Trajectory
 from rlcore.model import Model
+from rlcore.model.tiny import LORA_SETTINGS, tiny_model
 from rlcore.runtime.concurrency import gather
 from rlcore.servers import transports
 from rlcore.testing.base import ContractSuite, ModelSuite, copy_state, requires
 from rlcore.testing.media import MediaOracle, exact_convolutions
-from rlcore.testing.models import LORA_SETTINGS, tiny_model
 from rlcore.testing.oracle import Oracle
 from rlcore.weights.adapters import PREFIX
 

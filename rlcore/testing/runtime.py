@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import rlcore
 from rlcore.builtin.devices import Cpu
 from rlcore.contracts import CheckpointCapability, gives_episodes
+from rlcore.model.tiny import tiny_model
 from rlcore.testing.base import ContractSuite, requires
-from rlcore.testing.models import tiny_model
 from rlcore.testing.oracle import assert_tensors_agree
 from rlcore.weights.storage import Folder
 

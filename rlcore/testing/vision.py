@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from rlcore.testing.models import _save_random, _tokenizer
+from rlcore.model.tiny import byte_tokenizer, save_random
 
 _TEXT = {
     "hidden_size": 128,
@@ -46,7 +46,7 @@ class _Family:
 
 def tiny_vision_model(folder: Path, architecture: str = "qwen2_5_vl", seed: int = 0, patch: int = 4) -> Path:
     """Write a model's folder and return it. An image token stands for 2 x 2 patches, each `patch` pixels wide."""
-    tokenizer = _tokenizer()
+    tokenizer = byte_tokenizer()
     tokenizer.backend_tokenizer.post_processor = None  # as in these families, the template writes every token
     family = _FAMILIES[architecture](architecture, tokenizer, patch)
     tokenizer.chat_template = template = _TEMPLATE.replace("MARKER", family.marker)
@@ -55,7 +55,7 @@ def tiny_vision_model(folder: Path, architecture: str = "qwen2_5_vl", seed: int 
     text = _TEXT | family.text | {"vocab_size": len(tokenizer)}
     encoder = family.encoder | {"patch_size": patch}
     config = AutoConfig.for_model(architecture, text_config=text, vision_config=encoder, **family.top)
-    _save_random(AutoModelForImageTextToText, config, seed, folder)
+    save_random(AutoModelForImageTextToText, config, seed, folder)
     return folder
 
 

@@ -23,7 +23,7 @@ from table import Outcome, counts, rewrite
 from tiny_types import NotBuilt, model_types, one_line, write_tiny
 
 import rlcore.trainer.run  # noqa: F401 (loaded once, for all children)
-from rlcore.testing.models import ARCHITECTURES
+from rlcore.model.tiny import ARCHITECTURES
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"
 TIME_LIMIT_S = 180

@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as IMAGE_TEXT
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES as SEQ2SEQ
 
-from rlcore.testing.models import _tokenizer
+from rlcore.model.tiny import byte_tokenizer
 
 MAX_PARAMETERS = 30_000_000
 DEPTHS = ("num_hidden_layers", "num_layers", "n_layers", "n_layer", "layers", "depth", "num_blocks")
@@ -38,7 +38,7 @@ def write_tiny(model_type, folder):
         if count > MAX_PARAMETERS:
             raise NotBuilt(f"it keeps {count:,} parameters")
         _random_model(model_class, config).save_pretrained(folder)
-        _tokenizer().save_pretrained(folder)
+        byte_tokenizer().save_pretrained(folder)
         _try_forward(load(folder), model_type)
     except NotBuilt:
         raise

@@ -9,8 +9,8 @@ import rlcore
 from rlcore.config import DataConfig, ModelConfig
 from rlcore.data.preferences import load_preferences
 from rlcore.model import Model
+from rlcore.model.tiny import CHAT_TEMPLATE
 from rlcore.testing import tiny_model
-from rlcore.testing.models import CHAT_TEMPLATE
 from rlcore.testing.oracle import assert_tensors_agree
 
 PAIRS = [("The sky is", " blue.", " green, or so."), ("2 + 2 is", " four, as ever", " 5"), ("Hi", " there", " you")]

@@ -52,7 +52,7 @@ CHAT_TEMPLATE = (
 
 def tiny_model(folder: Path, architecture: str = "llama", seed: int = 0, **settings: Any) -> Path:
     """Write a model's folder and return it. The tokenizer adds a BOS token, and pads with its end token."""
-    tokenizer = _tokenizer()
+    tokenizer = byte_tokenizer()
     common = {
         "vocab_size": len(tokenizer),
         "hidden_size": 64,
@@ -65,12 +65,13 @@ def tiny_model(folder: Path, architecture: str = "llama", seed: int = 0, **setti
         "pad_token_id": None,
     }
     config = AutoConfig.for_model(architecture, **common | ARCHITECTURES.get(architecture, {}) | settings)
-    _save_random(AutoModelForCausalLM, config, seed, folder)
+    save_random(AutoModelForCausalLM, config, seed, folder)
     tokenizer.save_pretrained(folder)
     return folder
 
 
-def _save_random(auto_class: Any, config: Any, seed: int, folder: Path) -> None:
+def save_random(auto_class: Any, config: Any, seed: int, folder: Path) -> None:
+    """Save a model of this config with random weights, among which a swapped or missing one shows."""
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(seed)
         model = auto_class.from_config(config)
@@ -84,7 +85,8 @@ def _save_random(auto_class: Any, config: Any, seed: int, folder: Path) -> None:
     model.save_pretrained(folder)
 
 
-def _tokenizer() -> Any:
+def byte_tokenizer() -> Any:
+    """Return a tokenizer with one token for each byte, and a chat template."""
     tokens = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
