@@ -78,7 +78,11 @@ def _parser(offered: Iterable[Command]) -> tuple[argparse.ArgumentParser, set[st
     sub.add_argument("--json", action="store_true", help="print JSON")
     sub.add_argument("--capabilities", action="store_true", help="list what each kind of component may declare")
     sub.set_defaults(command=_plugins)
-    commands.add_parser("doctor", help="check the installation and the devices").set_defaults(command=_doctor)
+    sub = commands.add_parser("doctor", help="check the installation and the devices, or a cluster")
+    sub.add_argument("--cluster", action="store_true", help="check the workers of torchrun or of launcher=ray")
+    sub.add_argument("--time-limit", type=_positive, metavar="SECONDS", help="for each check of --cluster; default: 60")
+    sub.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="for --cluster: the run's keys")
+    sub.set_defaults(command=_doctor)
     sub = commands.add_parser("inspect", help="show what a checkpoint holds, and verify it")
     sub.add_argument("source", metavar="CHECKPOINT_OR_RUN")
     sub.set_defaults(command=_inspect)
@@ -137,9 +141,17 @@ def _positive(text: str) -> float:
 
 
 def _doctor(args: argparse.Namespace) -> None:
-    from rlcore.cli.doctor import doctor
+    if args.cluster:
+        with uncollected():
+            from rlcore.cli.cluster.command import check_cluster
 
-    doctor()
+        check_cluster(args.overrides, args.time_limit or 60)
+    elif args.overrides or args.time_limit:
+        raise UsageError("Keys and --time-limit are for --cluster. Add that, or leave them out.")
+    else:
+        from rlcore.cli.doctor import doctor
+
+        doctor()
 
 
 def _inspect(args: argparse.Namespace) -> None:

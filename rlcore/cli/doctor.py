@@ -1,4 +1,4 @@
-"""`rlcore doctor`: what is installed, what is missing, and whether the device computes rightly."""
+"""`rlcore doctor` shows what is installed, what is missing, and whether the device computes correctly."""
 
 import platform
 from collections.abc import Iterator
@@ -10,8 +10,10 @@ from rlcore.contracts import DeviceCapability, supports
 from rlcore.errors import RunError, UsageError
 from rlcore.registry import Registry
 from rlcore.registry.targets import describe
+from rlcore.runtime.redaction import scrubbed
 
-Finding = tuple[str, str, str]  # "ok", "absent" or "FAULT", of what, and the details
+# A finding is a verdict ("ok", "absent", "skip" or "FAULT"), what was checked, and the details.
+Finding = tuple[str, str, str]
 
 _LIBRARIES = {
     "torch": "pip install torch",
@@ -22,13 +24,31 @@ _LIBRARIES = {
 }
 
 
+class Findings:
+    """Prints each finding on one line as it comes, and counts the faults."""
+
+    def __init__(self) -> None:
+        self._faults = 0
+
+    def add(self, finding: Finding) -> str:
+        """Print the finding, and return its verdict."""
+        verdict, subject, details = finding
+        print(scrubbed(f"{verdict:<7}{subject:<27} {' '.join(details.split())}"), flush=True)
+        self._faults += verdict == "FAULT"
+        return verdict
+
+    def raise_if_faulty(self) -> None:
+        """Raise RunError if any finding was a fault."""
+        if self._faults:
+            raise RunError(f"{self._faults} of these checks failed. Fix each that is marked FAULT.")
+
+
 def doctor() -> None:
-    faults = 0
-    for verdict, subject, details in _findings():
-        print(f"{verdict:<7}{subject:<28}{details}", flush=True)
-        faults += verdict == "FAULT"
-    if faults:
-        raise RunError(f"{faults} of these checks failed. Mend each that is marked FAULT.")
+    """Check this machine's libraries, plugins, devices and backends. Raise RunError if any of them is faulty."""
+    findings = Findings()
+    for finding in _findings():
+        findings.add(finding)
+    findings.raise_if_faulty()
 
 
 def _findings() -> Iterator[Finding]:
@@ -80,7 +100,8 @@ def _of_device(subject: str, cls: Any) -> Iterator[Finding]:
             yield "absent", subject, cause
         return
     device = cls()
-    where, dtype = device.activate(), device.dtype
+    where = device.activate()
+    dtype = device.dtype
     free, total = device.memory()
     yield "ok", subject, f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free, computes in {dtype}"
     limit = tolerance(dtype)
