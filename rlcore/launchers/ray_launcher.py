@@ -151,5 +151,5 @@ async def _result(reference: Awaitable[Any], name: str) -> Any:
         known = isinstance(error.cause, UsageError | RunError)
         raise (error.cause if known else RunError(f"{name} failed:\n{error}")) from None
     except exceptions.RayError as error:
-        remedy = "It may have run out of memory. trainer.max_restarts lets a run restart itself."
+        remedy = "It may have run out of memory, or lost its network. trainer.max_restarts lets a run restart itself."
         raise WorkerDied(f"The process of {name} has died. {remedy}\n{error}") from None
