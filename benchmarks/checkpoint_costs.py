@@ -24,8 +24,7 @@ from rlcore.checkpoints.dcp_format import DcpFormat
 from rlcore.checkpoints.manifest import Manifest, Role
 from rlcore.contracts import Engine, EngineState
 from rlcore.trainer.checkpointer import Checkpointer
-from rlcore.weights.storage import Folder
-from rlcore_fsdp.names import FileNames, stored_tensors
+from rlcore.weights import Folder, View
 
 # Prints the peak resident megabytes after the imports and after the export, and the export's seconds.
 MEASURED_EXPORT = """
@@ -44,8 +43,9 @@ def export(folder: Path, gigabytes: float) -> None:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     largest = torch.randn(151936 * 1024)
-    tensors = {name: largest[: t.numel()].view(t.shape) for name, t in stored_tensors(model).items()}
-    checkpoint, views = Folder(folder / "step_1"), FileNames(model).views
+    tensors = {name: largest[: t.numel()].view(t.shape) for name, t in model.named_parameters()}
+    checkpoint = Folder(folder / "step_1")
+    views = {name: {name: View.of(tensor)} for name, tensor in tensors.items()}
     with unittest.mock.patch.object(torch.Tensor, "to", lambda self, *args, **kwargs: self):  # no room for a copy
         DcpFormat().save(
             SimpleNamespace(state=lambda: EngineState(tensors, {}, views)), checkpoint / "policy", ["model"]

@@ -34,7 +34,7 @@ class Inputs:
     """These are digests and origins of what a run reads, which its settings alone do not identify."""
 
     models: dict[str, Origin] = field(default_factory=dict)  # by role
-    answers: str = ""  # a digest of what rewards read from the training rows
+    answers: dict[str, str] = field(default_factory=dict)  # a digest of each column that rewards read
     code: dict[str, str] = field(default_factory=dict)  # a digest of each reward function's source
     reference_is_start: bool = False  # the reference is the checkpoint whose weights the run started from
     base: str = ""  # a fingerprint of the weights under the policy's adapter

@@ -23,7 +23,7 @@ class Extent:
     rows: int  # in an epoch
     rows_per_step: int
     data: str = ""  # describes the rows' tokens
-    answers: str = ""  # a digest of what rewards read from the rows
+    answers: Mapping[str, str] = field(default_factory=dict, hash=False)  # a digest of each column that rewards read
     code: Mapping[str, str] = field(default_factory=dict, hash=False)  # a digest of each reward function's source
 
     def is_due(self, step: int, frequency: int | str) -> bool:

@@ -19,14 +19,12 @@ def check_columns(prompts: Sequence[Prompt], config: Config, agents: Agents, rew
     refuse_unused_columns(shown_only, data, {*_columns_read(reward), data.prompt_key or "", data.answer_key or ""})
 
 
-def answers_digest(prompts: Sequence[Prompt], reward: Any) -> str:
-    """Hash the answers and the columns that rewards read. The prompts' tokens have a digest of their own."""
-    digest = xxhash.xxh3_64()
-    columns = sorted(_columns_read(reward))
-    for prompt in prompts:
-        values = [prompt.answer, *(prompt.row.get(name) for name in columns)]
-        digest.update(repr([value for value in map(_spelled, values) if value]).encode(errors="replace"))
-    return digest.hexdigest()
+def answer_digests(prompts: Sequence[Prompt], reward: Any) -> dict[str, str]:
+    """Hash each column that rewards read, and under "" the answers. A mended reward may read other columns."""
+    columns = {name: [prompt.row.get(name) for prompt in prompts] for name in sorted(_columns_read(reward))}
+    columns[""] = [prompt.answer for prompt in prompts]
+    spelled = {name: repr(list(map(_spelled, values))) for name, values in columns.items()}
+    return {name: xxhash.xxh3_64_hexdigest(text.encode(errors="replace")) for name, text in spelled.items()}
 
 
 def _columns_read(reward: Any) -> set[str]:

@@ -75,7 +75,7 @@ def prepare(
         check_adapters_can_stop(config, session.model)
     check_tokens_have_embeddings(config, session.model)
     base = session.model.base_fingerprint
-    inputs = Inputs(opener.origins, extent.answers, dict(extent.code), reference_is_start, base, str(Path.cwd()))
+    inputs = Inputs(opener.origins, dict(extent.answers), dict(extent.code), reference_is_start, base, str(Path.cwd()))
     return Prepared(session, extent, inputs, earlier.step)
 
 

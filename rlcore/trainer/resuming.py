@@ -195,7 +195,7 @@ class Resumption:
     def _changed_in_place(self, earlier: Inputs) -> list[str]:
         """Describe changes that no key shows. A role other than the policy may be given another model on purpose."""
         changed = []
-        if earlier.answers and self.inputs.answers and earlier.answers != self.inputs.answers:
+        if any(earlier.answers.get(name, digest) != digest for name, digest in self.inputs.answers.items()):
             changed.append("other answers in the training rows")
         for role, origin in self.inputs.models.items():
             before = earlier.models.get(role)

@@ -118,11 +118,10 @@ def test_what_cannot_work_is_refused_and_nothing_is_touched(stopped, tmp_path, c
     assert {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()} == before
 
 
-def test_model_that_has_moved_needs_an_explicit_checkpoint(stopped, tmp_path):
-    stopped |= {"model.path": shutil.move(tmp_path / "base", tmp_path / "moved")}
+def test_model_that_has_moved_is_known_by_its_weights_and_another_is_refused(stopped, tmp_path):
     with pytest.raises(rlcore.UsageError, match="from another model"):
-        rlcore.run("grpo", stopped)
-    assert rlcore.run("grpo", stopped | {"trainer.resume_mode": tmp_path / "run/checkpoints/step_2"}).model_path
+        rlcore.run("grpo", stopped | {"model.path": tiny_model(tmp_path / "other", seed=1)})
+    assert rlcore.run("grpo", stopped | {"model.path": shutil.move(tmp_path / "base", tmp_path / "moved")}).model_path
 
 
 @pytest.mark.parametrize("content", ["model", "hf_model"])

@@ -19,7 +19,7 @@ from rlcore.data.splits import without_overlap
 from rlcore.episodes import Group, Prompt, oldest_version
 from rlcore.errors import RunError
 from rlcore.model import Model
-from rlcore.rewards.columns import answers_digest
+from rlcore.rewards.columns import answer_digests
 from rlcore.rewards.scoring import TurnRewardsAlone
 from rlcore.roles import EngineRole
 from rlcore.session.episode_runner import sampling_of
@@ -69,7 +69,7 @@ class RolloutSource:
         self._runner.accept(self._train + self._val, self._loader.extent)
         reward = self._runner.reward
         code = reward.code_digest() if supports(reward, RewardCapability.INPUTS) else {}
-        return replace(self._loader.extent, answers=answers_digest(self._train, reward), code=code)
+        return replace(self._loader.extent, answers=answer_digests(self._train, reward), code=code)
 
     def rows(self, split: str) -> Kept[Prompt]:
         """Return the prompts of "train" or "val"."""
