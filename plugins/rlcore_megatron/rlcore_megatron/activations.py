@@ -28,11 +28,31 @@ class Activations:
             values = len(layers) * hidden * self.trains + 2 * max(layers)
         else:
             values = sum(layers) + max(layers)
+        if "linear_attention_freq" in self.sizes:
+            values += self._delta_rule()
         return _SLACK * values * self.itemsize / self.options.tensor_model_parallel_size
 
     def _layer(self, number: int) -> float:
-        norms = 4 * self.sizes["hidden_size"]  # These are the inputs and outputs of two norms.
-        return norms + self._attention() + self._feed_forward(number)
+        sizes = self.sizes
+        # These are the inputs and outputs of two norms. A zero-centred one keeps its input in fp32.
+        norms = (
+            2 * sizes["hidden_size"] * (1 + (4 / self.itemsize if sizes.get("layernorm_zero_centered_gamma") else 1))
+        )
+        is_recurrent = "linear_attention_freq" in sizes and sizes["linear_attention_freq"][number]
+        return norms + (self._delta_net() if is_recurrent else self._attention()) + self._feed_forward(number)
+
+    def _delta_net(self) -> float:
+        """Count the projection's output and the layer's. What lies between them is recomputed."""
+        sizes = self.sizes
+        keys = sizes["linear_num_key_heads"] * sizes["linear_key_head_dim"]
+        return 2 * keys + 3 * sizes["linear_num_value_heads"] * sizes["linear_value_head_dim"]
+
+    def _delta_rule(self) -> float:
+        """Count the fp32 temporaries of the one recurrent layer that is running, in plain torch."""
+        key = self.sizes["linear_key_head_dim"]
+        value = self.sizes["linear_value_head_dim"]
+        of_head = 12 * key + 8 * value + 8 * 64 + 3 * key * value / 64  # A chunk has 64 tokens, and one state.
+        return self.sizes["linear_num_value_heads"] * of_head * 4 / self.itemsize
 
     def _attention(self) -> float:
         sizes = self.sizes
@@ -45,8 +65,10 @@ class Activations:
         if is_latent:
             return 6 * queries + gathered
         repeated = 2 * queries - keys if self.itemsize == 4 else 0  # Only flash attention shares keys between heads.
+        # A gate adds its input, its sigmoid and its product, and that model's norms keep fp32 queries and keys.
+        gated = 3 * queries + (queries + keys) * 4 / self.itemsize if sizes.get("attention_output_gate") else 0
         # The projection's output is kept, and so are the rotated queries and keys, and attention's output.
-        return 3 * queries + 3 * keys + repeated + gathered
+        return 3 * queries + 3 * keys + repeated + gathered + gated
 
     def _feed_forward(self, number: int) -> float:
         sizes = self.sizes
@@ -57,4 +79,5 @@ class Activations:
         router = (hidden + 3 * sizes["num_moe_experts"]) * 4 / self.itemsize
         expert = (3 if self.compiled else 5) * sizes["moe_ffn_hidden_size"]
         routed = sizes["moe_router_topk"] * (expert + hidden * self.options.expert_tensor_parallel_size)
-        return router + routed + kept * (sizes.get("moe_shared_expert_intermediate_size") or 0)
+        shared = kept * (sizes.get("moe_shared_expert_intermediate_size") or 0)
+        return router + routed + shared + hidden * sizes.get("moe_shared_expert_gate", False)

@@ -15,6 +15,8 @@ class Source(NamedTuple):
 
     names: tuple[str, ...]  # A name may contain {layer} and {expert}.
     split: Split  # The dimension in which tensor parallelism divides each of them.
+    # The first tensor may itself stack several, which are split one by one. This gives their rows, from the config.
+    sections: Callable[[Any], tuple[int, ...]] | None = None
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Architecture:
 
     tensors: Mapping[str, Source]  # The keys are the names in memory.
     settings: Callable[[Any], dict[str, Any]]  # Maps transformers' config to fields of Megatron's TransformerConfig.
+    partial_rotary: bool = False  # RoPE turns only the part of a head that `partial_rotary_factor` gives.
 
     @staticmethod
     def of(model_type: str) -> "Architecture":
@@ -57,9 +60,16 @@ def columns(name: str) -> Source:
 def in_layers(ours: str, theirs: str, table: Mapping[str, Source]) -> dict[str, Source]:
     """Prefix a table's names for every layer: with `ours` in memory, and with `theirs` in the files."""
     return {
-        f"layers.{{layer}}.{ours}{name}": Source(tuple(f"model.layers.{{layer}}.{theirs}{n}" for n in names), split)
-        for name, (names, split) in table.items()
+        f"layers.{{layer}}.{ours}{name}": source._replace(
+            names=tuple(f"model.layers.{{layer}}.{theirs}{each}" for each in source.names)
+        )
+        for name, source in table.items()
     }
+
+
+def _delta_net_channels(config: Any) -> tuple[int, ...]:
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    return keys, keys, config.linear_num_value_heads * config.linear_value_head_dim
 
 
 _MLP = {
@@ -93,11 +103,25 @@ _LATENT_ATTENTION = {
     "linear_kv_up_proj.weight": rows("kv_b_proj.weight"),
     "linear_proj.weight": columns("o_proj.weight"),
 }
+_DELTA_NET = {
+    "in_proj.weight": Source(
+        ("in_proj_qkv.weight", "in_proj_z.weight", "in_proj_b.weight", "in_proj_a.weight"), "rows", _delta_net_channels
+    ),
+    "taps": Source(("conv1d.weight",), "rows", _delta_net_channels),
+    "A_log": rows("A_log"),
+    "dt_bias": rows("dt_bias"),
+    "norm_weight": whole("norm.weight"),
+    "out_proj.weight": columns("out_proj.weight"),
+}
 _ROUTER = {"weight": whole("weight"), "expert_bias": whole("e_score_correction_bias")}
 _EXPERTS = {
     **in_layers("mlp.router.", "mlp.gate.", _ROUTER),
     **in_layers("mlp.experts.", "mlp.experts.{expert}.", _MLP),
     **in_layers("mlp.shared_experts.", "mlp.shared_experts.", _MLP),
+}
+_GATED_SHARED_EXPERT = {
+    **in_layers("mlp.shared_experts.", "mlp.shared_expert.", _MLP),
+    **in_layers("mlp.shared_expert_gate.", "mlp.shared_expert_gate.", {"weight": whole("weight")}),
 }
 _PREDICTOR = {
     "enorm.weight": whole("enorm.weight"),
@@ -109,16 +133,19 @@ _PREDICTOR = {
 PREDICTOR_COPIES = {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}
 
 
-def _llama(config: Any) -> dict[str, Any]:
+def _decoder(config: Any) -> dict[str, Any]:
     return {
         "num_layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
-        "ffn_hidden_size": config.intermediate_size,
         "num_attention_heads": config.num_attention_heads,
         "num_query_groups": config.num_key_value_heads,
         "kv_channels": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
         "layernorm_epsilon": config.rms_norm_eps,
     }
+
+
+def _llama(config: Any) -> dict[str, Any]:
+    return _decoder(config) | {"ffn_hidden_size": config.intermediate_size}
 
 
 def _qwen2(config: Any) -> dict[str, Any]:
@@ -135,7 +162,7 @@ def _experts(config: Any, count: int, is_sparse: Callable[[int], bool]) -> dict[
         "moe_layer_freq": [int(is_sparse(layer)) for layer in range(config.num_hidden_layers)],
         "moe_ffn_hidden_size": config.moe_intermediate_size,
         "moe_router_topk": config.num_experts_per_tok,
-        "moe_router_pre_softmax": not config.norm_topk_prob,
+        "moe_router_pre_softmax": not getattr(config, "norm_topk_prob", True),
     }
 
 
@@ -150,7 +177,7 @@ def _deepseek_v3(config: Any) -> dict[str, Any]:
     yarn = {"rotary_scaling_factor": rope.get("factor", 1.0), "mscale_all_dim": rope.get("mscale_all_dim") or 0.0}
     return {
         **_llama(config),
-        **_experts(config, config.n_routed_experts, lambda layer: layer >= config.first_k_dense_replace),
+        **_sigmoid_experts(config),
         **yarn,
         "multi_latent_attention": True,
         "q_lora_rank": config.q_lora_rank,
@@ -158,6 +185,12 @@ def _deepseek_v3(config: Any) -> dict[str, Any]:
         "qk_head_dim": config.qk_nope_head_dim,
         "qk_pos_emb_head_dim": config.qk_rope_head_dim,
         "v_head_dim": config.v_head_dim,
+    }
+
+
+def _sigmoid_experts(config: Any) -> dict[str, Any]:
+    return {
+        **_experts(config, config.n_routed_experts, lambda layer: layer >= config.first_k_dense_replace),
         "moe_shared_expert_intermediate_size": config.moe_intermediate_size * config.n_shared_experts or None,
         "moe_router_score_function": "sigmoid",
         "moe_router_enable_expert_bias": True,
@@ -165,6 +198,33 @@ def _deepseek_v3(config: Any) -> dict[str, Any]:
         "moe_router_group_topk": config.topk_group,
         "moe_router_topk_scaling_factor": config.routed_scaling_factor,
     }
+
+
+def _glm4_moe(config: Any) -> dict[str, Any]:
+    attention = {"add_qkv_bias": config.attention_bias, "qk_layernorm": config.use_qk_norm}
+    return _llama(config) | _sigmoid_experts(config) | attention
+
+
+def _hybrid(config: Any) -> dict[str, Any]:
+    sizes = ("conv_kernel_dim", "key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")
+    return {
+        **_decoder(config),
+        **{f"linear_{size}": getattr(config, f"linear_{size}") for size in sizes},
+        "linear_attention_freq": [int(kind == "linear_attention") for kind in config.layer_types],
+        "qk_layernorm": True,
+        "attention_output_gate": True,
+        "layernorm_zero_centered_gamma": True,
+    }
+
+
+def _qwen3_5(config: Any) -> dict[str, Any]:
+    return _hybrid(config) | {"ffn_hidden_size": config.intermediate_size}
+
+
+def _qwen3_5_moe(config: Any) -> dict[str, Any]:
+    shared = config.shared_expert_intermediate_size
+    gated = {"moe_shared_expert_intermediate_size": shared, "moe_shared_expert_gate": True}
+    return _hybrid(config) | _experts(config, config.num_experts, lambda layer: True) | gated
 
 
 LLAMA = Architecture(_DECODER | in_layers("self_attention.", "self_attn.", _ATTENTION), _llama)
@@ -175,3 +235,8 @@ DEEPSEEK_V3 = Architecture(
     _DECODER | in_layers("self_attention.", "self_attn.", _LATENT_ATTENTION) | _EXPERTS | in_layers("", "", _PREDICTOR),
     _deepseek_v3,
 )
+GLM4_MOE = Architecture({**QWEN3_MOE.tensors, **in_layers("", "", _PREDICTOR)}, _glm4_moe, partial_rotary=True)
+QWEN3_5 = Architecture(
+    {**LLAMA.tensors, **in_layers("self_attention.", "linear_attn.", _DELTA_NET)}, _qwen3_5, partial_rotary=True
+)
+QWEN3_5_MOE = Architecture({**QWEN3_5.tensors, **_EXPERTS, **_GATED_SHARED_EXPERT}, _qwen3_5_moe, partial_rotary=True)

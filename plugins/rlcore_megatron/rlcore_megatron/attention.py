@@ -24,20 +24,26 @@ class Attention(nn.Module):
         super().__init__()
         config = blueprint.config
         size = blueprint.config.kv_channels
-        heads = (config.num_attention_heads, config.num_query_groups, config.num_query_groups)
+        self._is_gated = config.attention_output_gate  # The projection then has a gate after each query head.
+        heads = (config.num_attention_heads * (1 + self._is_gated), config.num_query_groups, config.num_query_groups)
         self._heads = [count // blueprint.groups.tp.size() for count in heads]
         self.linear_qkv = column_linear(blueprint, config.hidden_size, sum(heads) * size, config.add_qkv_bias)
         self.q_layernorm = norm(blueprint, size) if config.qk_layernorm else nn.Identity()
         self.k_layernorm = norm(blueprint, size) if config.qk_layernorm else nn.Identity()
         self.core_attention = _core(blueprint)(blueprint, layer, config.softmax_scale or size**-0.5, (size, size))
-        self.linear_proj = row_linear(blueprint, heads[0] * size, config.hidden_size)
+        self.linear_proj = row_linear(blueprint, config.num_attention_heads * size, config.hidden_size)
 
     def forward(self, hidden: Tensor, layout: Layout) -> Tensor:
         """Project to queries, keys and values in one product, apply RoPE, attend, and project back."""
         heads = self.linear_qkv(hidden)[0].squeeze(1).unflatten(1, (sum(self._heads), -1))
         queries, keys, values = heads.split(self._heads, 1)
+        if self._is_gated:
+            queries, gate = queries.unflatten(1, (-1, 2)).unbind(2)
         queries, keys = layout.rotate(self.q_layernorm(queries)), layout.rotate(self.k_layernorm(keys))
-        return self.linear_proj(self.core_attention(queries, keys, values, layout).flatten(1)[:, None])[0]
+        mixed = self.core_attention(queries, keys, values, layout).flatten(1)
+        if self._is_gated:
+            mixed = mixed * gate.sigmoid().flatten(1)
+        return self.linear_proj(mixed[:, None])[0]
 
 
 class LatentAttention(nn.Module):

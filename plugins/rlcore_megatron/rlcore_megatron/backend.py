@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.extensions import transformer_engine as te
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
@@ -24,6 +25,12 @@ class WholeLinear(nn.Linear):
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         """Return the output and None, since Megatron's layers return an output and a bias to add."""
         return super().forward(hidden), None
+
+
+class _ZeroCentredNorm(nn.RMSNorm):
+    def forward(self, hidden: Tensor) -> Tensor:
+        """Scale by 1 + weight, in fp32, since bf16 would round a small weight away."""
+        return F.rms_norm(hidden.float(), self.normalized_shape, 1 + self.weight.float(), self.eps).to(hidden.dtype)
 
 
 def column_linear(blueprint: Blueprint, inputs: int, outputs: int, bias: bool = False) -> nn.Module:
@@ -47,7 +54,8 @@ def mlp(blueprint: Blueprint, size: int) -> nn.Module:
 
 def norm(blueprint: Blueprint, size: int, eps: float | None = None) -> nn.Module:
     """Return an RMSNorm in the compute dtype, with the model's epsilon unless `eps` is given."""
-    return nn.RMSNorm(size, eps or blueprint.config.layernorm_epsilon, dtype=blueprint.setup.dtype)
+    kind = _ZeroCentredNorm if blueprint.config.layernorm_zero_centered_gamma else nn.RMSNorm
+    return kind(size, eps or blueprint.config.layernorm_epsilon, dtype=blueprint.setup.dtype)
 
 
 def vocabulary_table(blueprint: Blueprint) -> Any:

@@ -14,6 +14,7 @@ from rlcore.contracts import DeviceCapability, EngineSetup, supports
 from rlcore.fused_ops import checked_ops_of
 from rlcore.runtime import may_compile
 from rlcore_megatron.architectures import Architecture
+from rlcore_megatron.delta_rule import choose_rule
 from rlcore_megatron.files import Files
 from rlcore_megatron.layout import DIVIDES, fitted, stages_of
 from rlcore_megatron.options import Options
@@ -34,9 +35,11 @@ class Blueprint:
     def __post_init__(self) -> None:
         setup = self.setup
         model = self.files.config
-        self.architecture = Architecture.of(model.model_type)
+        self.architecture = Architecture.of((self.files.outer_config or model).model_type)
         sizes = self.architecture.settings(model)
-        self.options = options = fitted(self.options, model, sizes, bool(setup.optim) and not setup.value_head)
+        self.options = options = fitted(
+            self.options, model, self.architecture, bool(setup.optim) and not setup.value_head
+        )
         self._check_training(sizes)
         self.fused = checked_ops_of(setup.device, setup.dtype)
         # A device's patches may install an imitation of Transformer Engine, which is untested here.
@@ -56,6 +59,10 @@ class Blueprint:
         self.config.pipeline_model_parallel_size = options.pipeline_model_parallel_size
         if options.virtual_pipeline_model_parallel_size > 1:
             self.config.virtual_pipeline_model_parallel_size = options.virtual_pipeline_model_parallel_size
+        if any(sizes.get("linear_attention_freq", ())):
+            heads = sizes["linear_num_value_heads"] // options.tensor_model_parallel_size
+            head_sizes = (sizes["linear_key_head_dim"], sizes["linear_value_head_dim"])
+            self.delta_rule = choose_rule(self.device, setup.dtype, heads, *head_sizes)
 
     def _settings(self) -> dict[str, Any]:
         options = self.options
@@ -94,7 +101,8 @@ class Blueprint:
         if setup.routing_replay and not sizes.get("num_moe_experts"):
             raise UsageError("algorithm.routing_replay needs a model with experts. Unset it.")
         able = (sizes.get("num_moe_experts"), sizes.get("moe_router_enable_expert_bias"), self.files.predictors)
-        for key, has, part in zip(_SUPERVISED_ONLY, able, ("experts", "an expert bias", "such layers"), strict=True):
+        parts = ("experts", "an expert bias", "multi-token layers of DeepSeek-V3's kind")
+        for key, has, part in zip(_SUPERVISED_ONLY, able, parts, strict=True):
             if setup.optim and getattr(self.options, key):
                 if not setup.supervised or setup.model.lora_rank:
                     raise UsageError(f"engine.{key} is for supervised training of all weights. Set it to 0.")

@@ -46,9 +46,9 @@ class MegatronFormat:
         gathered = None if rank else [entries] * dist.get_world_size()
         dist.gather_object(entries, gathered)
 
-        # Buffers keep their dtype.
-        views = {name: {name: not blank.requires_grad} for name, blank in held.blanks.items()}
-        views |= {name: {name: tensor.keeps_dtype} for name, tensor in held.carried.items()}
+        # Buffers keep their dtype, and so do tensors that the files keep in fp32.
+        views = {name: {name: name in held.wide or not blank.requires_grad} for name, blank in held.blanks.items()}
+        views |= {name: {name: tensor.keeps_dtype} for name, tensor in (held.carried | held.tower).items()}
         for copy, name in (held.copies | held.tied_copies).items():
             views[name][copy] = False
 
@@ -102,7 +102,7 @@ def _blocks(held: Any, content: str) -> Iterator[_Block]:
             key = f"model/{name}" if content == "model" else f"optimizer/{name}/{kind}"
             yield key, held.blanks[name].shape, offsets, copied(tensor)
     if content == "model":
-        for name, tensor in list(held.carried.items())[dist.get_rank() :: dist.get_world_size()]:
+        for name, tensor in list((held.carried | held.tower).items())[dist.get_rank() :: dist.get_world_size()]:
             yield f"model/{name}", tensor.shape, (0,) * len(tensor.shape), tensor
     elif dist.get_rank() == 0:
         yield _STEP, (), (), copied(held.optimizer.steps)

@@ -122,15 +122,16 @@ class MegatronEngine(Options):
     def load_weights(self, tensors: Mapping[str, StoredTensor], origin: Folder | str = "The checkpoint") -> None:
         """Overwrite the master weights with tensors named as in the model's files. Errors name `origin`."""
         held = self.held
-        unread = held.carried.keys() | held.copies.keys() | held.tied_copies.keys()
+        unread = held.carried.keys() | held.tower.keys() | held.copies.keys() | held.tied_copies.keys()
         stored = {name: t.shape for name, t in tensors.items() if name not in unread}
         require_tensors(origin, stored, {name: blank.shape for name, blank in held.blanks.items()})
-        names = held.carried.keys() & tensors.keys()
-        if len({fingerprint({n: each[n].to(torch.bfloat16) for n in names}) for each in (held.carried, tensors)}) > 1:
-            raise UsageError(
-                f"{origin} has trained multi-token layers, and this run would save those of model.path in their place. "
-                "Make it a model with `rlcore export`, and give that as model.path."
-            )
+        for words, kept in (("trained multi-token layers", held.carried), ("another vision tower", held.tower)):
+            names = kept.keys() & tensors.keys()
+            if len({fingerprint({n: each[n].to(torch.bfloat16) for n in names}) for each in (kept, tensors)}) > 1:
+                raise UsageError(
+                    f"{origin} has {words}, and this run would save the tensors of model.path instead. "
+                    "Make it a model with `rlcore export`, and give that as model.path."
+                )
         held.fill("master", tensors)
 
     def state(self) -> EngineState:

@@ -10,6 +10,7 @@ from rlcore.logprobs import chunk_size
 from rlcore.model import Estimate, Job, token_budget
 from rlcore_megatron.activations import Activations
 from rlcore_megatron.architectures import Architecture
+from rlcore_megatron.files import VISION_TOWER, language_config
 from rlcore_megatron.layout import check_workers, fitted, stages_of
 from rlcore_megatron.options import Options
 
@@ -51,18 +52,20 @@ class Share:
 
 
 def estimate(options: Options, job: Job) -> Estimate:
-    """Estimate the memory of the first pipeline rank, which has the embedding and the most activations in flight."""
-    config = job.model.config
+    """Estimate the memory of the fullest rank. In a pipeline, that is the first or the last."""
+    config = language_config(job.model.config)
     size = job.dtype.itemsize
-    sizes = Architecture.of(config.model_type).settings(config)
+    architecture = Architecture.of(job.model.config.model_type)
+    sizes = architecture.settings(config)
     check_workers(options, job.workers)
-    options = fitted(options, config, sizes, job.trains and not job.model.value_head)
+    options = fitted(options, config, architecture, job.trains and not job.model.value_head)
     pipeline = options.pipeline_model_parallel_size
     tensor = options.tensor_model_parallel_size
     context = options.context_parallel_size
     expert = options.expert_model_parallel_size * options.expert_tensor_parallel_size
 
-    total, trained = job.model.parameters
+    total = sum(shape.numel() for name, shape in job.model.shapes.items() if not name.startswith(VISION_TOWER))
+    trained = min(job.model.parameters[1], total)
     head = config.vocab_size * config.hidden_size
     heads = 1 if config.tie_word_embeddings else 2
     of_layers = sum(map(len, stages_of(options, sizes["num_layers"])[::pipeline])) / sizes["num_layers"]
@@ -85,13 +88,18 @@ def estimate(options: Options, job: Job) -> Estimate:
     of_replica = max(job.tokens * tensor * pipeline * context / job.workers, 1)
     micro_batches = -(-of_replica // budget)
     tokens = max(of_replica / micro_batches, job.longest) / context
-    working = {
-        "activations": tokens * activations.token_bytes,
-        "logits": min(tokens * vocabulary, chunk_size(job.is_cpu)) * share.logit_bytes,
-    }
-    if not options.activation_checkpointing:
-        working["activations"] *= min(micro_batches / pipeline, 1)  # Fewer micro-batches do not fill the pipeline.
-    return Estimate(resident, share.needed_by_any_pass() | working, budget)
+    return Estimate(resident, share.needed_by_any_pass() | _needed_by_tokens(share, tokens, micro_batches), budget)
+
+
+def _needed_by_tokens(share: Share, tokens: float, micro_batches: float) -> dict[str, float]:
+    """Return the first stage's micro-batches in flight, or the last stage's one with its logits if that is more."""
+    options = share.activations.options
+    stages = 1 if options.activation_checkpointing else options.pipeline_model_parallel_size
+    of_stage = tokens * share.activations.token_bytes / stages
+    logits = min(tokens * share.vocabulary, chunk_size(share.is_cpu)) * share.logit_bytes
+    first = {"activations": of_stage * min(micro_batches, stages)}
+    last = {"activations": of_stage, "logits": logits}
+    return max(first, last, key=lambda parts: sum(parts.values()))
 
 
 def layouts(workers: int) -> Iterator[dict[str, Any]]:

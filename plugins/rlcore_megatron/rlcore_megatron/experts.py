@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rlcore.batches import to_device
 from rlcore.contracts import DeviceCapability, supports
-from rlcore_megatron.backend import mlp
+from rlcore_megatron.backend import WholeLinear, mlp
 from rlcore_megatron.blueprint import Blueprint
 from rlcore_megatron.packing import Pack
 from rlcore_megatron.routing import Router
@@ -35,6 +35,9 @@ class Mixture(nn.Module):
             self.experts = _Experts(blueprint)
         shared = config.moe_shared_expert_intermediate_size
         self.shared_experts = mlp(blueprint, shared) if shared else None
+        self.shared_expert_gate = (
+            WholeLinear(blueprint, config.hidden_size, 1) if config.moe_shared_expert_gate else None
+        )
         kind = MoEAlltoAllTokenDispatcher if blueprint.uses_te else _Dispatcher
         self._dispatcher = kind(len(own), list(own), config, groups)
 
@@ -44,6 +47,8 @@ class Mixture(nn.Module):
         weights, mask = self.router(hidden, pack)
         # The shared experts are launched first, since the dispatcher waits for the device.
         shared = self.shared_experts(hidden)[0] if self.shared_experts else None
+        if self.shared_expert_gate:
+            shared = shared * self.shared_expert_gate(hidden)[0].sigmoid()
         arrived = dispatcher.token_dispatch(*dispatcher.dispatch_preprocess(hidden, mask, weights))
         outputs = self.experts(*dispatcher.dispatch_postprocess(*arrived))[0]
         mixed = dispatcher.combine_postprocess(dispatcher.token_combine(dispatcher.combine_preprocess(outputs)))

@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from rlcore import UsageError
+from rlcore_megatron.architectures import Architecture
 from rlcore_megatron.options import Options
 
 DIVIDES = {
     "tensor_model_parallel_size": {
         "num_attention_heads": "attention heads",
         "num_query_groups": "key-value heads",
+        "linear_num_key_heads": "key heads of linear attention",
         "ffn_hidden_size": "MLP units",
         "moe_shared_expert_intermediate_size": "units of shared experts",
     },
@@ -29,11 +31,12 @@ def check_workers(options: Options, world: int) -> None:
             raise UsageError(f"{product} must divide the number of workers, which is {world}.")
 
 
-def fitted(options: Options, model: Any, sizes: dict[str, Any], is_policy: bool) -> Options:
+def fitted(options: Options, model: Any, architecture: Architecture, is_policy: bool) -> Options:
     """Return the options after checking them against the model.
 
     A dense model in a role other than the policy drops the expert-parallel sizes that it inherited.
     """
+    sizes = architecture.settings(model)
     if not (is_policy or sizes.get("num_moe_experts")):
         options = replace(options, expert_model_parallel_size=1, expert_tensor_parallel_size=1)
     rope = model.rope_parameters
@@ -42,18 +45,34 @@ def fitted(options: Options, model: Any, sizes: dict[str, Any], is_policy: bool)
         "sliding windows": "sliding_attention" in getattr(model, "layer_types", ["sliding_attention"])
         and getattr(model, "sliding_window", None),
         f"{rope['rope_type']} rotary embeddings": rope["rope_type"] in ("dynamic", "longrope"),
-        "partial rotary embeddings": rope.get("partial_rotary_factor", 1) != 1,
+        "partial rotary embeddings": rope.get("partial_rotary_factor", 1) != 1 and not architecture.partial_rotary,
     }
     if features := [feature for feature, is_used in lacking.items() if is_used]:
         raise UsageError(f"engine=megatron cannot train a model with {features[0]}. Set engine=fsdp.")
+    if any(sizes.get("linear_attention_freq", ())):
+        _check_recurrent(options)
     for key, divided in DIVIDES.items():
         size = getattr(options, key)
         if size > 1 and not divided.keys() & sizes.keys():
             raise UsageError(f"engine.{key}={size} needs a model with experts. Unset it.")
         for name, words in divided.items():
             if (sizes.get(name) or 0) % size:
-                raise UsageError(f"engine.{key}={size} must divide the model's {sizes[name]} {words}. Change it.")
+                raise UsageError(
+                    f"engine.{key}={size} must divide the model's {sizes[name]} {words}. Set it to a divisor of "
+                    f"{sizes[name]}, and raise engine.pipeline_model_parallel_size if the model then does not fit."
+                )
     return options
+
+
+def _check_recurrent(options: Options) -> None:
+    if options.context_parallel_size > 1:
+        raise UsageError(
+            "engine=megatron cannot split a sequence between ranks in a model with recurrent layers (Gated DeltaNet). "
+            "Set engine.context_parallel_size=1. For long sequences, set engine.activation_checkpointing=true or "
+            "raise engine.tensor_model_parallel_size."
+        )
+    if options.fp8:
+        raise UsageError("engine=megatron cannot train recurrent layers (Gated DeltaNet) in FP8. Unset engine.fp8.")
 
 
 def stages_of(options: Options, layers: int) -> list[range]:

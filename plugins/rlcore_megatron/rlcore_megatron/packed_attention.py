@@ -16,6 +16,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rlcore.batches import to_device
 from rlcore_megatron.blueprint import Blueprint
+from rlcore_megatron.delta_rule import Sequences
 from rlcore_megatron.packing import Pack
 
 
@@ -45,6 +46,11 @@ class Layout:
         self.bounds = [to_device(np.append(0, sizes.cumsum()).astype(np.int32), device) for sizes in runs]
         self.longest = [int(sizes.max()) for sizes in runs]
 
+    @functools.cached_property
+    def sequences(self) -> Sequences:
+        """The row's sequences, as recurrent layers need them."""
+        return Sequences(self.pack.sizes, self.pack.device)
+
     def rotate(self, heads: Tensor) -> Tensor:
         """Apply RoPE at the positions of this rank's tokens."""
         return self._rotate(heads, self._cos, self._sin, self._interleaved)
@@ -58,6 +64,7 @@ def rotary_frequencies(blueprint: Blueprint) -> tuple[Tensor, float]:
         frequencies, factor = ROPE_INIT_FUNCTIONS[kind](model)
         return frequencies.to(blueprint.device), factor
     size = getattr(blueprint.config, "qk_pos_emb_head_dim", size)
+    size = int(size * model.rope_parameters.get("partial_rotary_factor", 1))
     return (1 / model.rope_parameters["rope_theta"] ** (torch.arange(0, size, 2) / size)).to(blueprint.device), 1.0
 
 
@@ -117,8 +124,12 @@ class TeAttention(nn.Module):
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    size = 2 * cos.shape[2]
+    rest: list[Tensor] = []
+    if size < heads.shape[2]:  # Partial RoPE leaves the end of each head as it is.
+        heads, *rest = heads.split([size, heads.shape[2] - size], 2)
     first, second = heads.unflatten(2, (-1, 2)).unbind(3) if interleaved else heads.chunk(2, 2)
-    return torch.cat([(first * cos).addcmul(second, sin, value=-1), (second * cos).addcmul(first, sin)], 2)
+    return torch.cat([(first * cos).addcmul(second, sin, value=-1), (second * cos).addcmul(first, sin), *rest], 2)
 
 
 @functools.cache

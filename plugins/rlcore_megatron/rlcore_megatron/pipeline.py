@@ -9,7 +9,8 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from tensordict import TensorDict
 from torch import Tensor
 
-from rlcore.batches import collate
+from rlcore import UsageError
+from rlcore.batches import collate, media_of
 from rlcore.contracts import Metrics
 from rlcore.objective import Objective
 from rlcore_megatron.blueprint import Blueprint
@@ -88,6 +89,10 @@ class Pipeline:
         batches = list(micro_batches)
         if not batches:
             return [], []
+        if any(any(media_of(batch)) for batch in batches):
+            raise UsageError(
+                "engine=megatron trains on text alone, and this batch has images or videos. Set engine=fsdp."
+            )
         sizes = [packed_size(batch, blueprint) for batch in batches]
         if len(self.stages) > 1:  # The interleaved schedule needs whole rounds of equally long micro-batches.
             batches += [collate([])] * (-len(batches) % self._groups.pp.size())

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from rlcore_megatron.attention import Attention, LatentAttention
 from rlcore_megatron.backend import WholeLinear, mlp, norm, vocabulary_table
 from rlcore_megatron.blueprint import Blueprint
+from rlcore_megatron.delta_net import GatedDeltaNet
 from rlcore_megatron.experts import Mixture
 from rlcore_megatron.packed_attention import Layout
 from rlcore_megatron.packing import Pack
@@ -75,7 +76,7 @@ class Layer(nn.Module):
         config = blueprint.config
         is_sparse = config.num_moe_experts and config.moe_layer_freq[min(number, config.num_layers - 1)]
         self.input_layernorm = norm(blueprint, config.hidden_size)
-        self.self_attention = (LatentAttention if config.multi_latent_attention else Attention)(blueprint, number)
+        self.self_attention = _attention(blueprint, number)
         self.pre_mlp_layernorm = norm(blueprint, config.hidden_size)
         self.mlp = Mixture(blueprint, number) if is_sparse else mlp(blueprint, config.ffn_hidden_size)
 
@@ -109,3 +110,10 @@ class Predictor(Layer):
         """Combine the hidden states with the next tokens' embeddings, into states that predict one token further."""
         joined = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], 2))[0]
         return self.final_layernorm(self(joined, layout))
+
+
+def _attention(blueprint: Blueprint, number: int) -> nn.Module:
+    config = blueprint.config
+    if config.linear_attention_freq and config.linear_attention_freq[number]:
+        return GatedDeltaNet(blueprint)
+    return (LatentAttention if config.multi_latent_attention else Attention)(blueprint, number)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -47,10 +48,15 @@ class Weights:
             f"model.layers.{layer}.{copy}": name if name in files.tensors else "model.embed_tokens.weight"
             for layer in blueprint.predictors
             for copy, name in PREDICTOR_COPIES.items()
+            if f"model.layers.{layer}.{copy}" in files.predictors
         }
         is_same_model = not (self.adapters or setup.value_head)
         carried = files.unused | ({} if blueprint.predictors else files.predictors)
         self.carried = {name: t.to(setup.dtype) for name, t in carried.items()} if is_same_model else {}
+        # The vision tower is synced too, since a rollout that has dropped its weights needs all of them back.
+        self.tower = {} if self.adapters else {name: t.to(setup.dtype) for name, t in files.tower.items()}
+        # These are saved and synced from their fp32 masters.
+        self.wide = {name for name, t in (files.tensors | files.predictors).items() if t.keeps_dtype and setup.optim}
         self.tied_copies = files.tied_copies if is_same_model else {}  # These are saved, but not synced.
         self._offloads = Offload([]), Offload([])  # The first is for stored tensors, and the second for frozen ones.
 
@@ -124,7 +130,8 @@ class Weights:
     def weights(self, bucket_bytes: float) -> Iterator[Bucket]:
         """Yield buckets of whole weights on every rank, with tensors that the files repeat under both names."""
         blanks = self.blanks | {copy: self.blanks[name] for copy, name in self.copies.items()}
-        return self._gather(blanks, list(self._weight_boxes()), bucket_bytes)
+        blanks |= {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in self.tower.items()}
+        return self._gather(blanks, [*self._weight_boxes(), *self._tower_boxes], bucket_bytes)
 
     def gradients(self, bucket_bytes: float) -> Iterator[Bucket]:
         """Reduce the gradient, and return an iterator over buckets of whole fp32 tensors."""
@@ -146,9 +153,18 @@ class Weights:
         readable = self._offloads[0].readable
         for each in self._own_fixed():
             yield from each.boxes(readable(each.tensor).view(-1))
-        for shard in self.optimizer.buffers.shards if self.optimizer else ():
+        if not self.optimizer:
+            return
+        for shard, master in zip(self.optimizer.buffers.shards, self.optimizer.tensors["master"], strict=True):
             if not shard.placed.is_copy:
-                yield from shard.placed.boxes(readable(shard.weight), shard.start)
+                is_wide = any(part.name in self.wide for part in shard.placed.parts)
+                yield from shard.placed.boxes(master if is_wide else readable(shard.weight), shard.start)
+
+    @cached_property
+    def _tower_boxes(self) -> list[Box]:
+        """This rank's share of the vision tower's tensors, which stay in CPU memory after the first sync."""
+        own = list(self.tower.items())[dist.get_rank() :: dist.get_world_size()]
+        return [Box(name, (0,) * len(t.shape), t.copy_to(torch.empty(t.shape, dtype=t.dtype))) for name, t in own]
 
     def _gather(self, blanks: Bucket, boxes: list[Box], bucket_bytes: float) -> Iterator[Bucket]:
         """Assemble buckets in any layout: each rank writes its blocks among zeros, and an all-reduce sums the bits."""
@@ -174,7 +190,9 @@ class Weights:
             dist.all_gather_object(found, own, group)
             own = {name: facts for each in found for name, facts in each.items()}
         return {
-            name: torch.empty(shape, dtype=dtype, device="meta", requires_grad=trained)
+            name: torch.empty(
+                shape, dtype=torch.float32 if name in self.wide else dtype, device="meta", requires_grad=trained
+            )
             for name, (shape, dtype, trained) in sorted(own.items())
         }
 

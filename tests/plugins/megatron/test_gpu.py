@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scenarios
 import torch
-from megatron_cases import compare_replayed_in_bf16
+from megatron_cases import TEXT_MODELS, as_released, compare_replayed_in_bf16
 from runs import outcome
 
 import rlcore
@@ -21,6 +21,13 @@ pytestmark = pytest.mark.gpu
 class TestFloat32(testing.EngineSuite):
     component, device = MegatronEngine(), Cuda()
     architectures = {"qwen3": {}, "deepseek_v3": {}}
+
+
+class TestQwen35AndGlm(testing.EngineSuite):
+    component, device, architectures = MegatronEngine(), Cuda(), TEXT_MODELS
+
+    def write_model(self, folder, architecture, seed=0):
+        return as_released(folder, architecture, seed)
 
 
 class TestBfloat16(testing.EngineSuite):
@@ -38,7 +45,12 @@ def test_bf16_gradient_is_close_once_no_token_changes_experts(tmp_path, architec
     compare_replayed_in_bf16(testing.tiny_model(tmp_path, architecture), Cuda())
 
 
-@pytest.mark.parametrize(("key_heads", "sizes"), [(2, (64, 64)), (4, (192, 128))])
+@pytest.mark.parametrize("architecture", ["qwen3_5_moe_text", "glm4_moe"])
+def test_bf16_gradient_is_close_with_recurrent_layers_and_partial_rope(tmp_path, architecture):
+    compare_replayed_in_bf16(as_released(tmp_path, architecture), Cuda())
+
+
+@pytest.mark.parametrize(("key_heads", "sizes"), [(2, (64, 64)), (1, (256, 256)), (4, (192, 128))])
 def test_flash_attention_is_plain_attention_on_the_runs_of_context_parallelism(key_heads, sizes):
     from rlcore_megatron.packed_attention import TorchAttention
 

@@ -78,9 +78,11 @@ def test_balance_loss_and_bias_update(tmp_path, architecture, workers, layout):
         torch.testing.assert_close(weights[name], before[name] + rate * (load.double().mean() - load).sign().float())
 
 
-@pytest.mark.parametrize(("workers", "layout"), LAYOUTS)
-def test_multi_token_loss(tmp_path, workers, layout):
-    files = stored(folder := with_predictors(tmp_path / "model", depth=2))
+@pytest.mark.parametrize(
+    ("architecture", "workers", "layout"), [*(("deepseek_v3", *each) for each in LAYOUTS), ("glm4_moe", 1, {})]
+)
+def test_multi_token_loss(tmp_path, architecture, workers, layout):
+    files = stored(folder := with_predictors(tmp_path / "model", depth=2, architecture=architecture))
     oracle = Oracle(rewrite(shutil.copytree(folder, tmp_path / "all"), num_hidden_layers=4))
     model, head = oracle.model.model, oracle.model.lm_head
     parts = [

@@ -1,6 +1,7 @@
 """Tiny models and layouts, and engines that a test drives itself."""
 
 import json
+import re
 from contextlib import closing, contextmanager
 
 import torch
@@ -15,6 +16,7 @@ from rlcore.objective import Objective
 from rlcore.testing import tiny_model
 from rlcore.testing.base import ragged_groups, trajectories_of
 from rlcore.testing.oracle import Oracle, assert_tensors_agree
+from rlcore.testing.vision import tiny_vision_model
 from rlcore_megatron.engine import MegatronEngine
 
 TP, PP, VPP = "tensor_model_parallel_size", "pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"
@@ -75,9 +77,10 @@ def rewrite(folder, tensors=None, **config):
     return folder
 
 
-def with_predictors(folder, layers=2, depth=1, **settings):
-    """A DeepSeek-V3 whose files have multi-token layers, laid out as the published model's are."""
-    tensors = stored(tiny_model(folder, "deepseek_v3", num_hidden_layers=layers + depth, **settings))
+def with_predictors(folder, layers=2, depth=1, architecture="deepseek_v3"):
+    """A DeepSeek-V3 or GLM-4.5 whose files have multi-token layers, laid out as the published model's are."""
+    settings = TEXT_MODELS.get(architecture, {})
+    tensors = stored(tiny_model(folder, architecture, num_hidden_layers=layers + depth, **settings))
     draw = torch.Generator().manual_seed(0)
     for prefix in (f"model.layers.{layer}." for layer in range(layers, layers + depth)):
         for norm in ("enorm", "hnorm", "shared_head.norm"):
@@ -89,3 +92,62 @@ def with_predictors(folder, layers=2, depth=1, **settings):
     return rewrite(
         folder, **({"num_mtp_layers": depth} if "num_mtp_layers" in (folder / "config.json").read_text() else {})
     )
+
+
+_HYBRID = {
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25},
+}
+_ROUTED = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
+TEXT_MODELS = {
+    "qwen3_5_text": _HYBRID | {"intermediate_size": 96, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": _HYBRID | _ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 48},
+    "glm4_moe": {
+        **_ROUTED,
+        "intermediate_size": 96,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "n_routed_experts": 8,
+        "n_group": 2,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "routed_scaling_factor": 2.5,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
+    },
+}
+
+
+def fused(tensors):
+    """With each layer's experts stacked in two tensors, as Qwen3.5's mixtures are released."""
+    single = {name for name in tensors if re.search(r"\.experts\.\d", name)}
+    result = {name: tensor for name, tensor in tensors.items() if name not in single}
+    for prefix in {name.partition(".experts.")[0] + ".experts." for name in single}:
+        count = sum(name.startswith(prefix) for name in single) // 3
+        gate, up, down = (
+            torch.stack([tensors[f"{prefix}{expert}.{part}_proj.weight"] for expert in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        result |= {f"{prefix}gate_up_proj": torch.cat([gate, up], 1), f"{prefix}down_proj": down}
+    return result
+
+
+def as_released(folder, architecture, seed=0):
+    """Qwen3.5's multimodal types have a vision tower, `mtp.*` and fused experts. The others have none."""
+    if architecture in TEXT_MODELS:
+        tensors = stored(tiny_model(folder, architecture, seed, **TEXT_MODELS[architecture]))
+    else:
+        tensors = fused(stored(tiny_vision_model(folder, architecture, seed)))
+        tensors["mtp.fc.weight"] = torch.randn(8, 16, generator=torch.Generator().manual_seed(0))
+        rewrite(folder, tie_word_embeddings=architecture == "qwen3_5")
+        if architecture == "qwen3_5":
+            del tensors["lm_head.weight"]
+    for name in tensors:
+        if name.endswith("A_log"):  # States that fade slowly show what crosses a chunk or leaks between sequences.
+            tensors[name] = torch.linspace(-5, -1, len(tensors[name]))
+    return rewrite(folder, tensors)

@@ -19,6 +19,7 @@ from rlcore.runtime.collectives import collectives_on_loopback
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     ["rlcore.trainer.run", "rlcore.testing", "rlcore_megatron.weights", "rlcore_megatron.pipeline", "datasets", "peft"]
+    + [f"transformers.models.{name}.modeling_{name}" for name in ("qwen3_5", "qwen3_5_moe", "glm4_moe")]
 )
 
 
