@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import scenarios
 import torch
-from megatron_cases import CP, EP, ETP, PP, TP, VPP, options, stored, with_predictors
+from megatron_cases import CP, EP, ETP, PP, TP, VPP, options, started, stored, with_predictors
 from megatron_ranks import run_on_ranks
 from runs import lines, outcome
 
@@ -16,6 +16,7 @@ import rlcore
 from rlcore import testing
 from rlcore.checkpoints.exporting import export
 from rlcore.testing.oracle import assert_tensors_agree
+from rlcore.weights import read_weights
 from rlcore_megatron.checkpoint import MegatronFormat
 
 pytestmark = pytest.mark.backend
@@ -117,10 +118,12 @@ def test_wrong_model_engine_or_file_is_named(tmp_path):
     settings |= {"trainer.resume_mode": str(saved := tmp_path / "run/checkpoints/step_1")}
     other = str(testing.tiny_model(tmp_path / "other", "qwen2"))
     for index, (change, words) in enumerate(
-        [({"model.path": other}, "lacks lm_head"), ({"engine": "fsdp"}, "rlcore export")]
+        [({"model.path": other}, "other weights at model.path"), ({"engine": "fsdp"}, "rlcore export")]
     ):
         with pytest.raises(rlcore.UsageError, match=words):
             rlcore.run("sft", settings | change | {"trainer.output_dir": str(tmp_path / str(index))})
+    with pytest.raises(rlcore.UsageError, match="lacks lm_head"), started(other) as engine:
+        engine.load_weights(read_weights(settings["model.path"]))
     shutil.move(saved / "policy/optimizer-00000.safetensors", tmp_path)
     with pytest.raises(rlcore.UsageError, match=r"optimizer-00000\.safetensors is missing"):
         rlcore.run("sft", settings)
