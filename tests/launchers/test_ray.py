@@ -19,12 +19,12 @@ def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("ray")
     settings = scenarios.grpo(root) | {"trainer.total_steps": 3, "optim.lr": 1e-2, "launcher.workers": 2}
     (root / "rows.jsonl").write_text('{"question": "The same in every row?"}\n' * 4)
-    apart = {"rollout.colocate": False, "rollout.workers": 1, "reference.colocate": False, "reference.workers": 1}
+    apart = {"rollout.colocate": False, "rollout.workers": 1}
     agents = SUPPORT / "slow_agents.py"
     jobs = {
         "shared": {"launcher.port_range": [23100, 23199], "trainer.profile_steps": [2], "trainer.profile_ranks": [1]},
         "again": {},
-        "apart": apart | {"algorithm.kl_coef": 0.1},
+        "apart": apart | {"algorithm.kl_coef": 0.1, "reference.colocate": False, "reference.workers": 1},
         "too many fails": {"launcher.workers": 8, "launcher.wait_s": 1},
         "loss fails": {"loss": f"{scenarios.PARTS}:FailsOnRankOne"},
         "stale": apart
