@@ -123,7 +123,7 @@ class FsdpEngine:
 
     def forward_backward(self, micro_batches: Sequence[TensorDict], objective: Objective) -> list[Metrics]:
         """Run each micro-batch forward and backward, scaling the loss so that the ranks' gradients add up."""
-        reports = []
+        reports: list[dict[str, Tensor]] = []
         for batch in micro_batches:
             self._weights.before_backward(is_last=len(reports) == len(micro_batches) - 1)
             with self._routing():

@@ -138,9 +138,9 @@ def _check_model(engine: "FsdpEngine", job: Job) -> None:
 
 def layouts(workers: int) -> Iterator[dict[str, Any]]:
     """Yield combinations of expert parallelism, activation checkpointing, Ulysses and offloading, the fastest first."""
-    offloads = ({}, {"optimizer_offload": True}, {"param_offload": True})
+    offloads: tuple[dict[str, Any], ...] = ({}, {"optimizer_offload": True}, {"param_offload": True})
     splits = [size for size in (1, 2, 4, 8) if workers % size == 0]
-    experts = ({}, {"expert_model_parallel_size": splits[-1]})
+    experts: tuple[dict[str, Any], ...] = ({}, {"expert_model_parallel_size": splits[-1]})
     for offload, split, recomputed, divided in itertools.product(offloads, splits, (False, True), experts):
         sizes = {"fsdp_size": None, "ulysses_sequence_parallel_size": split}
         yield sizes | {"activation_checkpointing": recomputed} | divided | offload

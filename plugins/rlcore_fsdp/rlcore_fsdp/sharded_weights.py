@@ -55,7 +55,7 @@ class ShardedWeights:
             self._shard(module, self._dtype, mesh)
 
         # FSDP can put off an all-reduce only for units in which every micro-batch gives the same weights a gradient.
-        self._always_run = transformer.layers.modules if transformer.encoder else [self._root]
+        self._always_run: list[Any] = transformer.layers.modules if transformer.encoder else [self._root]
         self._is_hybrid = "replicas" in shape
         self._names = loader.names
         self._own = loader.names.tensors(loader.model)
@@ -161,4 +161,4 @@ def _expert_mesh(device_type: str, shape: dict[str, int], expert_ranks: int) -> 
     """Neighbouring ranks exchange tokens, as in Megatron, so that the all-to-alls stay within a machine."""
     *replicas, shards = shape.values()
     ranks = torch.arange(dist.get_world_size()).view(*replicas, shards // expert_ranks, expert_ranks).mT
-    return DeviceMesh(device_type, ranks.contiguous(), mesh_dim_names=(*list(shape)[:-1], "experts", "shards"))
+    return DeviceMesh(device_type, ranks.tolist(), mesh_dim_names=(*list(shape)[:-1], "experts", "shards"))

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import pickle
 import time
 from collections import Counter
