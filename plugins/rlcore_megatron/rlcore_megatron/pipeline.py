@@ -47,17 +47,18 @@ class Pipeline:
     def forward_backward(self, micro_batches: Sequence[TensorDict], objective: Objective) -> list[Metrics]:
         """Accumulate the gradient of the objective and of any auxiliary losses, and return the metrics."""
         options = self._blueprint.options
+        weight = getattr(objective, "weight", 1.0)  # A value head's objective may be a plain function.
 
         def finish(stage: Stage, hidden: Tensor, layout: Layout) -> tuple[Tensor, dict[str, Tensor]]:
             loss, totals = objective(layout.pack.batch, score(stage, hidden, layout.pack))
             if self._blueprint.predictors:
                 further, total = multi_token_loss(stage, hidden, layout)
                 dist.all_reduce(total := total.clone(), group=self._groups.cp)
-                loss = loss + objective.weight * options.mtp_loss_scaling_factor * further
+                loss = loss + weight * options.mtp_loss_scaling_factor * further
                 totals = totals | {"mtp_loss": total}
             return loss, totals
 
-        reports, packs = self._run(micro_batches, finish, objective.weight)
+        reports, packs = self._run(micro_batches, finish, weight)
         metrics = self._from_last_stage([{name: total.item() for name, total in each.items()} for each in reports])
         for pack, totals in zip(packs, metrics, strict=True):
             if pack.loads:
