@@ -64,6 +64,7 @@ class Job:
     longest: int  # The longest sequence has this many tokens.
     tokens: int  # A mini-batch has this many tokens, with shared prompts counted once.
     budget: int | None  # This is engine.max_tokens_per_micro_batch, or None if that is auto.
+    repeated_tokens: int = 0  # An engine that shares no prompt computes this many tokens more.
 
 
 @dataclass(frozen=True)

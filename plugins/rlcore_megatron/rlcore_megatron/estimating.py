@@ -85,7 +85,7 @@ def estimate(options: Options, job: Job) -> Estimate:
         resident["weights"] = own * size
 
     budget = job.budget or share.budget(job.free - sum(resident.values()))
-    of_replica = max(job.tokens * tensor * pipeline * context / job.workers, 1)
+    of_replica = max((job.tokens + job.repeated_tokens) * tensor * pipeline * context / job.workers, 1)
     micro_batches = -(-of_replica // budget)
     tokens = max(of_replica / micro_batches, job.longest) / context
     return Estimate(resident, share.needed_by_any_pass() | _needed_by_tokens(share, tokens, micro_batches), budget)

@@ -61,7 +61,7 @@ def describe_memory(run: Prepared, shapes: Shapes, device_gib: float | None) -> 
     if peak.bytes > _USABLE * job.free:
         raise UsageError(f"The run would not fit. {_remedy(run, shapes, job)}")
     if peak.budget:
-        yield f"micro-batches of up to {peak.budget:,} tokens"
+        yield f"micro-batches of up to {max(peak.budget, shapes.longest):,} tokens"
 
 
 def peak_of(run: Prepared, shapes: Shapes, job: Job, layout: Layout) -> Peak:
@@ -114,7 +114,8 @@ def _job(config: Config, shapes: Shapes, device_gib: float | None) -> Job:
         dtype = getattr(torch, config.model.dtype)
     updates = -(-config.data.train_batch_size // (config.algorithm.mini_batch_size or config.data.train_batch_size))
     tokens = (shapes.prompt_tokens + shapes.own_tokens) // updates
-    return Job(None, workers, dtype, is_cpu, False, total, shapes.longest, tokens, budget=None)
+    repeated = shapes.prompt_tokens * (config.rollout.n - 1) // updates
+    return Job(None, workers, dtype, is_cpu, False, total, shapes.longest, tokens, None, repeated)
 
 
 def _estimate(config: Config, model: Model, role: str, job: Job, layout: Layout, beside_rollout: bool) -> Estimate:
