@@ -45,9 +45,8 @@ def measure(args: argparse.Namespace, folder: Path) -> None:
     (folder / "rank.py").write_text(ON_EACH_RANK)
     torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={args.ranks}", "--master-addr=127.0.0.1"]
     ran = _output([*torchrun, f"--master-port={20000 + os.getpid() % 10000}", folder / "rank.py", *settings], None)
-    allocated, reserved = (
-        max(map(float, each)) for each in zip(*re.findall(r"peak ([\d.]+) ([\d.]+)", ran), strict=True)
-    )
+    peaks = re.findall(r"peak ([\d.]+) ([\d.]+)", ran)
+    allocated, reserved = (max(map(float, each)) for each in zip(*peaks, strict=True))
     estimate = float(*re.findall(r"about ([\d.]+) of", checked))
     print(f"estimated {estimate:.1f} GiB, allocated {allocated:.1f}, reserved {reserved:.1f}")
     print(f"The estimate is {estimate / reserved - 1:+.0%} of the reserved peak.")
