@@ -101,7 +101,11 @@ class ShardedWeights:
 
     def whole(self, tensor: Tensor) -> Tensor:
         """All-gather a DTensor onto the device, and return any other tensor unchanged."""
-        return tensor.to(self._device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+        if not isinstance(tensor, DTensor):
+            return tensor
+        sharded: Any = tensor.to(self._device)
+        # One mesh dimension at a time, or torch would warn of the two all-gathers that divided experts need.
+        return sharded.redistribute(placements=(*sharded.placements[:-1], Replicate())).full_tensor()
 
     def all_reduce_sum(self, value: Tensor) -> Tensor:
         """Sum a value over the ranks that shard one copy of the weights."""
