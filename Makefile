@@ -5,17 +5,25 @@ PLUGINS := $(filter-out plugins/rlcore_vllm,$(wildcard plugins/*))
 ENGINES := vllm sglang
 # A file at a time in each process, since its tests share runs and servers.
 SIDE_BY_SIDE := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+# Those that start no other process and train for a few steps at most.
+UNIT_TESTS := tests/config tests/objective tests/model/test_*.py tests/data/test_{rows,prompts,demonstrations}.py \
+	tests/rewards/test_scorers.py tests/session/test_session.py tests/plugins/algos/test_{advantages,losses}.py \
+	tests/plugins/fsdp/test_packing.py
+SHELL := bash
 
 # The tests start hundreds of interpreters, and each would compile its modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-backends test-gpu learn soak sweep lint
+.PHONY: demo test test-fast test-backends test-gpu learn soak sweep lint
 
 demo: .venv/.run
 	$(BIN)/rlcore run quickstart
 
 test: .venv/.dev
 	$(SIDE_BY_SIDE)
+
+test-fast: .venv/.dev
+	$(SIDE_BY_SIDE) $(UNIT_TESTS)
 
 test-backends: .venv/.dev $(ENGINES:%=.venv/%/.ready)
 	$(SIDE_BY_SIDE) -m backend

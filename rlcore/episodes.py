@@ -166,6 +166,15 @@ class Reply:
     calls: list[Call] = field(default_factory=list)
 
 
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """How a Session made an episode. It stays with the episode when a loop regroups it or gives it to another."""
+
+    vocabulary: str  # A digest of the tokenizer.
+    weights: str  # It identifies the Session's weights, to which the tokens' versions refer.
+    temperature: float
+
+
 @dataclass(slots=True)
 class Episode:
     """An episode is one attempt at a prompt. It has one trajectory, or several if the agent rewrote its context."""
@@ -180,16 +189,18 @@ class Episode:
     completion: list[Message] | None = None  # Every turn after the prompt, in OpenAI's format, if there are several.
     # In a Session, this replaces the recipe's advantage. It is one number, or one for each trained token.
     advantage: ArrayLike | None = None
+    stamp: Stamp | None = None  # A Session sets this on the episodes that it makes.
 
     @property
     def reward(self) -> float | None:
-        """The reward of its score. Setting it gives the episode a new score, without any earlier error."""
+        """The reward of its score. Setting it replaces all that was there: parts, turn rewards and any error."""
         return self.score.reward
 
     @reward.setter
     def reward(self, reward: float | None) -> None:
-        reward = None if reward is None else float(reward)
-        self.score = replace(self.score, reward=reward, error=None, is_outage=False)
+        self.score = Score(None if reward is None else float(reward), prediction=self.score.prediction)
+        for trajectory in self.trajectories:
+            trajectory.turn_rewards = ()
 
     @property
     def answer(self) -> str:
@@ -209,8 +220,6 @@ class Group:
     dropped: bool = False  # algorithm.filter_groups has dropped it, so it is reported but not trained on.
     occurrence: int = 0  # Its index among the prompts that the run has drawn.
     is_validation: bool = False  # If this is set, a reward must not be shaped.
-    vocabulary: str = ""  # A digest of the tokenizer, if a Session made the group.
-    sampler: str = ""  # It identifies that Session's weights, to which the tokens' versions refer.
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""This package splits sequences into micro-batches, and lays those out flat for an engine."""
+"""Splits sequences into micro-batches, and lays those out flat for an engine."""
 
 from rlcore.batches.rows import (
     Row,

@@ -1,4 +1,4 @@
-"""This package holds the core's own components, which register through the same hooks as a plugin's."""
+"""Holds the core's own components, which register through the same hooks as a plugin's."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""These are the default advantage estimators for RL and for supervised training."""
+"""The default advantage estimators for RL and for supervised training."""
 
 from dataclasses import dataclass
 

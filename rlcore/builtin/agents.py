@@ -1,4 +1,4 @@
-"""This is the default agent, which answers a prompt once."""
+"""The default agent, which answers a prompt once."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""These are the default losses for RL and for supervised training."""
+"""The default losses for RL and for supervised training."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""This package handles checkpoints on disk: their formats, manifests, retention and export."""
+"""Handles checkpoints on disk: their formats, manifests, retention and export."""
 
 from rlcore.checkpoints.dcp_index import Index
 

@@ -1,4 +1,4 @@
-"""This is the storage for torch.distributed.checkpoint, which decides which rank writes and reads each chunk."""
+"""The storage for torch.distributed.checkpoint, which decides which rank writes and reads each chunk."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""This module finds the earlier run that a run resumes, or could resume, before any model is opened."""
+"""Finds the earlier run that a run resumes, or could resume, before any model is opened."""
 
 import json
 import logging

@@ -33,7 +33,7 @@ from rlcore.weights.tensor_files import (
 
 @dataclass
 class StoredModel:
-    """This is a model on disk, whose tensors are read only when they are needed."""
+    """A model on disk, whose tensors are read only when they are needed."""
 
     folder: Folder  # where it is read from
     is_model_folder: bool  # False for a checkpoint

@@ -1,4 +1,4 @@
-"""This module writes folders that `from_pretrained` loads: the final model, and checkpoints of weights alone."""
+"""Writes folders that `from_pretrained` loads: the final model, and checkpoints of weights alone."""
 
 import math
 import shutil

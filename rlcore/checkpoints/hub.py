@@ -1,4 +1,4 @@
-"""This module uploads a model's folder to the Hugging Face hub."""
+"""Uploads a model's folder to the Hugging Face hub."""
 
 import json
 from fnmatch import fnmatchcase

@@ -1,4 +1,4 @@
-"""This module finds the checkpoints behind a path that a user gave."""
+"""Finds the checkpoints behind a path that a user gave."""
 
 from contextlib import suppress
 

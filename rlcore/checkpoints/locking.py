@@ -1,4 +1,4 @@
-"""This module keeps two runs from writing to one folder."""
+"""Keeps two runs from writing to one folder."""
 
 import errno
 import fcntl

@@ -1,4 +1,4 @@
-"""This module merges a LoRA adapter, from rlcore or from peft, into its base model's weights."""
+"""Merges a LoRA adapter, from rlcore or from peft, into its base model's weights."""
 
 import json
 import re

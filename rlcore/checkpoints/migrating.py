@@ -1,4 +1,4 @@
-"""This module matches an engine's tensors with those of a checkpoint that names them in an earlier way.
+"""Matches an engine's tensors with those of a checkpoint that names them in an earlier way.
 
 Some checkpoints of format version 1 hold a multimodal model as a text model. They name the language tower as the whole
 model. They lack the other towers, or hold adapters and optimiser state for them. No gradient reached those towers, so

@@ -1,4 +1,4 @@
-"""This module removes the checkpoints that a run no longer needs."""
+"""Removes the checkpoints that a run no longer needs."""
 
 import logging
 from contextlib import suppress

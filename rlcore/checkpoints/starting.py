@@ -1,4 +1,4 @@
-"""This module opens a model by any name: a Hugging Face folder, a hub name, a run, a checkpoint or an adapter.
+"""Opens a model by any name: a Hugging Face folder, a hub name, a run, a checkpoint or an adapter.
 
 Engines and servers read only Hugging Face folders. Other weights are therefore written as one, in the run's folder.
 """
@@ -59,7 +59,7 @@ class ModelOpener:
 
     @property
     def bytes_to_write(self) -> int:
-        """This is the disk space that `write` will need."""
+        """The disk space that `write` will need."""
         return sum(tensor.nbytes for _, stored in self._unwritten.values() for tensor in stored.tensors.values())
 
     def write(self, home: Path) -> None:

@@ -1,4 +1,4 @@
-"""This package implements the `rlcore` command."""
+"""Implements the `rlcore` command."""
 
 import argparse
 import dataclasses
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _exit_status(work: Callable[[], object]) -> int:
     try:
-        work()
+        status = work()
     except (UsageError, RunError) as error:
         print(scrubbed(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
@@ -46,7 +46,7 @@ def _exit_status(work: Callable[[], object]) -> int:
     except Exception:
         print(scrubbed(traceback.format_exc()), end="", file=sys.stderr)
         return 1
-    return 0
+    return status if isinstance(status, int) else 0
 
 
 def _parser(offered: Iterable[Command]) -> tuple[argparse.ArgumentParser, set[str]]:

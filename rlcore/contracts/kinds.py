@@ -51,6 +51,9 @@ KINDS = {
     "checkpoint": Kind(CheckpointFormat, tuple(CheckpointCapability)),
 }
 
+# A method of these kinds that is silently never called would change what a run learns.
+_IGNORED_UNLESS_DECLARED = ("reward", "agent")
+
 
 def members_of(protocol: type | None) -> list[str]:
     """Return the names of a protocol's methods and properties."""
@@ -67,8 +70,19 @@ def check_component(kind_name: str, component: object, label: str) -> None:
             if name not in by_name:
                 raise UsageError(f"{label} {attribute} {name!r}, which no {kind_name} can. {suggest(name, by_name)}")
             _require(component, by_name[name].protocol, f"{label} {attribute} {name!r}, but lacks")
+    if kind_name in _IGNORED_UNLESS_DECLARED and not hasattr(component, "supports"):
+        _refuse_undeclared(component, kind, label)
     if kind.is_stateful and any(callable(_member(component, name)) for name in members_of(Stateful)):
         _require(component, Stateful, f"{label} could not be resumed, because it lacks")
+
+
+def _refuse_undeclared(component: object, kind: Kind, label: str) -> None:
+    for member in kind.capabilities:
+        if (methods := members_of(member.protocol)) and all(_has(component, name) for name in methods):
+            raise UsageError(
+                f"{label} has {', '.join(methods)}, which would never be called. "
+                f'Give it `supports = {{"{member.value}"}}`.'
+            )
 
 
 def _declared(component: object, attribute: str, label: str) -> Iterator[str]:
@@ -83,12 +97,16 @@ def _declared(component: object, attribute: str, label: str) -> Iterator[str]:
 
 
 def _require(component: object, protocol: type | None, start: str) -> None:
-    if protocol and (missing := [name for name in members_of(protocol) if not _has(component, name)]):
+    if protocol and (missing := [name for name in members_of(protocol) if not _has(component, name, protocol)]):
         raise UsageError(f"{start} {', '.join(missing)}. See rlcore.contracts.{protocol.__name__}.")
 
 
-def _has(component: object, name: str) -> bool:
-    return callable(component) if name == "__call__" else _member(component, name, ...) is not ...
+def _has(component: object, name: str, protocol: type | None = None) -> bool:
+    if name == "__call__":
+        return callable(component)
+    is_method = inspect.isfunction(getattr(protocol, name, None))
+    member = _member(component, name, ...)
+    return member is not ... and not (is_method and member is None)
 
 
 def _member(component: object, name: str, default: object = None) -> object:

@@ -22,7 +22,7 @@ class Link:
 
     @property
     def is_remote(self) -> bool:
-        """This is True if the other end is on another machine."""
+        """True if the other end is on another machine."""
         return self.own != self.peer and not ipaddress.ip_address(self.peer).is_loopback
 
 

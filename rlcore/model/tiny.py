@@ -1,4 +1,4 @@
-"""This module writes tiny random models of real architectures, with a tokenizer of bytes. They need no download."""
+"""Writes tiny random models of real architectures, with a tokenizer of bytes. They need no download."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""This package defines what advantages and losses see, and builds the scalar that an engine differentiates."""
+"""Defines what advantages and losses see, and builds the scalar that an engine differentiates."""
 
 from rlcore.objective.kl import estimate_kl
 from rlcore.objective.policy_objective import Objective, set_weights

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -34,6 +35,17 @@ def set_weights(rows: Sequence[Row], aggregation: Aggregation, max_new_tokens: i
 
 
 @dataclass
+class _WatchedTokens(Tokens):
+    """Records which of its fields a loss reads."""
+
+    read: set[str] = field(default_factory=set)
+
+    def __getattribute__(self, name: str) -> Any:
+        super().__getattribute__("read").add(name)
+        return super().__getattribute__(name)
+
+
+@dataclass
 class Objective:
     """Computes a micro-batch's share of the mini-batch's loss. Shares are only added, so the split does not matter."""
 
@@ -44,6 +56,8 @@ class Objective:
     correction: CorrectionConfig = field(default_factory=CorrectionConfig)
     old_is_sampler: bool = False
     weight: float = 1.0  # It scales the gradient, but not the reported loss.
+    # For episodes of other weights: a loss that reads advantages and no earlier probability gets importance weights.
+    weighs_without_ratio: bool = False
 
     @property
     def needs(self) -> set[str]:
@@ -66,10 +80,11 @@ class Objective:
                 correction = correction_weights(self.correction, gap, tokens)
                 # In a loss of whole sequences, a rejected token would get a gradient through its neighbours' values.
                 tokens.logprobs = torch.where(correction > 0, logprobs, logprobs.detach())
-        values = self.loss(tokens)
+        values = self._weighted_if_needed(tokens) if self.weighs_without_ratio else self.loss(tokens)
         if not isinstance(values, Tensor) or values.shape != logprobs.shape or not values.requires_grad:
+            name = getattr(self.loss, "__name__", type(self.loss).__name__)
             raise RunError(
-                f"{type(self.loss).__name__} must return one value per trained token, computed from "
+                f"{name} must return one value per trained token, computed from "
                 f"tokens.logprobs: a tensor of shape {tuple(logprobs.shape)} with a gradient. Do not reduce it."
             )
         values = values if correction is None else values * correction
@@ -85,6 +100,15 @@ class Objective:
         logged = {name: v * weights if name.endswith(AGGREGATED) else v for name, v in tokens.metrics.items()}
         totals = {name: v.max() if name.endswith("/max") else v.sum() for name, v in logged.items()}
         return self.weight * loss, {**totals, "loss": loss.detach()}
+
+    def _weighted_if_needed(self, tokens: Tokens) -> Tensor:
+        watched = _WatchedTokens(**vars(tokens))
+        values = self.loss(watched)
+        has_ratio = watched.read & {"old_logprobs", "sampler_logprobs"}
+        if has_ratio or "advantages" not in watched.read or getattr(values, "shape", None) != tokens.logprobs.shape:
+            return values
+        gap = tokens.logprobs.detach() - tokens.old_logprobs
+        return values * correction_weights(CorrectionConfig(importance="token"), gap, tokens)
 
     def _tokens(self, batch: TensorDict, outputs: TensorDict) -> Tokens:
         logprobs = outputs["logprobs"]

@@ -67,7 +67,7 @@ class RewardFunction:
 
     @property
     def columns(self) -> set[str]:
-        """These are the columns of a row that the function may read by name."""
+        """The columns of a row that the function may read by name."""
         return set(self.parameters) if self.is_trl else set()
 
     def check(self, prompts: Sequence[Prompt]) -> None:

@@ -1,4 +1,4 @@
-"""This module sends requests to one replica in batches, and retries those that its failure has lost."""
+"""Sends requests to one replica in batches, and retries those that its failure has lost."""
 
 import asyncio
 import time
@@ -35,7 +35,7 @@ class Dispatcher:
 
     @property
     def busy_s(self) -> float:
-        """This is the total time, in seconds, for which the replica has had requests to work on."""
+        """The total time, in seconds, for which the replica has had requests to work on."""
         return self._busy_s + (time.perf_counter() - self._busy_since if self._busy_since else 0)
 
     async def ask(self, number: int, request: Request) -> Generation:

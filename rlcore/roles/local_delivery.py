@@ -1,4 +1,4 @@
-"""This module delivers the policy's weights to replicas that live in their workers' own processes."""
+"""Delivers the policy's weights to replicas that live in their workers' own processes."""
 
 import queue
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""This module decides which models a run needs beside its rollout, and checks that each fits its role."""
+"""Decides which models a run needs beside its rollout, and checks that each fits its role."""
 
 from collections.abc import Callable
 from contextlib import suppress

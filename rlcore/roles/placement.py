@@ -1,4 +1,4 @@
-"""This module decides which workers each role gets, and sets up what all workers have in common."""
+"""Decides which workers each role gets, and sets up what all workers have in common."""
 
 import os
 import random

@@ -17,7 +17,7 @@ from rlcore.runtime.concurrency import gather
 
 
 class Replica:
-    """This is the controller's handle on a replica. Requests travel in batches, since a remote call is slow."""
+    """The controller's handle on a replica. Requests travel in batches, since a remote call is slow."""
 
     def __init__(self, workers: Workers, ranks: Sequence[int], configured: Rollout, setup: RolloutSetup) -> None:
         self.workers = workers

@@ -1,4 +1,4 @@
-"""This module presents the replicas of a rollout as one rollout that survives their failures."""
+"""Presents the replicas of a rollout as one rollout that survives their failures."""
 
 import time
 from collections import Counter
@@ -84,12 +84,12 @@ class RolloutRole:
 
     @property
     def states(self) -> list[Any]:
-        """These are the replicas' states, such as their KV cache sizes, for a checkpoint."""
+        """The replicas' states, such as their KV cache sizes, for a checkpoint."""
         return [replica.state for replica in self.replicas]
 
     @property
     def error(self) -> Exception | None:
-        """This is the rollout's error that has ended the run, even if an agent has caught it."""
+        """The rollout's error that has ended the run, even if an agent has caught it."""
         return next((each.error for each in self._dispatchers if each.error), None)
 
     async def restore(self, states: list[Any]) -> None:

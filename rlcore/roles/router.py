@@ -1,4 +1,4 @@
-"""This module chooses the replica that answers a request."""
+"""Chooses the replica that answers a request."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager

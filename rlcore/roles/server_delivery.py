@@ -1,4 +1,4 @@
-"""This module delivers the policy's weights to replicas that are servers."""
+"""Delivers the policy's weights to replicas that are servers."""
 
 from collections.abc import Sequence
 from dataclasses import replace

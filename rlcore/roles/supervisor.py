@@ -1,4 +1,4 @@
-"""This module keeps a rollout's replicas running, with the policy's current weights."""
+"""Keeps a rollout's replicas running, with the policy's current weights."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""This module drives weight syncs, for every kind of rollout."""
+"""Drives weight syncs, for every kind of rollout."""
 
 from collections.abc import Sequence
 

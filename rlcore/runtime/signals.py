@@ -53,7 +53,7 @@ class StopRequest:
 
     @property
     def cause(self) -> str | None:
-        """This is the name of the signal that asked for a stop, or None if none has."""
+        """The name of the signal that asked for a stop, or None if none has."""
         return self._requested.result() if self._requested.done() else None
 
     async def unless_requested(self, work: Awaitable[T]) -> T | None:

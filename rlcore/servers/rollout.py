@@ -21,7 +21,7 @@ _NOT_FINITE = -9999.0  # vLLM reports a log-probability of NaN or -inf as this n
 
 @dataclass
 class ServerRollout(SupervisedServer):
-    """This is the base of server rollouts. A plugin implements its abstract methods, and SupervisedServer's."""
+    """The base of server rollouts. A plugin implements its abstract methods, and SupervisedServer's."""
 
     supports = frozenset(
         {RolloutCapability.KEPT_IDS, RolloutCapability.LORA, RolloutCapability.EXPERTS, RolloutCapability.SERVER}

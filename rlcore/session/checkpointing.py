@@ -1,4 +1,4 @@
-"""This module writes a session's models and state as a checkpoint, and reads them back."""
+"""Writes a session's models and state as a checkpoint, and reads them back."""
 
 import asyncio
 import json

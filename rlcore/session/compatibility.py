@@ -1,4 +1,4 @@
-"""This module refuses combinations of components and settings that cannot work, before any model loads."""
+"""Refuses combinations of components and settings that cannot work, before any model loads."""
 
 import logging
 import math

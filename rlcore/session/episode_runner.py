@@ -1,4 +1,4 @@
-"""This module runs agents on prompts, and has their episodes scored."""
+"""Runs agents on prompts, and has their episodes scored."""
 
 import asyncio
 import functools
@@ -59,7 +59,7 @@ class EpisodeRunner:
 
     @property
     def has_reward(self) -> bool:
-        """This is True if the settings give a reward function or another reward manager."""
+        """True if the settings give a reward function or another reward manager."""
         reward = self._config.components.reward
         return not (type(reward) is FunctionRewards and reward.function is None)
 

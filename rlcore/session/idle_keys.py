@@ -1,4 +1,4 @@
-"""This module refuses a key that the user has set and that can have no effect, since they meant another run."""
+"""Refuses a key that the user has set and that can have no effect, since they meant another run."""
 
 import dataclasses
 import re
@@ -29,7 +29,8 @@ def refuse_idle_session_keys(config: Config) -> None:
     """Raise UsageError for the first key that cannot change a loop that the user writes."""
     own = "algorithm.mini_batch_size algorithm.epochs algorithm.filter_groups"
     cause = "a Session updates when your loop calls optim_step, on the groups that it chooses. Remove it."
-    idle = [(own, cause), *_idle_in_training(config)]
+    resuming = ("trainer.resume_mode", "a Session starts from model.path. Call session.load with the checkpoint.")
+    idle = [(own, cause), resuming, *_idle_in_training(config)]
     if not config.trainer.total_steps:
         schedule = "optim.lr_warmup_steps* optim.lr_decay_style optim.min_lr_ratio"
         idle.append((schedule, "a schedule needs its length. Set trainer.total_steps, or pass lr to optim_step."))

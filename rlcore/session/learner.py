@@ -214,6 +214,7 @@ class Learner:
             method.correction,
             method.old_is_sampler,
             method.weight,
+            method.weighs_without_ratio,
         )
 
     async def _updates(self, role: EngineRole, batch: Batch, mini_batches: list[list[Row]], lr: float) -> Metrics:

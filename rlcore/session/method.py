@@ -9,7 +9,17 @@ import torch
 
 from rlcore.config import Config, build_component
 from rlcore.config.schema import Aggregation, CorrectionConfig
-from rlcore.contracts import AGGREGATION_NEEDS, Advantage, Loss, Need, check_component, needs
+from rlcore.contracts import (
+    AGGREGATION_NEEDS,
+    COLUMN_NEEDS,
+    Advantage,
+    AdvantageCapability,
+    Loss,
+    Need,
+    check_component,
+    needs,
+    supports,
+)
 from rlcore.episodes import Group
 from rlcore.errors import UsageError, suggest
 from rlcore.objective import Scored
@@ -27,6 +37,7 @@ class Method:
     correction: CorrectionConfig = field(default_factory=CorrectionConfig)
     old_is_sampler: bool = False  # the loss's ratio divides by the sampler's probability
     weight: float = 1.0  # of the gradient
+    weighs_without_ratio: bool = False  # as in Objective
 
     @classmethod
     def of_recipe(cls, config: Config) -> "Method":
@@ -44,16 +55,20 @@ class Method:
 
     @classmethod
     def chosen(cls, config: Config, groups: list[Group], loss: Any, advantage: Any, aggregation: Any) -> "Method":
-        """Return the recipe's method with a caller's choices. Another loss comes without the recipe's other terms."""
+        """Return the recipe's method with a caller's choices."""
         method = cls.of_recipe(config)
         if loss is not None:
-            method = cls(_component("loss", loss), method.advantage, method.aggregation)
+            method = replace(method, loss=_component("loss", loss))
         if any(episode.advantage is not None for group in groups for episode in group.episodes):
             if advantage is not None:
                 raise UsageError("These episodes have advantages of their own. Leave out `advantage`, or unset those.")
             method = replace(method, advantage=GivenAdvantages())
         elif advantage is not None:
             method = replace(method, advantage=_component("advantage", advantage))
+        if loss is not None and (method.imitates or Need.GROUPS in needs(method.loss)):
+            method = cls(method.loss, method.advantage, method.aggregation)  # Its other terms are for RL.
+        if method.has_kl and config.algorithm.kl_in == "reward" and isinstance(method.advantage, GivenAdvantages):
+            raise UsageError("Given advantages leave no reward to take the KL term from. Set algorithm.kl_in=loss.")
         required = next((need.value for need in AGGREGATION_NEEDS if need in needs(method.loss)), None)
         aggregation = aggregation or required or method.aggregation
         if aggregation not in (known := get_args(Aggregation)):
@@ -64,9 +79,15 @@ class Method:
 
     @property
     def columns(self) -> set[str]:
-        """These are the needs of the loss, the advantage and the KL term, such as the models' per-token outputs."""
+        """The needs of the loss, the advantage and the KL term, such as the models' per-token outputs."""
         reference = {Need.REF_LOGPROBS} if self.has_kl else set()
         return needs(self.loss) | needs(self.advantage) | reference
+
+    @property
+    def imitates(self) -> bool:
+        """Whether it is supervised: it uses neither rewards nor any model's probabilities but the policy's own."""
+        compares = (needs(self.loss) | needs(self.advantage)) & {*COLUMN_NEEDS, Need.FRESH_SAMPLES}
+        return supports(self.advantage, AdvantageCapability.NO_REWARDS) and not compares
 
     def off_policy(self) -> "Method":
         """Return the method for episodes that other weights have sampled, corrected for that if it was not already."""
@@ -74,7 +95,7 @@ class Method:
             return self
         if Need.FRESH_SAMPLES in needs(self.loss):
             return replace(self, correction=CorrectionConfig(importance="token"))
-        return replace(self, old_is_sampler=True)
+        return replace(self, old_is_sampler=True, weighs_without_ratio=Need.GROUPS not in needs(self.loss))
 
 
 class GivenAdvantages:

@@ -1,4 +1,4 @@
-"""This module refuses models that cannot be trained as the settings ask, before their weights load."""
+"""Refuses models that cannot be trained as the settings ask, before their weights load."""
 
 from typing import Any
 

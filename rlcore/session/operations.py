@@ -1,4 +1,4 @@
-"""This module implements a Session's methods. rlcore/session/session.py documents them."""
+"""Implements a Session's methods. rlcore/session/session.py documents them."""
 
 import itertools
 import json
@@ -8,10 +8,12 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from rlcore.batches import rows_of
@@ -23,14 +25,14 @@ from rlcore.contracts import EngineCapability, Extent, Metrics, Need, needs, sup
 from rlcore.data.chat import Chat
 from rlcore.data.datasets import datasets_of
 from rlcore.data.prompts import prompts_of
-from rlcore.episodes import Episode, Generation, Group, Prompt, Sampling, Trajectory
+from rlcore.episodes import Episode, Generation, Group, Prompt, Sampling, Stamp, Trajectory
 from rlcore.errors import UsageError
 from rlcore.rewards.on_error import AgentFailed
 from rlcore.runtime.seeds import derive_seed
 from rlcore.session import extra_state
 from rlcore.session.checkpointing import CheckpointWriter, Progress, load_models, verified_manifest
 from rlcore.session.core import SessionCore
-from rlcore.session.given_groups import as_groups, is_on_policy, with_usable_rewards
+from rlcore.session.given_groups import as_groups, for_method, is_on_policy, require_probabilities
 from rlcore.session.learner import trainable
 from rlcore.session.method import Method
 from rlcore.session.preparing import SessionSetup
@@ -50,7 +52,8 @@ class Operations(SessionCore):
         self._drawn = 0  # the number of prompts that `sample` has run, which is part of each seed
         self._generated = 0  # the number of calls of `generate`, which is part of each seed
         self._name = secrets.token_hex(8)  # versions can be compared only between weights of the same name
-        self._has_backward = False  # forward_backward has been called since the last optim_step
+        self._backward_calls = 0  # of forward_backward, since the last optim_step
+        self._lost_calls = 0  # whose gradient a later call's failure has discarded, until the user has been told
         self._has_scored = False
 
     async def _sample(self, rows: Any, n: int | None, options: Mapping[str, Any]) -> list[Group]:
@@ -60,13 +63,15 @@ class Operations(SessionCore):
             return []
         extent = Extent(self.config.trainer.total_steps or 0, 0, 0)
         self.runner.accept(prompts, extent, needs_reward=False)
-        if n is not None and not (isinstance(n, int) and n > 0):
+        if n is not None and not (isinstance(n, Integral) and n > 0):
             raise UsageError(f"n must be a whole number above 0, and not {n!r}.")
         by_occurrence = dict(enumerate(prompts, self._drawn))
         self._drawn += len(prompts)
         async with self._sampling():
             round = self.runner.round("train", self.version + 1, by_occurrence)
-            round = replace(round, sampling=self._changed(round.sampling, options), episodes=n or round.episodes)
+            round = replace(
+                round, sampling=self._changed(round.sampling, options), episodes=int(n or 0) or round.episodes
+            )
             try:
                 groups = await self.runner.training_groups(round, {}, is_batch=not self._has_scored)
             except AgentFailed as failure:
@@ -105,6 +110,7 @@ class Operations(SessionCore):
             trajectory.trained[1:] = True
             given = [Group(Prompt(trajectory.token_ids[:1]), [Episode([trajectory])])]
         groups = as_groups(given, self.model)
+        require_probabilities(groups)
         rows = rows_of(groups)
         counts = [sum(int(each.trained.sum()) for each in e.trajectories) for group in groups for e in group.episodes]
         async with self._training(waits_for_samplers=False), self.policy.lock:
@@ -117,19 +123,20 @@ class Operations(SessionCore):
     async def _forward_backward(
         self, given: Any, loss: Any, advantage: Any, weight: float, aggregation: Any
     ) -> Metrics:
-        if not (isinstance(weight, int | float) and math.isfinite(weight)):
+        if not (isinstance(weight, Real) and math.isfinite(weight)):
             raise UsageError(f"weight must be a finite number, and not {weight!r}.")
         groups = as_groups(given, self.model)
-        method = replace(Method.chosen(self.config, groups, loss, advantage, aggregation), weight=weight)
+        method = replace(Method.chosen(self.config, groups, loss, advantage, aggregation), weight=float(weight))
         if Need.ENTROPY in needs(method.loss) and not supports(self.config.components.engine, EngineCapability.ENTROPY):
             raise UsageError(
                 f"This loss needs the entropy's gradient, which engine={self.config.names['engine']} lacks."
             )
-        groups = trainable(with_usable_rewards(groups, method, self.runner.has_reward))
+        groups = trainable(for_method(groups, method, self.runner.has_reward))
         async with self._training(), self.policy.lock:
+            self._report_lost_gradient()
             if not groups:
                 log.warning("These groups have no token to train on, so they add no gradient.")
-                self._has_backward = True
+                self._backward_calls += 1
                 return {"loss": 0.0, "tokens/trained": 0, "tokens/total": 0}
             is_fresh = is_on_policy(groups, self._name, self.version)
             batch = await self.learner.prepare(groups, method if is_fresh else method.off_policy(), is_fresh, False)
@@ -139,18 +146,19 @@ class Operations(SessionCore):
             except BaseException as error:
                 await self._discard_gradient(error)
                 raise
-            self._has_backward = True
+            self._backward_calls += 1
         rewards = [episode.reward or 0.0 for group in groups for episode in group.episodes]
         return metrics | {"reward/mean": float(np.mean(rewards))}
 
     async def _optim_step(self, lr: float | None) -> Metrics:
-        if lr is not None and not (isinstance(lr, int | float) and 0 <= lr < math.inf):
+        if lr is not None and not (isinstance(lr, Real) and 0 <= lr < math.inf):
             raise UsageError(f"lr must be a number of 0 or more, and not {lr!r}.")
         async with self._training(), self.policy.lock:
-            if not self._has_backward:
+            self._report_lost_gradient()
+            if not self._backward_calls:
                 raise UsageError("There is no gradient to apply. Call forward_backward before each optim_step.")
-            self._has_backward = False
-            metrics = {"grad_norm": 0.0, "lr": self._scheduled_lr("policy") if lr is None else lr}
+            self._backward_calls = 0
+            metrics = {"grad_norm": 0.0, "lr": self._scheduled_lr("policy") if lr is None else float(lr)}
             for role in list(self.learner.with_gradient):
                 if role is self.policy:
                     metrics["grad_norm"] = await self.learner.step(role, metrics["lr"])
@@ -212,15 +220,17 @@ class Operations(SessionCore):
 
     def _marked(self, groups: Sequence[Group]) -> list[Group]:
         for group in groups:
-            group.vocabulary = self.model.vocabulary_digest
-            group.sampler = self._name
+            for episode in group.episodes:
+                episode.stamp = Stamp(self.model.vocabulary_digest, self._name, group.temperature)
         return list(groups)
 
     def _changed(self, sampling: Sampling, options: Mapping[str, Any]) -> Sampling:
         """Apply a call's options, which are checked like the keys of `rollout`. A temperature of 0 is greedy."""
         if unknown := sorted(set(options) - set(_SAMPLING_OPTIONS)):
             raise UsageError(f"There is no sampling option {unknown[0]}. Choose from: {', '.join(_SAMPLING_OPTIONS)}.")
-        options = dict(options)
+        options = {name: value for name, value in options.items() if value is not None}
+        if not all(isinstance(options.get(name, 0), Integral) for name in ("max_new_tokens", "top_k")):
+            raise UsageError(f"max_new_tokens and top_k must be whole numbers, unlike in {options}.")
         if "stop" in options:
             options["stop"] = (options["stop"],) if isinstance(options["stop"], str) else tuple(options["stop"])
         sampling = replace(sampling, **options)
@@ -235,6 +245,8 @@ class Operations(SessionCore):
         if _are_ids(prompt):
             (group,) = as_groups([Group(Prompt(prompt), [Episode([Trajectory(prompt)])])], self.model)
             trajectory = group.episodes[0].trajectories[0]
+        elif not (isinstance(prompt, str) or (isinstance(prompt, list) and all(isinstance(m, dict) for m in prompt))):
+            raise UsageError("generate takes one prompt: a text, a list of messages or a flat list of token ids.")
         else:
             row = {"question" if isinstance(prompt, str) else "prompt": prompt}
             (made,) = prompts_of(datasets_of([row]), self._chat_as_given, self.model)
@@ -252,10 +264,20 @@ class Operations(SessionCore):
 
     async def _discard_gradient(self, error: BaseException) -> None:
         """Clear the gradient after a call that failed halfway, since it covers only part of a batch."""
-        self._has_backward = False
+        self._lost_calls = self._backward_calls
+        self._backward_calls = 0
         error.add_note("The gradient since the last optim_step has been discarded.")
         if not any(role.has_failed for role in self.roles.engines.values()):
             await self.learner.discard_gradient()
+
+    def _report_lost_gradient(self) -> None:
+        """A loop that repeats only the call that failed would otherwise step on a part of its gradient."""
+        if count := self._lost_calls:
+            self._lost_calls = 0
+            raise UsageError(
+                f"A call of forward_backward failed or was cancelled, which also discarded the gradient of the {count} "
+                "before it. Repeat every call since the last optim_step."
+            )
 
     def _require_no_gradient(self, method: str) -> None:
         if self.learner.with_gradient:
@@ -267,6 +289,10 @@ class Operations(SessionCore):
         changed = [key for key in _SHAPE_WEIGHTS if has_adapter and manifest.config[key] != settings[key]]
         if changed:
             raise UsageError(f"{folder} was saved with {changed[0]}={manifest.config[changed[0]]}. Set that here too.")
+        if "tokenizer.json" in manifest.roles["policy"].metadata and "model" in manifest.contents:
+            stored = Tokenizer.from_buffer((folder / "policy").read("tokenizer.json"))
+            if stored.get_vocab() != self.model.tokenizer.backend_tokenizer.get_vocab():
+                raise UsageError(f"{folder} was saved with another tokenizer. Give it as model.path instead.")
         base = self.model.base_fingerprint
         if manifest.base and base and manifest.base != base:
             raise UsageError(f"The adapter in {folder} was trained on other weights than model.path has. Give those.")

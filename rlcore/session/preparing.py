@@ -1,4 +1,4 @@
-"""This module opens and checks a session's models, without loading a weight."""
+"""Opens and checks a session's models, without loading a weight."""
 
 import platform
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class SessionSetup:
 
     @property
     def versions(self) -> dict[str, str]:
-        """These are the versions of Python, the libraries and the plugins, and the commits of hub models."""
+        """The versions of Python, the libraries and the plugins, and the commits of hub models."""
         versions = {"python": platform.python_version()}
         versions |= {name: version(name) for name in ("torch", "transformers")}
         versions |= {plugin.package: plugin.version for plugin in self.registry.plugins}

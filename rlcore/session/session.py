@@ -46,6 +46,8 @@ class Session(Operations):
             config = compose(recipe, overrides, registry)
             check_session(config)
             refuse_idle_session_keys(config)
+            if config.data.truncation == "drop" and "data.truncation" not in config.given:
+                config.data.truncation = "error"  # A loop pairs its rows with the groups that it gets.
             self._open(SessionSetup.open(registry, config, ModelOpener(), training=True))
             if config.model.lora_rank and self.setup.opener.bytes_to_write and not config.trainer.output_dir:
                 raise UsageError(
@@ -64,7 +66,7 @@ class Session(Operations):
 
     @property
     def tokenizer(self) -> Any:
-        """This is the policy's Hugging Face tokenizer."""
+        """The policy's Hugging Face tokenizer."""
         return self.model.tokenizer
 
     def sample(self, rows: Any, n: int | None = None, **options: Any) -> list[Group]:
@@ -115,8 +117,9 @@ class Session(Operations):
         """Add `weight` times the groups' gradient to the gradient so far, and return the loss and other metrics.
 
         `loss` and `advantage` default to the recipe's. Each may be a name, a dict with a name and options, or a
-        callable. The recipe's KL term, entropy bonus and correction apply only with the recipe's loss. Episodes that
-        have an `advantage` use that. Episodes from earlier weights are corrected by the sampler's probabilities.
+        callable. The recipe's KL term, entropy bonus and correction apply to RL losses, and not to imitation.
+        Episodes that have an `advantage` use that. Those from earlier weights are corrected by the sampler's
+        probabilities.
         """
         return self.run(self._forward_backward(groups, loss, advantage, weight, aggregation))
 

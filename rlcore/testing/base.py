@@ -1,4 +1,4 @@
-"""This module holds what the suites have in common, and the decorator that links a test to a capability."""
+"""Holds what the suites have in common, and the decorator that links a test to a capability."""
 
 import copy
 import functools
@@ -46,7 +46,7 @@ def requires(requirement: Requirement) -> Callable[[Test], Test]:
 
 
 class Suite:
-    """This is the base of test classes that exercise one component."""
+    """The base of test classes that exercise one component."""
 
     component: ClassVar[Any]  # the object under test, with its options set
 
@@ -60,7 +60,7 @@ class Suite:
 
 
 class ContractSuite(Suite):
-    """This is the base of each kind's suite."""
+    """The base of each kind's suite."""
 
     kind: ClassVar[str]  # a key of rlcore.contracts.KINDS
 

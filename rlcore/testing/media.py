@@ -1,4 +1,4 @@
-"""This module makes prompts with images and videos, and scores them with transformers' own processor and model."""
+"""Makes prompts with images and videos, and scores them with transformers' own processor and model."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -60,7 +60,7 @@ class Oracle:
 
     @property
     def routers(self) -> dict[int, Any]:
-        """These are the routers that return their logits, weights and experts, by the index of their layer."""
+        """The routers that return their logits, weights and experts, by the index of their layer."""
         layers = enumerate(m for m in language_tower(self.model).modules() if isinstance(m, GradientCheckpointingLayer))
         modules = ((index, module) for index, layer in layers for module in layer.modules())
         return {i: m for i, m in modules if type(m).__name__.endswith("Router") and not isinstance(m, torch.nn.Linear)}

@@ -1,4 +1,4 @@
-"""This module sets up tiny runs, and holds the suites for launchers and checkpoint formats."""
+"""Sets up tiny runs, and holds the suites for launchers and checkpoint formats."""
 
 import asyncio
 from pathlib import Path
@@ -68,7 +68,7 @@ class LauncherSuite(ContractSuite):
 
 
 class ResumingSuite(ContractSuite):
-    """This is the base of the suites for components that only a whole run can exercise."""
+    """The base of the suites for components that only a whole run can exercise."""
 
     recipe: ClassVar[str] = "grpo"
     settings: ClassVar[dict[str, Any]] = {}  # these override the settings of a tiny run

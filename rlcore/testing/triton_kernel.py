@@ -2,11 +2,10 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 
 @triton.jit
-def double(values: Tensor) -> None:
+def double(values: tl.tensor) -> None:
     """Double the first 16 values in place."""
     places = values + tl.arange(0, 16)
     tl.store(places, 2 * tl.load(places))

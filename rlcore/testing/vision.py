@@ -1,4 +1,4 @@
-"""This module writes tiny random vision-language models with their processors. They need no download."""
+"""Writes tiny random vision-language models with their processors. They need no download."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

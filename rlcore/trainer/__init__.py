@@ -1,1 +1,1 @@
-"""This package holds the training loop, with its sources, validation, metrics, saving and resuming."""
+"""Holds the training loop, with its sources, validation, metrics, saving and resuming."""

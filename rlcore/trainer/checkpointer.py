@@ -1,4 +1,4 @@
-"""This module decides when a run saves, and writes its checkpoints in the background, one at a time."""
+"""Decides when a run saves, and writes its checkpoints in the background, one at a time."""
 
 import asyncio
 import json

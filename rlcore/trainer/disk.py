@@ -1,4 +1,4 @@
-"""This module refuses, before training starts, a run whose model and checkpoints would not fit on its disks."""
+"""Refuses, before training starts, a run whose model and checkpoints would not fit on its disks."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""This module works out which weights `rlcore eval` scores, and with which settings."""
+"""Works out which weights `rlcore eval` scores, and with which settings."""
 
 from dataclasses import dataclass
 from pathlib import Path

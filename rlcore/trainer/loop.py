@@ -1,4 +1,4 @@
-"""This is the one training loop: generate, train, sync, validate and save."""
+"""The one training loop: generate, train, sync, validate and save."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""This module does everything that comes before a run claims a folder or loads a weight."""
+"""Does everything that comes before a run claims a folder or loads a weight."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from rlcore.session.session import Session
 
 @dataclass(frozen=True)
 class Prepared:
-    """This is a run whose settings, models and rows have passed their checks."""
+    """A run whose settings, models and rows have passed their checks."""
 
     session: Session  # not started yet
     extent: Extent
@@ -33,17 +33,17 @@ class Prepared:
 
     @property
     def config(self) -> Config:
-        """These are the run's composed settings."""
+        """The run's composed settings."""
         return self.session.config
 
     @property
     def model(self) -> Model:
-        """This is the policy's model, whose weights are not loaded yet."""
+        """The policy's model, whose weights are not loaded yet."""
         return self.session.model
 
     @property
     def models(self) -> RoleModels:
-        """These are the settings and the model of each role that runs on an engine."""
+        """The settings and the model of each role that runs on an engine."""
         return self.session.setup.models
 
 

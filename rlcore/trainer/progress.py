@@ -1,4 +1,4 @@
-"""This module stops a run that cannot learn."""
+"""Stops a run that cannot learn."""
 
 from collections.abc import Sequence
 

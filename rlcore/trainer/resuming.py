@@ -1,4 +1,4 @@
-"""This module finds the checkpoint that a run resumes from, checks that it fits the run, and loads it."""
+"""Finds the checkpoint that a run resumes from, checks that it fits the run, and loads it."""
 
 import json
 import logging

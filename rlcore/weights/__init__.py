@@ -1,4 +1,4 @@
-"""This package handles weights by their Hugging Face names: streams of them, tensor files, adapters and storage."""
+"""Handles weights by their Hugging Face names: streams of them, tensor files, adapters and storage."""
 
 from rlcore.weights.adapters import ADAPTER, file_name, initial_factor, is_adapter
 from rlcore.weights.storage import Folder

@@ -28,6 +28,8 @@ def variant(base, **members):
         ("reward", variant(Manager, supports={"batch"}), "Did you mean batches"),
         ("reward", variant(Manager, supports={"batches"}), "lacks score_batch"),
         ("reward", variant(Manager, supports="batches"), "must be a set of names"),
+        ("reward", variant(Manager, supports={"batches"}, score_batch=None), "lacks score_batch"),
+        ("reward", variant(Manager, support={"batches"}, score_batch=print), "would never be called"),
         ("reward", variant(object), "lacks prepare, score, close"),
         ("advantage", variant(Grpo, needs={"group"}), "Did you mean groups"),
         ("advantage", variant(Grpo, state=lambda self: 1), "could not be resumed, because it lacks restore"),

@@ -98,6 +98,54 @@ def test_episodes_of_earlier_weights_are_clipped_against_the_sampler(session):
     assert session.forward_backward(groups)["clip_fraction"] > 0
 
 
+def norm_of(session, groups, **choices):
+    session.forward_backward(groups, **choices)
+    return session.optim_step(lr=0)["grad_norm"]
+
+
+def test_own_loss_without_a_ratio_gets_importance_weights_on_earlier_episodes(session):
+    groups = session.sample(ROWS, temperature=0.7)
+    norm = norm_of(session, groups)
+    assert norm_of(session, groups, loss=lambda t: -t.advantages * t.logprobs) == pytest.approx(norm, rel=1e-4)
+    session.forward_backward(groups)
+    session.optim_step(lr=0.01)
+    regrouped = [rlcore.Group(group.prompt, group.episodes) for group in groups]
+    corrected = norm_of(session, groups, loss="policy_gradient")
+    assert norm_of(session, regrouped, loss=lambda t: -t.advantages * t.logprobs) == pytest.approx(corrected, rel=1e-5)
+    assert norm_of(session, groups, loss=lambda t: -t.advantages * t.ratio.clamp(max=2)) != corrected
+
+
+def test_imitating_samples_does_not_depend_on_how_they_were_sampled(settings):
+    with rlcore.Session("grpo", settings | {"rollout.top_k": 5, "rollout.temperature": 0.5}) as session:
+        (group,) = session.sample(ROWS[:1], n=1)
+        (trajectory,) = group.episodes[0].trajectories
+        plain = session.logprobs(trajectory.token_ids)[trajectory.trained[1:]]
+        assert session.forward_backward([group], **SUPERVISED)["loss"] == pytest.approx(-plain.mean().item(), rel=1e-5)
+
+
+def test_kl_term_stays_with_any_rl_loss_and_not_with_imitation(settings):
+    with rlcore.Session("grpo", settings | {"algorithm.kl_coef": 5}) as session:
+        train(session, 1)
+        groups = session.sample(ROWS)
+        assert session.forward_backward(groups, loss={"name": "clipped", "clip_high": 0.3})["kl"] > 0
+        assert "kl" not in session.forward_backward(groups, **SUPERVISED)
+
+
+def test_rewards_that_a_loop_sets_replace_all_others_and_must_be_complete(settings):
+    with rlcore.Session(
+        "reinforce_plus_plus", {"model.path": settings["model.path"], "algorithm.kl_coef": 0}
+    ) as session:
+        groups = session.sample(ROWS, n=2, max_new_tokens=4)
+        episodes = [episode for group in groups for episode in group.episodes]
+        episodes[0].trajectories[0].add_reward(5.0)
+        episodes[0].reward = 0
+        with pytest.raises(UsageError, match="An episode has no reward"):
+            session.forward_backward(groups)
+        for episode in episodes:
+            episode.reward = 0
+        assert norm_of(session, groups) == 0
+
+
 def test_supervised_recipes_need_no_reward_and_can_still_generate(settings):
     with rlcore.Session("sft", {"model.path": settings["model.path"]}) as session:
         shown = session.demonstrations(SHOWN)
@@ -124,6 +172,10 @@ def test_misuse_is_refused_with_the_remedy_and_leaves_the_session_usable(session
         "finite number": lambda: session.forward_backward(groups, weight=float("nan")),
         "Greedy episodes": lambda: session.forward_backward(session.sample(ROWS, temperature=0)),
         "no sampling option": lambda: session.sample(ROWS, max_tokens=3),
+        "data.truncation": lambda: session.sample([ROWS[0], {"question": "a" * 2000}]),
+        "a call of its own": lambda: session.forward_backward(groups + session.demonstrations(SHOWN)),
+        "takes one prompt": lambda: session.generate(["a", "b"]),
+        "not among the model's": lambda: session.logprobs([3, 9999]),
         "no teacher": lambda: session.logprobs(groups, role="teacher"),
         "holds no checkpoint": lambda: session.load(tmp_path),
         "would be overwritten": lambda: session.export(tmp_path),
@@ -147,8 +199,12 @@ def test_groups_of_another_tokenizer_are_refused(session, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(other["model.path"])
     model.resize_token_embeddings(max(len(tokenizer), model.config.vocab_size))
     model.save_pretrained(other["model.path"])
-    with rlcore.Session("grpo", other) as second, pytest.raises(UsageError, match="another tokenizer"):
-        session.forward_backward(second.demonstrations(SHOWN), **SUPERVISED)
+    with rlcore.Session("grpo", other) as second:
+        with pytest.raises(UsageError, match="another tokenizer"):
+            session.forward_backward(second.demonstrations(SHOWN), **SUPERVISED)
+        second.save(tmp_path / "checkpoint")
+    with pytest.raises(UsageError, match="another tokenizer"):
+        session.load(tmp_path / "checkpoint")
 
 
 def test_loss_that_fails_halfway_leaves_no_gradient_behind(settings):

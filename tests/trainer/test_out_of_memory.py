@@ -46,6 +46,8 @@ def test_half_made_gradient_is_discarded_and_an_earlier_one_is_never_lost_silent
         cramped.forward_backward(shown[:1])
         with pytest.raises(rlcore.RunError, match="Memory ran out"):
             cramped.forward_backward(shown)
+        with pytest.raises(rlcore.UsageError, match="Repeat every call"):
+            cramped.forward_backward(shown)
         for session in (roomy, cramped):
             session.forward_backward(shown)
         assert cramped.optim_step()["grad_norm"] == pytest.approx(roomy.optim_step()["grad_norm"], rel=1e-5)

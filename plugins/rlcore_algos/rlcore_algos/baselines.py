@@ -122,8 +122,10 @@ class Gdpo(_Grouped):
         total = scored.centred(scored.rewards - torch.tensor([score.reward for score in scores]))
         for name, weight in zip(self.parts, self.weights or [1.0] * len(self.parts), strict=True):
             part = torch.tensor([score.parts.get(name, math.nan) for score in scores])
-            if part.isnan().all() and scored.groups[0].step <= 1:  # a later batch may lack it by chance
+            # A later batch may lack a part by chance, but only rewards that were set by hand have none at all.
+            has_none = not any(score.parts or score.error for score in scores)
+            if part.isnan().all() and (scored.groups[0].step <= 1 or has_none):
                 known = ", ".join(sorted({name for score in scores for name in score.parts}))
-                raise UsageError(f"advantage.parts: the first batch's rewards have no part {name}. They have: {known}.")
+                raise UsageError(f"advantage.parts: the batch's rewards have no part {name}. They have: {known}.")
             total += weight * scored.centred(part) / (scored.group_std(part) + self.eps)
         return {"advantages": whitened(total[scored.episode])}

@@ -86,7 +86,7 @@ def estimate(options: Options, job: Job) -> Estimate:
 
     budget = job.budget or share.budget(job.free - sum(resident.values()))
     of_replica = max((job.tokens + job.repeated_tokens) * tensor * pipeline * context / job.workers, 1)
-    micro_batches = -(-of_replica // budget)
+    micro_batches = -(-of_replica // max(budget // job.longest * job.longest, job.longest))  # Sequences stay whole.
     tokens = max(of_replica / micro_batches, job.longest) / context
     return Estimate(resident, share.needed_by_any_pass() | _needed_by_tokens(share, tokens, micro_batches), budget)
 

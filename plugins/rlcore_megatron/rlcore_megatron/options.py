@@ -1,4 +1,4 @@
-"""These are the engine's options. Sizes are named as Megatron names them."""
+"""The engine's options. Sizes are named as Megatron names them."""
 
 from dataclasses import dataclass, field
 from typing import Literal

@@ -1,4 +1,4 @@
-"""This module shows a run's rows as the model will get them."""
+"""Shows a run's rows as the model will get them."""
 
 import itertools
 import re
@@ -18,7 +18,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey
 
 @dataclass(frozen=True)
 class Shapes:
-    """These are the sizes of a batch in which every episode uses all the tokens that it may."""
+    """The sizes of a batch in which every episode uses all the tokens that it may."""
 
     longest: int
     prompt_tokens: int

@@ -1,4 +1,4 @@
-"""This module tries the reward on a reference answer and on a wrong one."""
+"""Tries the reward on a reference answer and on a wrong one."""
 
 import logging
 from collections.abc import Iterator, Sequence

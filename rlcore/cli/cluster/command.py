@@ -1,4 +1,4 @@
-"""This module starts the workers, and runs the checks in order."""
+"""Starts the workers, and runs the checks in order."""
 
 import shutil
 import tempfile

@@ -1,1 +1,1 @@
-"""This package holds what a run measures, and what it writes to its folder beside the checkpoints."""
+"""Holds what a run measures, and what it writes to its folder beside the checkpoints."""

@@ -1,4 +1,4 @@
-"""This module runs a logger on its own thread, so that a tracker's error or hang neither ends nor stalls the run."""
+"""Runs a logger on its own thread, so that a tracker's error or hang neither ends nor stalls the run."""
 
 import contextvars
 import logging

@@ -1,4 +1,4 @@
-"""This module warns of a run that goes on without learning, and names the likely cause."""
+"""Warns of a run that goes on without learning, and names the likely cause."""
 
 import logging
 from collections import Counter

@@ -1,4 +1,4 @@
-"""This module computes what a step reports about its episodes and its speed."""
+"""Computes what a step reports about its episodes and its speed."""
 
 from collections import defaultdict
 from collections.abc import Sequence

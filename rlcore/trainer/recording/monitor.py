@@ -1,4 +1,4 @@
-"""This module measures each step, validates when that is due, and records both in the order of the steps."""
+"""Measures each step, validates when that is due, and records both in the order of the steps."""
 
 import asyncio
 import time

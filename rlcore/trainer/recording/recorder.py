@@ -1,4 +1,4 @@
-"""This module writes a run's config, metrics and samples, and tells loggers and plugins of its steps."""
+"""Writes a run's config, metrics and samples, and tells loggers and plugins of its steps."""
 
 import asyncio
 import json

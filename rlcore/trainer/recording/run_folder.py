@@ -1,4 +1,4 @@
-"""This module claims the places that a run writes to, so that nothing another run wrote is overwritten."""
+"""Claims the places that a run writes to, so that nothing another run wrote is overwritten."""
 
 import itertools
 from contextlib import ExitStack

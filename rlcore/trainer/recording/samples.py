@@ -1,4 +1,4 @@
-"""This module writes a step's episodes to samples/ and images/, for people to read."""
+"""Writes a step's episodes to samples/ and images/, for people to read."""
 
 import itertools
 import json

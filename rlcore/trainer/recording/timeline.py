@@ -1,4 +1,4 @@
-"""This module times a step's phases, and profiles chosen steps on chosen workers."""
+"""Times a step's phases, and profiles chosen steps on chosen workers."""
 
 import time
 from collections.abc import AsyncIterator, Callable, Mapping

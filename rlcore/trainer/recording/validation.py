@@ -1,4 +1,4 @@
-"""This module computes mean@k, pass@k and majority@k, over all of validation and for each data source."""
+"""Computes mean@k, pass@k and majority@k, over all of validation and for each data source."""
 
 import math
 import re

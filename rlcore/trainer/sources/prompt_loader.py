@@ -1,4 +1,4 @@
-"""This module keeps track of a run's position in its training rows."""
+"""Keeps track of a run's position in its training rows."""
 
 import hashlib
 import itertools

@@ -146,5 +146,5 @@ def test_only_the_cuda_device_and_its_declared_kernels_name_torch_cuda():
     importers = [
         source for source in sources.values() if re.search(r"import .*triton_decoder|triton_decoder import", source)
     ]
-    guarded = r'if supports\(device, DeviceCapability\.TRITON\).*:\n +from rlcore_fsdp\.native\.triton_decoder import'
+    guarded = r"if supports\(device, DeviceCapability\.TRITON\).*:\n +from rlcore_fsdp\.native\.triton_decoder import"
     assert importers and all(re.search(guarded, source) for source in importers)

@@ -19,7 +19,7 @@ class Turn:
 
     @property
     def calls(self) -> list[Call]:
-        """These are the reply's tool calls, including malformed ones."""
+        """The reply's tool calls, including malformed ones."""
         return self.reading.reply.calls
 
 

@@ -1,1 +1,1 @@
-"""This package holds the recipes for vision-language models, and their data."""
+"""Holds the recipes for vision-language models, and their data."""
