@@ -41,6 +41,11 @@ def rlcore_engines() -> list[Component] | None:
 
 
 @hookspec
+def rlcore_optimizers() -> list[Component] | None:
+    """Optimisers, which update the shards of the weights."""
+
+
+@hookspec
 def rlcore_rollouts() -> list[Component] | None:
     """Rollouts, which sample tokens."""
 

@@ -23,6 +23,13 @@ def rlcore_devices() -> list[Component]:
 
 
 @hookimpl
+def rlcore_optimizers() -> list[Component]:
+    """Offer AdamW, with fp32 or 8-bit moments, and Muon."""
+    classes = {"adamw": "AdamW", "adamw_8bit": "AdamW8bit", "muon": "Muon"}
+    return [Component(name, f"rlcore.optimizers.{name}:{cls}") for name, cls in classes.items()]
+
+
+@hookimpl
 def rlcore_losses() -> list[Component]:
     """Offer PPO's clipped loss and the cross-entropy loss."""
     return _in("builtin.losses", clipped="Clipped", cross_entropy="CrossEntropy")

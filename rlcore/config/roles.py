@@ -19,10 +19,9 @@ def config_of(config: Config, role: str) -> Config:
         max_length = None if role == "reward_model" else model.max_length
         model = replace(model, path=path, revision=section.revision, max_length=max_length)
     common, engine = _changed([config.engine, config.components.engine], section.engine, f"{role}.engine")
-    (optim,) = _changed([config.optim], getattr(section, "optim", {}), f"{role}.optim")
-    return replace(
-        config, model=model, engine=common, optim=optim, components=replace(config.components, engine=engine)
-    )
+    optim, optimizer = _changed([config.optim, config.components.optim], getattr(section, "optim", {}), f"{role}.optim")
+    components = replace(config.components, engine=engine, optim=optimizer)
+    return replace(config, model=model, engine=common, optim=optim, components=components)
 
 
 def _changed(holders: list[Any], changes: dict[str, Any], section: str) -> list[Any]:

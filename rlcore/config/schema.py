@@ -215,7 +215,7 @@ class CorrectionConfig:
 
 @dataclass
 class OptimConfig:
-    """The optimiser and its learning rate schedule."""
+    """The keys that every optimiser has, and the learning rate schedule."""
 
     lr: NonNegative = 1e-6  # The peak learning rate.
     lr_warmup_steps: Whole | None = None  # The number of warm-up steps. It takes the place of the ratio.
@@ -332,6 +332,7 @@ GROUPS = {
     "source": "rollout",
     "sampler": "shuffled",
     "engine": "fsdp",
+    "optim": "adamw",
     "rollout": "native",
     "agent": "single_turn",
     "reward": "function",
@@ -350,6 +351,7 @@ class Components:
     source: contracts.Source
     sampler: contracts.Sampler
     engine: contracts.Engine
+    optim: contracts.Optimizer
     rollout: contracts.Rollout
     agent: contracts.Agent
     reward: contracts.RewardManager

@@ -37,6 +37,7 @@ from rlcore.contracts.kinds import KINDS, Kind, check_component, members_of
 from rlcore.contracts.launcher import Launcher, Namespace, Workers
 from rlcore.contracts.logger import Logger, LoggerCapability, Outcome, OutcomeLogger
 from rlcore.contracts.loss import Loss
+from rlcore.contracts.optimizer import Optimizer, Shard, Weight
 from rlcore.contracts.reward import BatchRewardManager, DescribedRewardManager, RewardCapability, RewardManager
 from rlcore.contracts.rollout import Place, Rollout, RolloutCapability, RolloutSetup, ServedRollout
 from rlcore.contracts.sampler import Sampler
@@ -93,6 +94,7 @@ __all__ = [
     "Metrics",
     "Namespace",
     "Need",
+    "Optimizer",
     "Outcome",
     "OutcomeLogger",
     "Place",
@@ -107,12 +109,14 @@ __all__ = [
     "SamplingValidator",
     "ServedRollout",
     "SessionSource",
+    "Shard",
     "Source",
     "SourceCapability",
     "Stateful",
     "Tool",
     "TrialEngine",
     "UsesRewardModel",
+    "Weight",
     "Workers",
     "carried_weights",
     "check_component",

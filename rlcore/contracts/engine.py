@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from rlcore.config import ModelConfig, OptimConfig
     from rlcore.contracts.device import Device
+    from rlcore.contracts.optimizer import Optimizer
     from rlcore.model import Estimate, Job
     from rlcore.objective import Objective
     from rlcore.weights import StoredTensor, View
@@ -35,6 +36,7 @@ class EngineSetup:
     value_head: bool = False  # a value head takes the place of the output layer
     routing_replay: bool = False  # micro-batches will name their experts
     reserved_bytes: float = 0  # of the device's free memory, which that rollout will hold while the engine trains
+    optimizer: Optimizer | None = None  # for an engine that declares `optimizers`; None means AdamW
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,7 @@ class EngineCapability(Capability):
         "It can have a value head, `score.weight` [1, hidden] and `score.bias` [1], which are zeros where the files "
         "lack them. Its only output is then `values`, from the state before each trained token.",
     )
+    OPTIMIZERS = "optimizers", "It steps with the optimiser that `optim` chooses, and not only with AdamW."
     MEDIA = "media", "It takes vision-language models, and micro-batches with images and videos."
     ROUTING_REPLAY = "routing_replay", "It can repeat a recorded choice of experts.", ReplayingEngine
     ESTIMATES = "estimates", "It estimates its memory for `rlcore check`.", EstimatingEngine

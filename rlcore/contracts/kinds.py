@@ -13,6 +13,7 @@ from rlcore.contracts.engine import Engine, EngineCapability
 from rlcore.contracts.launcher import Launcher
 from rlcore.contracts.logger import Logger, LoggerCapability
 from rlcore.contracts.loss import Loss
+from rlcore.contracts.optimizer import Optimizer
 from rlcore.contracts.reward import RewardCapability, RewardManager
 from rlcore.contracts.rollout import Rollout, RolloutCapability
 from rlcore.contracts.sampler import Sampler
@@ -44,6 +45,7 @@ KINDS = {
     "sampler": Kind(Sampler, is_stateful=True),
     "source": Kind(Source, tuple(SourceCapability), (Need.ROLLOUT,), is_stateful=True),
     "engine": Kind(Engine, tuple(EngineCapability)),
+    "optim": Kind(Optimizer),
     "rollout": Kind(Rollout, tuple(RolloutCapability), is_stateful=True),
     "device": Kind(Device, tuple(DeviceCapability)),
     "launcher": Kind(Launcher),

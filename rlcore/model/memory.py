@@ -65,6 +65,7 @@ class Job:
     tokens: int  # A mini-batch has this many tokens, with shared prompts counted once.
     budget: int | None  # This is engine.max_tokens_per_micro_batch, or None if that is auto.
     repeated_tokens: int = 0  # An engine that shares no prompt computes this many tokens more.
+    optimizer_bytes: float = 8  # The optimiser's state takes this many for each trained parameter, on average.
 
 
 @dataclass(frozen=True)

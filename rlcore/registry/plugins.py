@@ -15,6 +15,7 @@ from rlcore.registry.targets import describe, is_target, load_target
 
 HOOKS = {
     "engine": "rlcore_engines",
+    "optim": "rlcore_optimizers",
     "rollout": "rlcore_rollouts",
     "device": "rlcore_devices",
     "loss": "rlcore_losses",

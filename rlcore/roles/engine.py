@@ -85,6 +85,7 @@ class EngineRole:
             value_head=self.model.value_head,
             routing_replay=is_policy and bool(config.algorithm.routing_replay),
             reserved_bytes=reserved,
+            optimizer=config.components.optim,
         )
         engine = config.components.engine
         try:

@@ -14,9 +14,10 @@ from typing import Any
 from rlcore.checkpoints.hf_format import HuggingFaceFormat, write_metadata, write_weights
 from rlcore.checkpoints.lease import LeaseLost
 from rlcore.checkpoints.manifest import Damaged, Manifest, Role, begin, discard, faults
+from rlcore.config import Config
 from rlcore.config.recipe import flat_settings
 from rlcore.contracts import CheckpointFormat, Engine, Metrics, Namespace
-from rlcore.errors import RunError
+from rlcore.errors import RunError, UsageError
 from rlcore.roles import EngineRole, call_all
 from rlcore.roles.started import Roles
 from rlcore.runtime.concurrency import gather
@@ -124,10 +125,21 @@ async def verified_manifest(roles: Roles, folder: Folder) -> Manifest:
     return manifest
 
 
+def require_same_optimizer(config: Config, folder: Folder, manifest: Manifest, contents: Sequence[str]) -> None:
+    """Refuse to load the state of another optimiser than the run's."""
+    stored = manifest.config.get("optim.name", "adamw")
+    if "optimizer" in contents and stored != config.names["optim"]:
+        raise UsageError(
+            f"{folder} holds the state of another optimiser. Set optim={stored}, or start this one afresh with "
+            "checkpoint.load_contents=[model,extra]."
+        )
+
+
 async def load_models(
     setup: SessionSetup, roles: Roles, folder: Folder, manifest: Manifest, contents: Sequence[str]
 ) -> None:
     """Load the weights and the optimiser's state, as far as those are among `contents`."""
+    require_same_optimizer(setup.config, folder, manifest, contents)
     policy = roles.engines["policy"]
     tensors = [content for content in contents if content in ("model", "optimizer")]
     if "model" not in contents:

@@ -79,6 +79,7 @@ def _check_training(config: Config) -> None:
         raise _lacks_kept_ids(config, "engine")
     if algorithm.routing_replay and not supports(parts.engine, EngineCapability.ROUTING_REPLAY):
         raise UsageError(f"{engine} cannot replay routing. Choose another, or unset algorithm.routing_replay.")
+    _check_optimizer(config)
 
     formats = getattr(parts.engine, "checkpoint_formats", ())
     if formats and config.names["checkpoint"] not in formats:
@@ -88,6 +89,14 @@ def _check_training(config: Config) -> None:
         raise UsageError(f"{checkpoint} holds no optimiser. Set checkpoint.save_contents=[model,extra].")
     if config.trainer.max_restarts and "extra" not in contents:
         raise UsageError("trainer.max_restarts goes on from checkpoints. Add extra to checkpoint.save_contents.")
+
+
+def _check_optimizer(config: Config) -> None:
+    if config.names["optim"] != "adamw" and not supports(config.components.engine, EngineCapability.OPTIMIZERS):
+        raise UsageError(
+            f"{_chosen(config, 'engine')} has only AdamW, and not {_chosen(config, 'optim')}. "
+            "Set optim=adamw or engine=fsdp."
+        )
 
 
 def _check_loss(config: Config) -> None:

@@ -18,6 +18,7 @@ from rlcore.testing.algorithms import AdvantageSuite, LossSuite, SamplerSuite
 from rlcore.testing.devices import DeviceSuite
 from rlcore.testing.engines import EngineSuite
 from rlcore.testing.loggers import LoggerSuite
+from rlcore.testing.optimizers import OptimizerSuite
 from rlcore.testing.rewards import RewardManagerSuite
 from rlcore.testing.rollouts import RolloutSuite
 from rlcore.testing.runtime import CheckpointFormatSuite, LauncherSuite
@@ -34,6 +35,7 @@ __all__ = [
     "LauncherSuite",
     "LoggerSuite",
     "LossSuite",
+    "OptimizerSuite",
     "RewardManagerSuite",
     "RolloutSuite",
     "SamplerSuite",

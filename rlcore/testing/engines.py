@@ -1,7 +1,7 @@
 """This suite compares an engine's outputs, gradients and optimiser steps with transformers and torch."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,8 +16,9 @@ from torch import Tensor
 from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, AutoConfig, AutoModelForTokenClassification
 
 from rlcore.batches import Row, collate, rows_of, set_column
+from rlcore.builtin.losses import CrossEntropy
 from rlcore.config import ModelConfig, OptimConfig
-from rlcore.contracts import Bucket, Engine, EngineCapability, EngineSetup, supports
+from rlcore.contracts import Bucket, Engine, EngineCapability, EngineSetup, Shard, Weight, supports
 from rlcore.episodes import Episode, Group, Trajectory
 from rlcore.model import Job, Model
 from rlcore.model.tiny import LORA_SETTINGS, tiny_model
@@ -35,6 +36,15 @@ class _Loss:
 
     def __call__(self, tokens: Tokens) -> Tensor:
         return -tokens.advantages * tokens.logprobs - (0 if tokens.entropy is None else 0.3 * tokens.entropy)
+
+
+class _GradientDescent:
+    def state_of(self, weight: Weight) -> dict[str, Any]:
+        return {}
+
+    def update(self, shards: Sequence[Shard], settings: OptimConfig, lr: float) -> None:
+        for shard in shards:
+            shard.master.sub_(shard.gradient, alpha=lr)
 
 
 class EngineSuite(ModelSuite, ContractSuite):
@@ -69,6 +79,19 @@ class EngineSuite(ModelSuite, ContractSuite):
         for t in trajectories_of(groups):
             t.kept_ids = [np.union1d(draw.integers(0, 258, i % 7), i).astype(np.int32) for i in t.token_ids[t.trained]]
         self._compare(model, groups, [[0, 5, 6], [1, 2, 3, 4, 7, 8, 9, 10, 11]])
+
+    @requires(EngineCapability.OPTIMIZERS)
+    def test_steps_with_the_given_optimiser(self, model: Path) -> None:
+        """Under plain gradient descent, a step must move each weight by the gradient times the rate."""
+        rows = rows_of(ragged_groups())
+        set_weights(rows, "token-mean")
+        with self.started(model, OptimConfig(clip_grad=0), optimizer=_GradientDescent()) as engine:
+            before = {name: t.float().cpu().clone() for bucket in engine.weights(2**30) for name, t in bucket.items()}
+            engine.forward_backward(micro_batches(rows, [range(12)]), Objective(CrossEntropy()))
+            expected = {n: before[n] - 2 * t.cpu() for bucket in engine.gradients(2**30) for n, t in bucket.items()}
+            engine.step(2.0)
+            after = {name: t.float().cpu() for bucket in engine.weights(2**30) for name, t in bucket.items()}
+        assert_tensors_agree({name: after[name] for name in expected}, expected, 0.01)
 
     @requires(EngineCapability.ENTROPY)
     def test_entropy_alone_has_its_gradient(self, model: Path) -> None:

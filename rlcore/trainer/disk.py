@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rlcore.config import Config
+from rlcore.contracts import Weight
 from rlcore.errors import UsageError
 from rlcore.model import Model
+from rlcore.optimizers import state_bytes
 from rlcore.trainer.preparing import Prepared
 
 
@@ -68,10 +70,18 @@ def checkpoint_bytes(config: Config, models: Sequence[Model]) -> int:
     final = model_bytes(config, models[0])
     sizes = {
         "model": final if config.names["checkpoint"] == "hf" else 4 * sum(map(_stored_parameters, models)),
-        "optimizer": 8 * sum(model.parameters[1] for model in models),
+        "optimizer": round(sum(optimizer_bytes(config, model) * model.parameters[1] for model in models)),
         "hf_model": final,
     }
     return sum(size for name, size in sizes.items() if name in config.checkpoint.save_contents)
+
+
+def optimizer_bytes(config: Config, model: Model) -> float:
+    """Return the bytes of optimiser state for each trained parameter. LoRA's few are counted as AdamW's."""
+    if config.names["optim"] == "adamw" or model.settings.lora_rank:
+        return 8
+    weights = [Weight(name, tuple(shape)) for name, shape in model.shapes.items()]
+    return state_bytes(config.components.optim, weights) / model.parameters[0]
 
 
 def free_bytes(name: str | Path) -> int:

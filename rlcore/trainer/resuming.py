@@ -15,7 +15,7 @@ from rlcore.config.recipe import flat_settings
 from rlcore.contracts import Extent
 from rlcore.errors import UsageError
 from rlcore.session import extra_state
-from rlcore.session.checkpointing import load_models, verified_manifest
+from rlcore.session.checkpointing import load_models, require_same_optimizer, verified_manifest
 from rlcore.session.session import Session
 from rlcore.trainer.preparing import Prepared
 from rlcore.trainer.recording.recorder import Recorder
@@ -134,6 +134,7 @@ class Resumption:
             raise UsageError(
                 f"{folder} has no {' or '.join(lacking)}. To do without, set checkpoint.load_contents=[{held}]."
             )
+        require_same_optimizer(self.config, folder, manifest, contents)
         changes = self._changed_settings(folder, manifest)
         self._check_weights_fit(folder, manifest, changes)
         if "extra" in contents:

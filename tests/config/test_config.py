@@ -49,7 +49,7 @@ def test_unknown_key_exits_2_with_the_nearest_right_one(tmp_path, capsys, overri
         ("loss=cliped", "Did you mean clipped"),
         ("loss=missing.py:Loss", "there is no file"),
         ("optim.lr", "key=value"),
-        ("optim=3", "is a section"),
+        ("trainer=3", "is a section"),
     ],
 )
 def test_bad_value_is_explained(override, words):

@@ -62,6 +62,7 @@ EMPTY = {
     "engine.gradients": lambda _: [],
     "engine.estimate": lambda _: Estimate({}, {}),
     "engine.carried_weights": dict,
+    "optim.state_of": lambda _: {},
     "rollout.generate": lambda _: Generation([], [], [], "length"),
     "device.fused_ops": FusedOps,
     "launcher.start": lambda *_: {},

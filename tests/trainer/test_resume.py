@@ -23,7 +23,11 @@ KINDS = {
 
 
 EXPERTS = "engine.expert_model_parallel_size"
-ON_TWO_RANKS = KINDS | {"divided experts": ("grpo", "qwen3_moe", {EXPERTS: 2, "optim.eps": 1e-3})}
+ON_TWO_RANKS = KINDS | {
+    "divided experts": ("grpo", "qwen3_moe", {EXPERTS: 2, "optim.eps": 1e-3}),
+    "8 bits": ("sft", "qwen3_moe", {"optim": "adamw_8bit", "optim.eps": 1e-3, "engine.optimizer_offload": True}),
+    "muon": ("sft", "qwen3_moe", {"optim": "muon", "optim.eps": 1e-3, "optim.lr": 1e-4, EXPERTS: 2}),
+}
 
 
 def jobs(root, kind):
@@ -57,11 +61,11 @@ def test_bit_for_bit_on_two_ranks(on_two_ranks, kind):
 
 @pytest.mark.parametrize(("ranks", "more"), [(1, {}), (4, {}), (4, {"engine.fsdp_size": 2})])
 def test_saved_on_two_ranks_goes_on_in_another_layout(on_two_ranks, tmp_path, ranks, more):
-    kinds, resumed = ("grpo with kl", "lora", "sft to an epoch's end", "divided experts"), []
+    kinds, resumed = ("grpo with kl", "lora", "sft to an epoch's end", "divided experts", "8 bits", "muon"), []
     for kind in kinds:
         run = on_two_ranks / kind / "run"
         resume = {"trainer.resume_mode": run / "checkpoints/step_1", "trainer.output_dir": tmp_path / kind}
-        resume |= {EXPERTS: min(ranks, 2)} if kind == "divided experts" else {}
+        resume |= {EXPERTS: min(ranks, 2)} if kind in ("divided experts", "muon") else {}
         resumed.append((run / "config.yaml", resume | more | {"trainer.save_freq": 2}))
     run_all(tmp_path, resumed, ranks)
     for kind in kinds:

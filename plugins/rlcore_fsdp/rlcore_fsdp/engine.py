@@ -14,6 +14,7 @@ from rlcore import UsageError
 from rlcore.config import Count, NonNegative
 from rlcore.contracts import Bucket, EngineCapability, EngineLayout, EngineSetup, EngineState, Metrics
 from rlcore.objective import Objective
+from rlcore.optimizers import AdamW
 from rlcore.runtime import may_compile, some_process_group
 from rlcore.weights import StoredTensor, in_buckets
 from rlcore_fsdp import estimating, lora
@@ -21,7 +22,7 @@ from rlcore_fsdp.budget import sizes_of, token_budget
 from rlcore_fsdp.expert_parallel import check_divisible, experts_in
 from rlcore_fsdp.loading import Loader
 from rlcore_fsdp.local_weights import LocalWeights
-from rlcore_fsdp.optimizer import Optimizer
+from rlcore_fsdp.optimizer import OptimizerState
 from rlcore_fsdp.probe import describe_path, probe
 from rlcore_fsdp.recurrent.choosing import recurrence_kind
 from rlcore_fsdp.routing import Routers
@@ -47,7 +48,7 @@ class FsdpEngine:
     # The weight of each layer's load-balancing loss. It is for supervised training only.
     moe_aux_loss_coeff: NonNegative = 0.0
     param_offload: bool = False  # Keep weights, gradients and optimiser state in CPU memory.
-    optimizer_offload: bool = False  # Keep the optimiser's moments in CPU memory between steps.
+    optimizer_offload: bool = False  # Keep the optimiser's state in CPU memory between steps.
 
     supports = frozenset(
         {
@@ -56,6 +57,7 @@ class FsdpEngine:
             EngineCapability.LORA,
             EngineCapability.VALUES,
             EngineCapability.ROUTING_REPLAY,
+            EngineCapability.OPTIMIZERS,
             EngineCapability.MEDIA,
             EngineCapability.ESTIMATES,
             EngineCapability.CARRIED_WEIGHTS,
@@ -88,7 +90,13 @@ class FsdpEngine:
         sizes = sizes_of(transformer, world)
         self._weights = local or self._sharded(loader, setup, self.fsdp_size or world)
         if setup.optim:
-            self._optimizer = Optimizer(self._weights.trained, setup.optim, transformer.device, self.optimizer_offload)
+            self._optimizer = OptimizerState(
+                setup.optimizer or AdamW(),
+                self._weights.trained,
+                setup.optim,
+                transformer.device,
+                self.optimizer_offload,
+            )
 
         self._routing = routers.hooked if routers else nullcontext
         self._scorer = Scorer(
@@ -138,7 +146,7 @@ class FsdpEngine:
         return [{name: total.item() for name, total in totals.items()} for totals in reports]
 
     def step(self, lr: float) -> float:
-        """Step AdamW on the fp32 master weights, and refresh their copies in the compute dtype."""
+        """Step the optimiser on the fp32 master weights, and refresh their copies in the compute dtype."""
         norm = self._optimizer.step(self._weights.take_gradients(), lr, self._weights.all_reduce_sum)
         self._weights.masters_changed()
         return norm
@@ -172,7 +180,7 @@ class FsdpEngine:
             return describe_path(transformer)
 
     def state(self) -> EngineState:
-        """Return the master weights and AdamW's state, which are DTensors if the model is sharded."""
+        """Return the master weights and the optimiser's state, which are DTensors if the model is sharded."""
         return EngineState(self._weights.state, self._optimizer.state(), self.transformer.names.views, self._copies)
 
     def state_changed(self) -> None:

@@ -80,7 +80,7 @@ def estimate(engine: "FsdpEngine", job: Job) -> Estimate:
     copied = size != 4 and not _is_sharded(engine, sizes)
     resident = {"weights": ((total - trained) * size + trained * (4 + size * copied)) * _share_here(engine, sizes)}
     if job.is_cpu or not engine.optimizer_offload:
-        resident["optimiser"] = 8 * trained * _share_here(engine, sizes)
+        resident["optimiser"] = job.optimizer_bytes * trained * _share_here(engine, sizes)
 
     split = engine.ulysses_sequence_parallel_size
     divides_experts = engine.expert_model_parallel_size > 1 and sizes.experts

@@ -154,11 +154,20 @@ class ShardedWeights:
             return tensor
         mesh = self._expert_mesh
         assert mesh
-        whole = torch.empty(len(tensor) * self._expert_ranks, *tensor.shape[1:], device="meta")
         placements = (Replicate(),) * (mesh.ndim - 2) + (Shard(0), Shard(0))
-        # DTensor.from_local would move an offloaded shard to the device.
-        spec = DTensorSpec(mesh, placements, TensorMeta(whole.shape, whole.stride(), tensor.dtype))
-        return DTensor(tensor.detach().to_local(), spec, requires_grad=False)
+        return _as_dtensor(tensor.detach().to_local(), len(tensor) * self._expert_ranks, mesh, placements)
+
+
+def sharded_like(master: Any, rows: Tensor) -> Tensor:
+    """Return this rank's rows as part of a DTensor that has as many rows as `master`, and is sharded as that is."""
+    return _as_dtensor(rows, len(master), master.device_mesh, master.placements)
+
+
+def _as_dtensor(rows: Tensor, count: int, mesh: DeviceMesh, placements: tuple[Any, ...]) -> Tensor:
+    """DTensor.from_local would move an offloaded shard to the device."""
+    whole = torch.empty(count, *rows.shape[1:], device="meta")
+    spec = DTensorSpec(mesh, placements, TensorMeta(whole.shape, whole.stride(), rows.dtype))
+    return DTensor(rows, spec, requires_grad=False)
 
 
 def _expert_mesh(device_type: str, shape: dict[str, int], expert_ranks: int) -> DeviceMesh:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from rlcore.config import OptimConfig
+from rlcore.contracts import Shard, Weight
+from rlcore.optimizers import AdamW, clip_by_norm
 from rlcore.runtime import own_cpu_threads
 from rlcore_megatron.buffers import Buffers
 from rlcore_megatron.placement import Box
@@ -68,13 +69,10 @@ class Optimizer:
         self.buffers.reduce()
         counted = [piece.gradient for placed, piece in self._own if not placed.is_copy]
         counted.append(torch.zeros(1, device=self._device))
-        norms = torch.stack(torch._foreach_norm(counted, 2, torch.float64 if counted[0].is_cpu else None))
-        dist.all_reduce(squares := norms.double().square().sum())
-        if math.isfinite(norm := squares.sqrt().item()):
-            if self._own and 0 < self._config.clip_grad < norm:
-                torch._foreach_mul_([piece.gradient for _, piece in self._own], self._config.clip_grad / norm)
-            self._update([p for placed, p in self._own if placed.tensor.ndim >= 2], lr, self._config.weight_decay)
-            self._update([p for placed, p in self._own if placed.tensor.ndim < 2], lr, 0.0)
+        gradients = [piece.gradient for _, piece in self._own]
+        norm = clip_by_norm(gradients, counted, self._config.clip_grad, _all_reduce_sum)
+        if math.isfinite(norm):
+            self._update([(Weight(placed.name, tuple(placed.tensor.shape)), piece) for placed, piece in self._own], lr)
             self.steps += 1
             self.masters_changed()
         self.buffers.clear()
@@ -93,35 +91,29 @@ class Optimizer:
                         weight.copy_(staging[: len(master)].copy_(master))
         self.buffers.gather_weights()
 
-    def _update(self, pieces: Sequence[_Piece], lr: float, weight_decay: float) -> None:
+    def _update(self, pieces: Sequence[tuple[Weight, _Piece]], lr: float) -> None:
         if self._staging is None:
-            self._adamw(pieces, lr, weight_decay)
+            self._adamw(pieces, lr)
             return
         with own_cpu_threads(self._device):
-            for piece in pieces:
+            for weight, piece in pieces:
                 for part in map(_Piece, *(tensor.split(_STAGED) for tensor in piece)):
                     gradient = self._staging[: len(part.gradient)].copy_(part.gradient)
-                    self._adamw([part._replace(gradient=gradient)], lr, weight_decay)
+                    self._adamw([(weight, part._replace(gradient=gradient))], lr)
 
-    def _adamw(self, pieces: Sequence[_Piece], lr: float, weight_decay: float) -> None:
+    def _adamw(self, pieces: Sequence[tuple[Weight, _Piece]], lr: float) -> None:
+        """AdamW treats each element alone, so it takes flat runs of elements as well as rows."""
         if not pieces:
             return
-        _, gradients, masters, means, squares = map(list, zip(*pieces, strict=True))
-        # torch needs a step count for each tensor, and advances it.
-        counts = torch.full((len(pieces),), self.steps.item(), device=masters[0].device)
-        adamw(
-            masters,
-            gradients,
-            means,
-            squares,
-            [],
-            list(counts.unbind()),
-            fused=True,
-            amsgrad=False,
-            beta1=self._config.betas[0],
-            beta2=self._config.betas[1],
-            lr=lr,
-            weight_decay=weight_decay,
-            eps=self._config.eps,
-            maximize=False,
-        )
+        # It needs a step count for each tensor, and advances that.
+        counts = torch.full((len(pieces),), self.steps.item(), device=pieces[0][1].master.device)
+        shards = [
+            Shard(weight, p.master, p.gradient, {"step": count, "exp_avg": p.exp_avg, "exp_avg_sq": p.exp_avg_sq})
+            for (weight, p), count in zip(pieces, counts.unbind(), strict=True)
+        ]
+        AdamW().update(shards, self._config, lr)
+
+
+def _all_reduce_sum(value: Tensor) -> Tensor:
+    dist.all_reduce(total := value.double())
+    return total

@@ -15,6 +15,7 @@ from rlcore.launchers.torchrun import world_size
 from rlcore.model import Estimate, Model
 from rlcore.model.memory import Job, Parts
 from rlcore.roles.colocation import budget_beside_rollout, held_during_training
+from rlcore.trainer.disk import optimizer_bytes
 from rlcore.trainer.preparing import Prepared
 
 _USABLE = 0.95  # The driver and the allocator take the rest of a device's memory.
@@ -121,6 +122,8 @@ def _job(config: Config, shapes: Shapes, device_gib: float | None) -> Job:
 def _estimate(config: Config, model: Model, role: str, job: Job, layout: Layout, beside_rollout: bool) -> Estimate:
     engine: Any = replace(config.components.engine, **layout.engine)  # type: ignore[type-var]
     job = replace(job, model=model, trains=role in ("policy", "critic"))
+    if job.trains and config.names["optim"] != "adamw":
+        job = replace(job, optimizer_bytes=optimizer_bytes(config, model))
     if (budget := config.engine.max_tokens_per_micro_batch) != "auto":
         return engine.estimate(replace(job, budget=budget))
     estimate: Estimate = engine.estimate(job)
