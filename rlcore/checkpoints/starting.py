@@ -5,6 +5,7 @@ Engines and servers read only Hugging Face folders. Other weights are therefore 
 
 import hashlib
 import logging
+import math
 import shutil
 import tempfile
 import weakref
@@ -156,7 +157,9 @@ def _digest_at(path: str) -> str:
 def _digest(tensors: Mapping[str, StoredTensor]) -> str:
     """Return a digest of three rows of each tensor, which any further training changes."""
     digest = hashlib.sha256()
-    for name in sorted(tensors):
+    # A row of fused experts is a whole expert, so only the first two of those tensors are read.
+    unread = set([name for name in sorted(tensors) if math.prod(tensors[name].shape[1:]) > 2**20][2:])
+    for name in sorted(tensors.keys() - unread):
         count = (tensors[name].shape or (1,))[0]
         spans = [(0, count)] if len(tensors[name].shape) < 2 else [(row, row + 1) for row in (0, count // 2, count - 1)]
         for start, stop in spans:

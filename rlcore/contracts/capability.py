@@ -36,6 +36,7 @@ class Need(Capability):
     ENTROPY = "entropy", "The loss gets each token's entropy, with its gradient."
     REWARDS = "rewards", "The advantages must come from rewards."
     FRESH_SAMPLES = "fresh_samples", "The loss has no probability ratio, so it is right only for on-policy samples."
+    FIXED_SPLIT = "fixed_split", "The loss depends on its micro-batch, which is therefore never made smaller in a run."
     OLD_LOGPROBS = "old_logprobs", "It gets the policy's log-probabilities from before the step's first update."
     SAMPLER_LOGPROBS = "sampler_logprobs", "It gets the log-probabilities with which the tokens were sampled."
     REF_LOGPROBS = "ref_logprobs", "It gets the reference model's log-probabilities."

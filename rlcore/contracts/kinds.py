@@ -32,7 +32,15 @@ class Kind:
     is_stateful: bool = False  # checkpoints carry what its `state` returns
 
 
-_LOSS_NEEDS = (Need.GROUPS, Need.ENTROPY, Need.REWARDS, Need.FRESH_SAMPLES, *COLUMN_NEEDS, *AGGREGATION_NEEDS)
+_LOSS_NEEDS = (
+    Need.GROUPS,
+    Need.ENTROPY,
+    Need.REWARDS,
+    Need.FRESH_SAMPLES,
+    Need.FIXED_SPLIT,
+    *COLUMN_NEEDS,
+    *AGGREGATION_NEEDS,
+)
 
 KINDS = {
     "loss": Kind(Loss, needs=_LOSS_NEEDS, is_stateful=True),

@@ -40,6 +40,9 @@ class RayWorker:
         """Select the device that Ray has assigned, and join the pool's process group."""
         given = ray.get_runtime_context().get_accelerator_ids().get(device.ray_resource)
         os.environ["LOCAL_RANK"] = str(device_index(os.environ.get(device.visible_devices_variable or ""), given))
+        node = next(each for each in ray.nodes() if each["NodeID"] == ray.get_runtime_context().get_node_id())
+        # An offloaded step divides the cores by this. The actor itself sees only its own device.
+        os.environ["LOCAL_WORLD_SIZE"] = str(int(node["Resources"].get(device.ray_resource, 1)))
         self._worker = Worker(device)
         self._name = f"rank {rank} of the {name}"
         store = dist.TCPStore(host, port, timeout=COLLECTIVE_TIMEOUT) if size > 1 else None

@@ -140,6 +140,11 @@ class Model:
         return total, total
 
     @cached_property
+    def expert_counts(self) -> set[int]:
+        """The numbers of routed experts in its layers, where those have transformers' common interface."""
+        return {len(module.down_proj) for module in self._shell().modules() if hasattr(module, "has_gate")}
+
+    @cached_property
     def expert_parameters(self) -> int:
         """The number of its parameters that are in routed experts."""
         return sum(shape.numel() for name, shape in self.shapes.items() if ".experts." in name)

@@ -28,6 +28,7 @@ from rlcore.contracts import (
     Need,
     SourceCapability,
     Workers,
+    needs,
     supports,
 )
 from rlcore.errors import UsageError
@@ -179,7 +180,7 @@ class EngineRole:
             try:
                 return await self._deal_once(rows, function, args, whole_groups)
             except OutOfMemory:
-                if not self._can_retry(rows, function):
+                if not self._can_retry(rows, function, args):
                     raise
             # Only here is the error gone, and with it the frames that hold the failed pass's activations.
             await self.call(_collect_garbage)
@@ -188,13 +189,15 @@ class EngineRole:
             self.budget = min(self.budget, sum(len(row.ids) for row in rows)) // 2
             log.warning("Memory ran out in the %s, whose micro-batches now have %d tokens.", self.name, self.budget)
 
-    def _can_retry(self, rows: Sequence[Row], function: Callable[..., Any]) -> bool:
+    def _can_retry(self, rows: Sequence[Row], function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
         """Several ranks would wait in a collective, and an earlier call's gradient could not be made again."""
         is_auto = self.config.engine.max_tokens_per_micro_batch == "auto"
         is_alone = self.workers.size == 1 and self.layouts[0].survives_out_of_memory
         would_lose_gradient = function is _forward_backward and self.has_gradient
         can_shrink = len(rows) > 1 and self.budget > min(len(row.ids) for row in rows)
-        return is_auto and is_alone and can_shrink and not would_lose_gradient
+        asked = needs(self.config.components.loss).union(*map(needs, args))
+        would_change_loss = self.name == "policy" and Need.FIXED_SPLIT in asked
+        return is_auto and is_alone and can_shrink and not (would_lose_gradient or would_change_loss)
 
     async def _deal_once(
         self, rows: Sequence[Row], function: Callable[..., Any], args: tuple[Any, ...], whole_groups: bool

@@ -14,7 +14,9 @@ from rlcore import UsageError
 from rlcore.cli.checking.data import shapes_of
 from rlcore.cli.checking.fitting import describe_memory
 from rlcore.config import ModelConfig, compose
+from rlcore.config.roles import config_of
 from rlcore.model import Model
+from rlcore.roles.models import engine_roles
 from rlcore.trainer.preparing import prepare
 from rlcore.weights.tensor_files import StoredTensor, file_layout
 
@@ -63,7 +65,8 @@ def memory(tmp_path_factory):
         model.settings.max_length = config.model.max_length
         shapes = shapes_of(runs[name].config.components.source.rows("train"), runs[name])
         try:
-            run = SimpleNamespace(config=config, model=model, models={"policy": (config, model)})
+            models = {role: (config_of(config, role), model) for role in engine_roles(config, training=True)}
+            run = SimpleNamespace(config=config, model=model, models=models)
             return "\n".join(describe_memory(run, shapes, 80)), {}
         except UsageError as error:
             offered = str(error).partition("This would")[2].partition("GiB: ")[2].split()
@@ -103,3 +106,8 @@ def test_server_that_would_not_hold_the_weights_is_given_more_ranks(memory, roll
 def test_server_needs_room_for_one_whole_context(memory):
     given = {"rollout": "vllm", "launcher.workers": 8, "model.max_length": 2**18}
     assert "36.0 for the KV cache of one context" in memory("Qwen3-8B", given)[0]
+
+
+def test_role_on_workers_of_its_own_must_fit_there(memory):
+    given = {"launcher.workers": 8, "algorithm.kl_coef": 0.1, "reference.colocate": False, "reference.workers": 1}
+    assert "The reference needs about" in memory("Qwen3.5-35B-A3B", given | {"model.dtype": "float32"})[0]

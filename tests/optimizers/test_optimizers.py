@@ -1,9 +1,11 @@
 """The shipped optimisers, against torch's and torchao's own classes, and in whole runs."""
 
+import sys
+
 import pytest
 import scenarios
 import torch
-from runs import as_arguments, outcome
+from runs import TORCHAO, as_arguments, outcome
 
 import rlcore
 from rlcore import testing
@@ -17,12 +19,19 @@ from rlcore.optimizers.muon import Muon
 MATRIX = Weight("model.layers.0.mlp.up_proj.weight", (96, 512))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def with_torchao():
+    """It stays on the path, since peft looks for the files of what has been imported."""
+    sys.path.append(TORCHAO)
+    TestAdamW8bit.component = AdamW8bit()
+
+
 class TestAdamW(testing.OptimizerSuite):
     component = AdamW()
 
 
 class TestAdamW8bit(testing.OptimizerSuite):
-    component = AdamW8bit()
+    pass
 
 
 class TestMuon(testing.OptimizerSuite):
@@ -38,14 +47,15 @@ def torchaos(*args, **kwargs):
 @pytest.mark.parametrize(
     ("ours", "theirs", "options", "bytes_each"),
     [
-        (AdamW(), torch.optim.AdamW, {}, 8),
-        (AdamW8bit(), torchaos, {}, 2.03),
-        (Muon(), torch.optim.Muon, {"adjust_lr_fn": "match_rms_adamw"}, 4),
+        (AdamW, torch.optim.AdamW, {}, 8),
+        (AdamW8bit, torchaos, {}, 2.03),
+        (Muon, torch.optim.Muon, {"adjust_lr_fn": "match_rms_adamw"}, 4),
     ],
     ids=["adamw", "adamw_8bit", "muon"],
 )
 def test_steps_are_those_of_the_librarys_own_class(ours, theirs, options, bytes_each, monkeypatch):
     monkeypatch.setattr("rlcore.optimizers.adamw_8bit._CHUNK", 20000)
+    ours = ours()
     draw = torch.Generator().manual_seed(0)
     start = torch.randn(MATRIX.shape, generator=draw)
     master, expected = start.clone(), start.clone()

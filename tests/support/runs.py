@@ -12,6 +12,7 @@ import psutil
 from safetensors.torch import load_file
 
 SUPPORT = Path(__file__).parent
+TORCHAO = str(Path(sys.prefix, "torchao"))  # apart, since transformers imports it wherever it is installed
 GSM8K = SUPPORT.parents[2] / "shared/data/gsm8k/train.jsonl"
 
 
@@ -66,8 +67,11 @@ def python(*arguments, ranks=1):
     return python(*torchrun, f"--master-port={free_port()}", *arguments)
 
 
-def start(command, **options):
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+def start(command, variables=(), **options):
+    environment = (
+        os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    environment.update(variables)
+    )
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(command, env=environment, start_new_session=True, **output | options)
 
@@ -83,10 +87,11 @@ def finish(process, seconds=800):
     return process.returncode, output
 
 
-def run_all(folder, jobs, ranks=1, script="jobs.py"):
+def run_all(folder, jobs, ranks=1, script="jobs.py", paths=()):
     """Runs each (recipe, settings) in turn in one set of processes, since starting those takes longest."""
     file = folder / f"jobs-{time.monotonic_ns()}.json"
     file.write_text(json.dumps(jobs, default=str))
-    status, output = finish(start(python(SUPPORT / script, file, ranks=ranks)))
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *paths]))
+    status, output = finish(start(python(SUPPORT / script, file, ranks=ranks), variables={"PYTHONPATH": path}))
     assert status == 0, output
     return output

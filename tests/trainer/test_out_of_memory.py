@@ -53,7 +53,9 @@ def test_half_made_gradient_is_discarded_and_an_earlier_one_is_never_lost_silent
         assert cramped.optim_step()["grad_norm"] == pytest.approx(roomy.optim_step()["grad_norm"], rel=1e-5)
 
 
-@pytest.mark.parametrize("keys", [{"engine.max_tokens_per_micro_batch": 1000}, {"engine.room": 10}])
-def test_chosen_size_or_a_sequence_that_cannot_fit_ends_the_run_with_the_remedy(settings, keys):
+@pytest.mark.parametrize(
+    "keys", [{"engine.max_tokens_per_micro_batch": 1000}, {"engine.room": 10}, {"loss": "clip_cov"}]
+)
+def test_pass_that_cannot_be_made_smaller_ends_the_run_with_the_remedy(settings, keys):
     with pytest.raises(rlcore.RunError, match="activation_checkpointing=true"):
         rlcore.run("grpo", settings | {"engine": Cramped, "data.train_batch_size": 5} | keys)

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import scenarios
-from runs import lines, outcome, run_all, weights
+from runs import TORCHAO, lines, outcome, run_all, weights
 
 import rlcore
 from rlcore.cli import main
@@ -50,7 +50,7 @@ def test_bit_for_bit_on_one_rank(tmp_path, kind):
 @pytest.fixture(scope="module")
 def on_two_ranks(tmp_path_factory):
     root = tmp_path_factory.mktemp("two")
-    run_all(root, [job for kind in ON_TWO_RANKS for job in jobs(root, kind)], ranks=2)
+    run_all(root, [job for kind in ON_TWO_RANKS for job in jobs(root, kind)], ranks=2, paths=[TORCHAO])
     return root
 
 
@@ -67,7 +67,7 @@ def test_saved_on_two_ranks_goes_on_in_another_layout(on_two_ranks, tmp_path, ra
         resume = {"trainer.resume_mode": run / "checkpoints/step_1", "trainer.output_dir": tmp_path / kind}
         resume |= {EXPERTS: min(ranks, 2)} if kind in ("divided experts", "muon") else {}
         resumed.append((run / "config.yaml", resume | more | {"trainer.save_freq": 2}))
-    run_all(tmp_path, resumed, ranks)
+    run_all(tmp_path, resumed, ranks, paths=[TORCHAO])
     for kind in kinds:
         found, expected = (lines(run / "metrics.jsonl")[1:] for run in (tmp_path / kind, on_two_ranks / kind / "whole"))
         for name in ("loss", "grad_norm"):

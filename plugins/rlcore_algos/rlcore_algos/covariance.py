@@ -11,17 +11,20 @@ from torch import Tensor
 
 from rlcore import Tokens
 from rlcore.config import Fraction, NonNegative
+from rlcore.contracts import Need
 from rlcore.objective import clipped_surrogate
 
 
 @dataclass
 class ClipCov:
-    """This is PPO's clipped loss, set to 0 for a random share of the unclipped tokens with a covariance in bounds."""
+    """PPO's clipped loss, set to 0 for a random share of the unclipped tokens with a covariance in bounds."""
 
     share: Fraction = 2e-4  # This fraction of a micro-batch's tokens gets no gradient.
     bounds: tuple[float, float] = (1.0, 5.0)  # Only tokens with a covariance in this range can be chosen.
     clip_low: Fraction = 0.2  # The ratio is clipped below 1 - clip_low.
     clip_high: NonNegative = 0.2  # The ratio is clipped above 1 + clip_high.
+
+    needs = frozenset({Need.FIXED_SPLIT})
 
     def __post_init__(self) -> None:
         if self.bounds[0] >= self.bounds[1]:
@@ -48,6 +51,8 @@ class KlCov:
 
     share: Fraction = 2e-4  # This fraction of a micro-batch's tokens gets the KL penalty.
     coef: NonNegative = 1.0  # This is the weight of that penalty.
+
+    needs = frozenset({Need.FIXED_SPLIT})
 
     def __call__(self, tokens: Tokens) -> Tensor:
         """Return each token's loss, and log the fraction of tokens that get the penalty."""

@@ -129,9 +129,12 @@ def _check_model(engine: "FsdpEngine", job: Job) -> None:
             f"engine.ulysses_sequence_parallel_size={split} must divide the model's {heads} attention heads."
         )
     size = engine.expert_model_parallel_size
-    counts = {shape[0] for name, shape in job.model.shapes.items() if ".experts." in name and len(shape) == 3}
+    counts = job.model.expert_counts if size > 1 else set()
     if size > 1 and not counts and job.trains and not job.model.value_head:
-        raise UsageError(f"engine.expert_model_parallel_size={size} needs a model with experts. Unset it.")
+        raise UsageError(
+            f"engine.expert_model_parallel_size={size} needs a model whose experts have transformers' common "
+            "interface. Unset it."
+        )
     if undivided := [count for count in counts if count % size]:
         raise UsageError(f"engine.expert_model_parallel_size={size} must divide the model's {undivided[0]} experts.")
 

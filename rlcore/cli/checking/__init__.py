@@ -16,6 +16,7 @@ from rlcore.contracts import EngineCapability, EngineSetup, Need, SourceCapabili
 from rlcore.episodes import Prompt
 from rlcore.errors import UsageError
 from rlcore.roles.engine import settings_of
+from rlcore.roles.started import TRAINED_ROLES
 from rlcore.runtime.console import show_logs
 from rlcore.runtime.redaction import without_known
 from rlcore.trainer.disk import check_disk
@@ -95,7 +96,13 @@ def _try_models(run: Prepared) -> Iterator[str]:
             continue
         replays = role == "policy" and bool(own.algorithm.routing_replay)
         setup = EngineSetup(
-            settings_of(own, model), Cpu(), torch.float32, None, value_head=model.value_head, routing_replay=replays
+            settings_of(own, model),
+            Cpu(),
+            torch.float32,
+            own.optim if role in TRAINED_ROLES else None,
+            supervised=role == "policy" and supports(own.components.source, SourceCapability.DEMONSTRATIONS),
+            value_head=model.value_head,
+            routing_replay=replays,
         )
         try:
             yield f"{role}: {engine.try_model(setup)}"

@@ -81,8 +81,7 @@ def peak_of(run: Prepared, shapes: Shapes, job: Job, layout: Layout) -> Peak:
     budget = None
     for role, (own, model) in run.models.items():
         if role != "policy" and not getattr(config, role).colocate:
-            workers = getattr(config, role).workers or job.workers
-            _estimate(own, model, role, replace(job, workers=workers), layout, beside_rollout=False)
+            _require_fit_apart(own, model, role, job, layout)
             continue
         free = job.free - sum(resident.values()) - held
         estimate = _estimate(own, model, role, replace(job, free=free), layout, shares_devices)
@@ -103,6 +102,17 @@ def peak_of(run: Prepared, shapes: Shapes, job: Job, layout: Layout) -> Peak:
     return Peak(phase, resident | phases[phase], budget)
 
 
+def _require_fit_apart(config: Config, model: Model, role: str, job: Job, layout: Layout) -> None:
+    """Raise DoesNotFit unless a role that has workers of its own fits on those."""
+    workers = getattr(config, role).workers or job.workers
+    estimate = _estimate(config, model, role, replace(job, workers=workers), layout, beside_rollout=False)
+    needed = sum(estimate.resident.values()) + sum(estimate.working.values())
+    if needed > _USABLE * job.free:
+        raise DoesNotFit(
+            f"The {role} needs about {_gib(needed)} GiB on each of its {workers} workers ({role}.workers)."
+        )
+
+
 def _job(config: Config, shapes: Shapes, device_gib: float | None) -> Job:
     device = config.components.device
     if not (device_gib or device.available()):
@@ -120,7 +130,9 @@ def _job(config: Config, shapes: Shapes, device_gib: float | None) -> Job:
 
 
 def _estimate(config: Config, model: Model, role: str, job: Job, layout: Layout, beside_rollout: bool) -> Estimate:
-    engine: Any = replace(config.components.engine, **layout.engine)  # type: ignore[type-var]
+    own_keys = {} if role == "policy" else getattr(config, role).engine
+    changes = {key: value for key, value in layout.engine.items() if key not in own_keys}
+    engine: Any = replace(config.components.engine, **changes)  # type: ignore[type-var]
     job = replace(job, model=model, trains=role in ("policy", "critic"))
     if job.trains and config.names["optim"] != "adamw":
         job = replace(job, optimizer_bytes=optimizer_bytes(config, model))
@@ -144,10 +156,10 @@ def _remedy(run: Prepared, shapes: Shapes, job: Job) -> str:
             if layout.workers != job.workers:
                 keys.append(f"launcher=ray launcher.workers={layout.workers}")
             return f"This would, in about {_gib(peak.bytes)} GiB: {' '.join(keys)}"
-    return (
-        "No layout would. Try model.lora_rank, a lower model.max_length, rollout.colocate=false, or another engine or "
-        "rollout."
-    )
+    remedies = ["a lower model.max_length", "more workers for roles that have their own", "another engine or rollout"]
+    if not config.model.lora_rank:
+        remedies.insert(0, "model.lora_rank")
+    return f"No layout would. Try {', '.join(remedies)}."
 
 
 def _layouts(config: Config, job: Job) -> Iterator[Layout]:

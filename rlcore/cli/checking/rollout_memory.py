@@ -46,8 +46,11 @@ def _in_process(config: Config, model: Model, shapes: Shapes, job: Job, is_shard
     needed *= (staleness + 1) / workers
     cache = max(min(needed, room), widths.cache_bytes(shapes.longest, size))
     logits = min(shapes.episodes / workers, 512) * widths.vocabulary * 12
-    if not config.rollout.colocate and weights + cache + logits > job.free:
-        raise DoesNotFit(f"The rollout needs {weights / 2**30:,.1f} GiB on each device for the whole model's weights.")
+    if weights and weights + cache + logits > job.free:
+        raise DoesNotFit(
+            f"rollout={config.names['rollout']} holds the whole model on each device, which takes "
+            f"{weights / 2**30:,.1f} GiB of the {max(job.free, 0) / 2**30:,.1f} that are free. A server can divide it."
+        )
     return {"rollout's weights": weights, "KV cache": cache, "logits": logits}
 
 

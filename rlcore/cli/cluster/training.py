@@ -23,6 +23,8 @@ _KEPT = (
     *("model.dtype", "model.lora_rank", "model.quantization", "trainer.deterministic"),
     *("algorithm.kl_coef", "algorithm.max_staleness", "reference.colocate", "reference.workers", "reference.engine*"),
 )
+# These are for supervised training, and the tiny run is RL.
+_SUPERVISED_ONLY = ("engine.moe_aux_loss_coeff", "engine.moe_router_bias_update_rate", "engine.mtp_loss_scaling_factor")
 
 
 def describe_training(config: Config) -> str:
@@ -53,7 +55,7 @@ def train(config: Config, overrides: Sequence[str], folder: Path, workers: int) 
 def _kept(overrides: Sequence[str]) -> dict[str, Any]:
     pairs = [override.lstrip("+").split("=", 1) for override in overrides]
     kept = {key: Spelled(text) for key, text in pairs if any(fnmatch(key, pattern) for pattern in _KEPT)}
-    return {key: value if "." in key else value.parse() for key, value in kept.items()}
+    return {key: value if "." in key else value.parse() for key, value in kept.items() if key not in _SUPERVISED_ONLY}
 
 
 def _tiny_settings(config: Config, folder: Path, workers: int) -> dict[str, Any]:
@@ -84,6 +86,7 @@ def _model(config: Config, folder: Path) -> Path:
 
     of_engine = size(engine, "tensor_model") * size(engine, "ulysses_sequence") * size(engine, "context")
     of_rollout = size(rollout, "tensor") * size(rollout, "data")
+    stages = size(engine, "pipeline_model") * size(engine, "virtual_pipeline_model")
     heads = math.lcm(4, of_engine, of_rollout)
     shape: dict[str, Any] = {
         "num_attention_heads": heads,
@@ -91,7 +94,7 @@ def _model(config: Config, folder: Path) -> Path:
         "head_dim": 64,  # Every attention kernel takes this.
         "hidden_size": 64 * heads,
         "intermediate_size": 64 * heads,
-        "num_hidden_layers": max(2, size(engine, "pipeline_model") * size(engine, "virtual_pipeline_model")),
+        "num_hidden_layers": sum(getattr(engine, "layers_per_stage", ())) or max(2, stages),
         "initializer_range": 0.02,
     }
     transformers_logging.disable_progress_bar()
