@@ -17,6 +17,7 @@ from rlcore.checkpoints.merging import merged
 from rlcore.errors import RunError, UsageError, suggest
 from rlcore.registry import Registry
 from rlcore.weights import in_buckets, marking_wide, read_weights
+from rlcore.weights.quantised import read_model, without_quantisation
 from rlcore.weights.storage import Folder
 from rlcore.weights.tensor_files import (
     SIDE_FILES,
@@ -24,11 +25,11 @@ from rlcore.weights.tensor_files import (
     fingerprint,
     holds_adapter,
     model_folder,
-    read_model,
     side_files,
     slabs,
     write_model,
 )
+from rlcore.weights.views import usual_dtype
 
 
 @dataclass
@@ -39,7 +40,7 @@ class StoredModel:
     is_model_folder: bool  # False for a checkpoint
     tensors: dict[str, StoredTensor]
     files: dict[str, bytes]  # every file but the weights
-    dtype: str | None  # the run's compute dtype
+    dtype: str | None  # the run's compute dtype, or the dtype of a dequantised model
     base: str = ""  # a fingerprint of the weights under an adapter
 
 
@@ -148,7 +149,15 @@ def _open_model(folder: Folder) -> StoredModel:
     tensors = read_weights(folder.path) if folder.is_local else read_model(folder)
     is_final_adapter = folder.name == "model" and holds_adapter(tensors)
     base = Inputs.read(Folder(str(folder).rpartition("/")[0])).base if is_final_adapter else ""
-    return StoredModel(folder, True, marking_wide(tensors), side_files(folder), None, base)
+    files = side_files(folder)
+    if "config.json" in files:
+        files["config.json"] = without_quantisation(files["config.json"])
+    dtype = _dtype_name(tensors) if any(tensor.is_dequantised for tensor in tensors.values()) else None
+    return StoredModel(folder, True, marking_wide(tensors), files, dtype, base)
+
+
+def _dtype_name(tensors: dict[str, StoredTensor]) -> str:
+    return str(usual_dtype(tensors)).removeprefix("torch.")
 
 
 def merged_into_base(adapter: StoredModel, base: str | None) -> StoredModel:
@@ -157,18 +166,15 @@ def merged_into_base(adapter: StoredModel, base: str | None) -> StoredModel:
     try:
         model = _open_model(_model_at(base) if base else _base_of(adapter, settings))
     except UsageError as error:
-        raise UsageError(
-            f"{error}\nGive the adapter's base, unquantised, to `rlcore export --merge --base`."
-        ) from error
+        raise UsageError(f"{error}\nGive the adapter's base to `rlcore export --merge --base`.") from error
     if adapter.base and adapter.base != fingerprint(model.tensors):
         raise UsageError("The adapter was trained on other weights than its base now has. Give those with --base.")
     has_template = "tokenizer_config.json" in adapter.files  # the adapter's chat template may be the run's own
     files = {name: data for name, data in model.files.items() if not (has_template and "chat_template" in name)}
-    usual = str(max(model.tensors.values(), key=lambda tensor: tensor.nbytes).dtype).removeprefix("torch.")
     tensors, config = merged(model.tensors, model.files.get("config.json", b"{}"), adapter.tensors, settings)
     adapter.files.pop("README.md", None)  # peft's card, which describes an adapter
     files |= adapter.files | {"config.json": config}
-    return StoredModel(adapter.folder, False, tensors, files, adapter.dtype or usual)
+    return StoredModel(adapter.folder, False, tensors, files, adapter.dtype or _dtype_name(model.tensors))
 
 
 def _base_of(adapter: StoredModel, settings: dict[str, Any]) -> Folder:

@@ -16,8 +16,9 @@ from rlcore.contracts import Engine, carried_weights
 from rlcore.errors import RunError
 from rlcore.roles import EngineRole
 from rlcore.weights import assemble, in_buckets
+from rlcore.weights.quantised import read_model
 from rlcore.weights.storage import Folder
-from rlcore.weights.tensor_files import StoredTensor, holds_adapter, read_model, write_model
+from rlcore.weights.tensor_files import StoredTensor, holds_adapter, write_model
 
 _SHARD_BYTES = 2**31
 

@@ -22,6 +22,7 @@ from rlcore.model.end_tokens import count_twins, end_of_turn
 from rlcore.model.lora import lora_config
 from rlcore.model.vision import Vision, auto_class, is_multimodal, takes_media, tower_parameters
 from rlcore.weights import read_weights
+from rlcore.weights.quantised import quantisation_of, read_model
 from rlcore.weights.storage import Folder
 from rlcore.weights.tensor_files import (
     SIDE_FILES,
@@ -29,7 +30,6 @@ from rlcore.weights.tensor_files import (
     StoredTensor,
     fingerprint,
     model_folder,
-    read_model,
     side_files,
 )
 from rlcore.weights.tensor_names import FileLayout, tied_names
@@ -98,6 +98,11 @@ class Model:
         self.settings.path = str(folder)
         self.unwritten_weights = None
         vars(self).pop("adapter_config", None)  # The cached config names the old base path.
+
+    @property
+    def quantisation(self) -> str:
+        """The name of the format in which the model's files are quantised, or an empty string."""
+        return quantisation_of(self.config.to_dict())
 
     @property
     def context_length(self) -> int:
@@ -217,7 +222,8 @@ class Model:
             self.adapter_config.save_pretrained(folder)
             return
         config = copy.deepcopy(self.config)
-        vars(config).pop("quantization_config", None)  # An engine trains and saves dequantised weights.
+        for part in (config, config.get_text_config()):  # An engine trains and saves dequantised weights.
+            vars(part).pop("quantization_config", None)
         if self.value_head:
             config.num_labels = 1
             name = config.architectures[0] if config.architectures else ""

@@ -9,7 +9,7 @@ from rlcore.config.roles import ROLES, config_of
 from rlcore.contracts import Need, SourceCapability, gives_episodes, needs, supports
 from rlcore.errors import UsageError
 from rlcore.model import Model
-from rlcore.weights import has_weight_files
+from rlcore.weights import has_weight_files, require_dequantisable
 
 RoleModels = dict[str, tuple[Config, Model]]  # by role, in the order in which they start
 
@@ -42,6 +42,8 @@ def open_models(
     """Open the model of each role, and check all that can be checked without loading a weight."""
     roles = engine_roles(config, training)
     _check_paths(config, roles, training)
+    if "policy" in roles:  # A server that only evaluates may load formats that no engine does.
+        _check_quantisation(model, "model")
     models = {}
     for role in roles:
         own = config_of(config, role)
@@ -52,6 +54,7 @@ def open_models(
             opened = open_model(role, own.model)
         except UsageError as error:
             raise UsageError(str(error).replace("model.path", f"{role}.path", 1)) from error
+        _check_quantisation(opened, role)
         models[role] = own, opened
         opened.value_head = role in ("critic", "reward_model")
         if role != "reward_model" and not _reads_alike(opened, model):
@@ -72,6 +75,17 @@ def _check_paths(config: Config, roles: list[str], training: bool) -> None:
             raise UsageError(f"{role}.path is required: a model's folder or hub name.")
         if training and role not in roles and getattr(config, role).path:
             raise UsageError(f"{role}.path is set, but nothing in this recipe uses a {role}. Unset it.")
+
+
+def _check_quantisation(model: Model, key: str) -> None:
+    """Refuse a format that cannot be dequantised, and local files whose scales are missing or misshapen."""
+    path = model.settings.path
+    try:
+        require_dequantisable(model.config.to_dict(), path)
+        if model.quantisation and has_weight_files(path):
+            model.read_weights()
+    except UsageError as error:
+        raise UsageError(f"{key}.path: {error}") from None
 
 
 def _has_value_head(model: Model) -> bool:

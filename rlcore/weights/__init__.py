@@ -1,6 +1,7 @@
 """Handles weights by their Hugging Face names: streams of them, tensor files, adapters and storage."""
 
 from rlcore.weights.adapters import ADAPTER, file_name, initial_factor, is_adapter
+from rlcore.weights.quantised import read_model, require_dequantisable
 from rlcore.weights.storage import Folder
 from rlcore.weights.tensor_files import (
     DTYPE_NAMES,
@@ -11,7 +12,6 @@ from rlcore.weights.tensor_files import (
     file_layout,
     fingerprint,
     model_folder,
-    read_model,
     slab_spans,
     write_file,
 )
@@ -50,6 +50,7 @@ __all__ = [
     "read_model",
     "read_value_head",
     "read_weights",
+    "require_dequantisable",
     "require_tensors",
     "slab_spans",
     "write_file",

@@ -36,6 +36,8 @@ DTYPES = {
     "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
 }  # fmt: skip
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# Quantised files have these dtypes too, which rlcore reads and never writes.
+_READ_DTYPES = DTYPES | {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class StoredTensor:
     dtype: torch.dtype
     rows: Callable[[int, int], Tensor]  # It reads the rows from the first index up to the second.
     keeps_dtype: bool = False  # The architecture needs it in this dtype, so `to` leaves it alone.
+    is_dequantised: bool = False  # Its dtype then says nothing about the dtype of its model.
 
     @classmethod
     def of(cls, tensor: Tensor) -> "StoredTensor":
@@ -134,7 +137,7 @@ def write_file(folder: Folder, file: str, tensors: Mapping[str, StoredTensor]) -
     return positions
 
 
-def read_file(folder: Folder, file: str, dtypes: Mapping[str, torch.dtype] = DTYPES) -> dict[str, StoredTensor]:
+def read_file(folder: Folder, file: str) -> dict[str, StoredTensor]:
     """Read a safetensors file's header and return its lazy tensors, or raise UsageError if it is damaged."""
     try:
         size = int.from_bytes(folder.read(file, 0, 8), "little")
@@ -143,16 +146,17 @@ def read_file(folder: Folder, file: str, dtypes: Mapping[str, torch.dtype] = DTY
         end = max((entry["data_offsets"][1] for entry in header.values()), default=0)
         if (folder.size(file) or 0) < 8 + size + end:
             raise UsageError(f"{folder}/{file} is cut short. Fetch or save it again.")
+        start = 8 + size
         return {
-            name: in_file(folder, file, 8 + size + entry["data_offsets"][0], entry["shape"], dtypes[entry["dtype"]])
+            name: in_file(folder, file, start + entry["data_offsets"][0], entry["shape"], _READ_DTYPES[entry["dtype"]])
             for name, entry in header.items()
         }
     except (FileNotFoundError, ValueError, KeyError) as error:
-        raise UsageError(f"{folder}/{file} cannot be read as unquantised safetensors: {error!r}") from None
+        raise UsageError(f"{folder}/{file} cannot be read as safetensors: {error!r}") from None
 
 
-def read_model(folder: Folder, dtypes: Mapping[str, torch.dtype] = DTYPES) -> dict[str, StoredTensor]:
-    """Return the tensors of a Hugging Face model or adapter. A caller that can dequantise names more `dtypes`."""
+def read_tensors(folder: Folder) -> dict[str, StoredTensor]:
+    """Return the tensors of a Hugging Face model or adapter as they are stored, even if that is quantised."""
     names = folder.names()
     if _INDEX in names:
         files = sorted(set(json.loads(folder.read(_INDEX))["weight_map"].values()))
@@ -160,7 +164,7 @@ def read_model(folder: Folder, dtypes: Mapping[str, torch.dtype] = DTYPES) -> di
         files = [name for name in ("model.safetensors", "adapter_model.safetensors") if name in names][:1]
     if not files:
         raise UsageError(f"{folder} holds no weights as safetensors. Give a Hugging Face folder that does.")
-    return {name: tensor for file in files for name, tensor in read_file(folder, file, dtypes).items()}
+    return {name: tensor for file in files for name, tensor in read_file(folder, file).items()}
 
 
 def write_model(folder: Folder | None, buckets: Iterable[Mapping[str, Tensor | StoredTensor]]) -> None:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from rlcore.errors import UsageError
+from rlcore.weights.quantised import dequantised, read_config, read_model
 from rlcore.weights.storage import Folder
-from rlcore.weights.tensor_files import WEIGHT_FILES, StoredTensor, model_folder, read_model
+from rlcore.weights.tensor_files import WEIGHT_FILES, StoredTensor, model_folder
 
 BUCKET_BYTES = 2**29
 _PICKLED = "pytorch_model*.bin"
@@ -73,15 +74,19 @@ def require_tensors(
 
 
 def read_weights(path: str, revision: str | None = None) -> dict[str, StoredTensor]:
-    """Return the weights of a folder or hub name, from safetensors or else from pickles, whose code is not run."""
-    folder = model_folder(path, *WEIGHT_FILES, revision=revision)
+    """Return the weights of a folder or hub name, from safetensors or else from pickles, whose code is not run.
+
+    Quantised weights are dequantised as they are read.
+    """
+    folder = model_folder(path, *WEIGHT_FILES, "config.json", revision=revision)
     is_pickled = not any(folder.glob(WEIGHT_FILES[0]))
     if not (is_pickled and (pickles := sorted(model_folder(path, _PICKLED, revision=revision).glob(_PICKLED)))):
         return read_model(Folder(folder))
     from transformers.modeling_utils import load_state_dict
 
+    config = read_config(Folder(folder))
     tensors = (pair for file in pickles for pair in load_state_dict(file, weights_only=True).items())
-    return {name: StoredTensor.of(tensor) for name, tensor in tensors}
+    return dequantised({name: StoredTensor.of(tensor) for name, tensor in tensors}, config, path)
 
 
 def has_weight_files(path: str) -> bool:
@@ -89,10 +94,16 @@ def has_weight_files(path: str) -> bool:
     return any(Path(path).glob("*.safetensors")) or any(Path(path).glob("*.bin"))
 
 
+def usual_dtype(tensors: Mapping[str, StoredTensor]) -> torch.dtype:
+    """Return a model's dtype, which is that of its largest tensor that was not quantised."""
+    return max(tensors.values(), key=lambda tensor: (not tensor.is_dequantised, tensor.nbytes)).dtype
+
+
 def marking_wide(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Mark the tensors whose dtype is wider than the largest tensor's as keeping it, since that is on purpose."""
-    usual = max(tensors.values(), key=lambda tensor: tensor.nbytes).dtype.itemsize
-    return {name: replace(t, keeps_dtype=t.keeps_dtype or t.dtype.itemsize > usual) for name, t in tensors.items()}
+    """Mark the tensors whose dtype is wider than the model's as keeping it, since that is on purpose."""
+    usual = usual_dtype(tensors).itemsize
+    wide = {name for name, tensor in tensors.items() if tensor.dtype.itemsize > usual and not tensor.is_dequantised}
+    return {name: replace(t, keeps_dtype=t.keeps_dtype or name in wide) for name, t in tensors.items()}
 
 
 def read_value_head(path: str, config: Any, revision: str | None = None) -> dict[str, StoredTensor]:

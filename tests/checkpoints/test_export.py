@@ -16,8 +16,8 @@ from rlcore.checkpoints.manifest import Manifest, Role
 from rlcore.cli import main
 from rlcore.contracts import EngineState
 from rlcore.testing import ARCHITECTURES
+from rlcore.weights.quantised import read_model
 from rlcore.weights.storage import Folder
-from rlcore.weights.tensor_files import read_model
 from rlcore.weights.tensor_names import FileLayout
 
 VERSION_1 = Path(__file__).parent / "version_1"

@@ -26,6 +26,7 @@ from rlcore.weights import (
     marking_wide,
     read_value_head,
     read_weights,
+    require_dequantisable,
 )
 from rlcore_fsdp import lora
 from rlcore_fsdp.names import FileNames, ValueHead, head_name
@@ -126,8 +127,7 @@ def _open(settings: ModelConfig, value_head: bool, trial: bool) -> tuple[Any, di
     trust = {"trust_remote_code": settings.trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(settings.path, revision=settings.revision, **trust)
-        if getattr(config, "quantization_config", None):
-            raise UsageError(f"model.path: {settings.path} is quantised and cannot be trained. Use its full weights.")
+        require_dequantisable(config.to_dict(), settings.path)  # This comes before any weights are downloaded.
         with register_module_parameter_registration_hook(_on_meta), _ExpertsOnMeta():
             model = auto_class(config).from_config(config, dtype=torch.float32, **trust)
             if value_head:

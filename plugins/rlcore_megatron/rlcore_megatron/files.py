@@ -7,14 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-from rlcore import UsageError
 from rlcore.config import ModelConfig
 from rlcore.model import auto_class
 from rlcore.weights import (
-    DTYPES,
     WEIGHT_FILES,
     Folder,
     StoredTensor,
@@ -24,8 +21,6 @@ from rlcore.weights import (
     read_value_head,
 )
 
-_FP8 = torch.float8_e4m3fn
-_SCALE = "_scale_inv"
 LANGUAGE_MODEL = "model.language_model."  # A multimodal model has this prefix where a text model has "model.".
 VISION_TOWER = "model.visual."
 
@@ -46,15 +41,15 @@ class Files:
 
     @classmethod
     def open(cls, settings: ModelConfig, value_head: bool) -> "Files":
-        """Read the config and the tensors' headers. Block-wise FP8 weights are dequantised as they are read."""
+        """Read the config and the tensors' headers. Quantised weights are dequantised as they are read."""
         path = settings.path
         revision = settings.revision
         # Only a type that transformers lacks needs its own code, and only to describe the model.
         if PreTrainedConfig.get_config_dict(path, revision=revision)[0].get("model_type") in CONFIG_MAPPING:
             settings = replace(settings, trust_remote_code=False)
         outer = AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=settings.trust_remote_code)
-        tensors = read_model(Folder(model_folder(path, *WEIGHT_FILES, revision=revision)), DTYPES | {"F8_E4M3": _FP8})
-        tensors = _dequantised(_keeping_fp32(tensors), getattr(outer, "quantization_config", None) or {}, path)
+        folder = Folder(model_folder(path, *WEIGHT_FILES, "config.json", revision=revision))
+        tensors = _keeping_fp32(read_model(folder))
         files = cls(settings, language_config(outer), tensors, outer_config=outer)
         if any(name.startswith(LANGUAGE_MODEL) for name in tensors):
             files.prefix = LANGUAGE_MODEL
@@ -110,29 +105,8 @@ def language_config(config: Any) -> Any:
 
 def _keeping_fp32(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Mark the fp32 tensors of a model that is otherwise narrower, such as A_log, to be saved in fp32 again."""
-    matrices = [tensor for tensor in tensors.values() if len(tensor.shape) > 1]
+    plain = {name: tensor for name, tensor in tensors.items() if not tensor.is_dequantised}
+    matrices = [tensor for tensor in plain.values() if len(tensor.shape) > 1]
     if not matrices or max(matrices, key=lambda tensor: math.prod(tensor.shape)).dtype.itemsize >= 4:
         return tensors
-    return {name: replace(tensor, keeps_dtype=tensor.dtype == torch.float32) for name, tensor in tensors.items()}
-
-
-def _dequantised(tensors: dict[str, StoredTensor], settings: dict[str, Any], path: str) -> dict[str, StoredTensor]:
-    narrow = [name for name, tensor in tensors.items() if tensor.dtype == _FP8]
-    block = settings.get("weight_block_size") or []
-    if (narrow or settings) and not (settings.get("quant_method") == "fp8" and block):
-        raise UsageError(f"model.path: {path} is quantised, and not as FP8 in blocks. Use its full weights.")
-    for name in narrow:
-        blocks = tuple(-(-size // step) for size, step in zip(tensors[name].shape, block, strict=False))
-        if name + _SCALE not in tensors or tensors[name + _SCALE].shape != blocks:
-            raise UsageError(f"model.path: {path} lacks {name}{_SCALE} of shape {blocks}. Fetch it again.")
-        tensors[name] = _scaled(tensors[name], tensors.pop(name + _SCALE), *block)
-    return tensors
-
-
-def _scaled(weight: StoredTensor, scale: StoredTensor, height: int, width: int) -> StoredTensor:
-    def rows(start: int, stop: int) -> Tensor:
-        scales = scale.rows(start // height, -(-stop // height)).float()
-        scales = scales[torch.arange(start, stop) // height - start // height]
-        return weight.rows(start, stop).float() * scales.repeat_interleave(width, 1)[:, : weight.shape[1]]
-
-    return StoredTensor(weight.shape, torch.float32, rows)
+    return tensors | {name: replace(t, keeps_dtype=t.dtype == torch.float32) for name, t in plain.items()}
