@@ -25,6 +25,18 @@ def default_memory_fraction(sleeps: bool, overlaps: bool) -> float:
     return 0.4 if overlaps else 0.9
 
 
+def require_full_precision(model: Model) -> None:
+    """Raise UsageError if a server that is to follow the trainer would start from quantised files.
+
+    It could not take full-precision updates. Under LoRA it would keep its own base, which it may quantise anew.
+    """
+    if model.quantisation:
+        raise UsageError(
+            f"model.path is quantised as {model.quantisation}, so a server would not hold the trainer's weights. "
+            "Give a bf16 copy, which `rlcore export FOLDER OUT` writes from the model's folder, or set rollout=native."
+        )
+
+
 @dataclass
 class ServerOptions:
     """Holds the options that all server rollouts share, and turns settings into command-line flags."""
@@ -75,8 +87,8 @@ class ServerOptions:
         """Raise UsageError for settings that cannot work, before any model loads."""
         if self.urls and not training:
             raise UsageError("The servers in rollout.urls may hold other weights than model.path. Unset that key.")
-        if training and getattr(model.config, "quantization_config", None) and not config.model.lora_rank:
-            raise UsageError("model.path is quantised, so a server could not take the weights. Give a bf16 copy.")
+        if training:
+            require_full_precision(model)
         shares_devices = config.rollout.colocate
         if self.weight_transport == "ipc" and not shares_devices:
             raise UsageError("rollout.weight_transport=ipc needs the policy's own devices. Set it to auto.")

@@ -11,7 +11,7 @@ from rlcore.contracts import Bucket, Metrics, RolloutCapability, RolloutSetup
 from rlcore.episodes import Generation, Request
 from rlcore.errors import RunError, UsageError
 from rlcore.model.vision import ServedImages
-from rlcore.servers.options import default_memory_fraction
+from rlcore.servers.options import default_memory_fraction, require_full_precision
 from rlcore.servers.supervision import SupervisedServer
 from rlcore.servers.transports import Message, checked, flatten, pump, remove_files, through_files, through_memory
 
@@ -34,6 +34,8 @@ class ServerRollout(SupervisedServer):
 
     async def start(self, setup: RolloutSetup) -> None:
         """Start the server or attach to it. In training, it cannot generate before its first weight update."""
+        if setup.synced:
+            require_full_precision(setup.model)
         self.adapter = ""
         self.images = ServedImages(setup.model.vision)
         self._version = 0

@@ -149,7 +149,7 @@ def test_layers_that_sglang_would_misplace_are_refused(settings, tmp_path):
 
 def test_quantised_model_is_refused(engine, settings, tmp_path):
     model = testing.tiny_model(tmp_path / "narrow")
-    config = json.loads((model / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    config = json.loads((model / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
     (model / "config.json").write_text(json.dumps(config))
     with pytest.raises(rlcore.UsageError, match="Give a bf16 copy"):
         rlcore.run("grpo", settings | {"rollout": engine, "model.path": model})

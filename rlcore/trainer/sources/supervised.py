@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlcore.config import Config
-from rlcore.contracts import Extent, Need, SourceCapability, Workers, needs
+from rlcore.contracts import Extent, Need, RolloutCapability, SourceCapability, Workers, needs, supports
 from rlcore.data.demonstrations import load_demonstrations
 from rlcore.data.preferences import load_preferences
 from rlcore.data.rows import Kept
@@ -14,6 +14,7 @@ from rlcore.data.splits import without_overlap
 from rlcore.episodes import Group, Prompt
 from rlcore.model import Model
 from rlcore.roles import EngineRole
+from rlcore.servers.options import require_full_precision
 from rlcore.session.session import Session
 from rlcore.trainer.sources.prompt_loader import PromptLoader, require_files
 from rlcore.trainer.sources.rollout import RolloutSource
@@ -43,6 +44,8 @@ class SupervisedSource:
         texts = (t.token_ids for group in self._train for episode in group.episodes for t in episode.trajectories)
         self._loader = PromptLoader(config, [group.prompt for group in self._train], texts)
         if Need.ROLLOUT in needs(self):
+            if supports(config.components.rollout, RolloutCapability.SERVER):  # It validates the policy's weights.
+                require_full_precision(model)
             self._sampling = RolloutSource()
             self._sampling.attach(self._session)
             self._sampling.prepare(config, model, training=False)
