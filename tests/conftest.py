@@ -5,6 +5,8 @@ import pytest
 import torch
 
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # a stray call would start a Ray that is not kept on loopback
+# On some CPUs, importing bitsandbytes, as peft does, would fetch a kernel from the hub and run it.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
 

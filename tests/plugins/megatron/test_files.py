@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from megatron_cases import EP, PP, TP, joined, rewrite, started, stored, with_predictors
 from megatron_ranks import on_ranks, run_on_ranks
+from quantised import compare_under_lora, quantised_model
 from runs import lines
 
 import rlcore
@@ -107,6 +108,11 @@ def test_block_fp8_is_dequantised_and_unused_layers_are_carried(tmp_path):
     (final,) = on_ranks(1, lambda: rlcore.run("sft", scenarios.sft(tmp_path / "sft") | settings).model_path)
     assert_tensors_agree(stored(final), plain, 0)
     assert "quantization_config" not in (final / "config.json").read_text()
+
+
+@pytest.mark.parametrize(("kind", "architecture"), [("fp8", "qwen3_moe"), ("nf4", "llama")])
+def test_logprobs_and_lora_gradients_on_a_quantised_base(tmp_path, kind, architecture):
+    compare_under_lora(MegatronEngine(), *quantised_model(tmp_path, kind, architecture))
 
 
 def test_a_rank_reads_and_holds_only_its_share(tmp_path):
