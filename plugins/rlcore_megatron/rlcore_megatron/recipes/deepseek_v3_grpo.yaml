@@ -1,6 +1,6 @@
 # GRPO for DeepSeek-V3 on GSM8K, on 32 nodes of eight 80 GB GPUs. NOT YET RUN AT THIS SIZE.
 # It needs rlcore-vllm and a Ray cluster. The engine reads the published FP8 files, but the rollout must hold bf16
-# weights to take its updates: give model.path a bf16 copy, such as the model/ of a supervised run.
+# weights to take its updates: give model.path a bf16 copy, which `rlcore export FOLDER OUT` writes.
 defaults: [gsm8k]
 model:
   path: deepseek-ai/DeepSeek-V3
