@@ -55,6 +55,9 @@ def test_command_works_on_a_tiny_model(words, tiny, tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(ROOT / "examples" / example)
     monkeypatch.syspath_prepend(tmp_path)
     command, *rest = (word for word in words if word != "...")
+    if "--cluster" in rest:  # whose own tests start workers
+        keys = [word for word in rest if "=" in word]
+        return check_combination(compose("grpo", [*tiny[1], "reward.function=exact", *keys]), training=True)
     if command in ("run", "eval", "check"):
         is_unscored = rest[0] != "sft" and not any(word.startswith("reward") for word in rest)
         own = [word for word in tiny[1] if rest[0] != "sft" or not word.startswith("rollout.")]

@@ -35,7 +35,7 @@ def test_later_updates_keep_the_experts_of_the_first_pass(settings, tmp_path):
     assert max(line["logprob_gap/mean"] for line in metrics) < 1e-4  # the rollout shares the model, and routes freely
 
 
-@pytest.mark.parametrize(("source", "message"), [("rollout", "native gives no experts"), ("trainer", "cannot replay")])
+@pytest.mark.parametrize(("source", "message"), [("rollout", "native gives no experts"), ("trainer", "cannot follow")])
 def test_replay_that_cannot_work_is_refused(settings, source, message):
     with pytest.raises(rlcore.UsageError, match=message):
         rlcore.run("grpo", settings | {"algorithm.routing_replay": source})

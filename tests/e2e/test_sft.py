@@ -45,7 +45,10 @@ def test_losses_equal_transformers_own_and_validation_follows_each_epoch(tmp_pat
     assert validated[0] == pytest.approx(transformers_loss(tmp_path / "base", rows), 1e-5)
     assert validated[7] == pytest.approx(transformers_loss(result.model_path, rows), 1e-5)
     assert validated[7] < validated[0] - 1
-    assert rlcore.evaluate("sft", settings).metrics[0]["val/loss"] == validated[0]
+    assert (
+        rlcore.evaluate("sft", settings | {"trainer.output_dir": tmp_path / "eval"}).metrics[0]["val/loss"]
+        == validated[0]
+    )
 
 
 def test_utilisation_and_a_trace_with_the_loops_phases(settings):

@@ -194,7 +194,7 @@ def test_sampler_whose_weights_stop_changing_in_bf16_stops_the_run(settings, tmp
         supports = NativeRollout.supports - {"embedded"}
 
         async def start(self, setup):
-            await super().start(type(setup)(**vars(setup) | {"engine": None}))
+            await super().start(type(setup)(**vars(setup) | {"engine": None, "sleeps": False}))
 
         async def update_weights(self, buckets, version):
             if version < 2:

@@ -29,7 +29,7 @@ class TestEngine(testing.EngineSuite):
 
     def test_replayed_experts_take_the_place_of_the_routers_choice(self, tmp_path):
         model = self.write_model(tmp_path, "glm_moe_dsa")
-        with pytest.raises(UsageError, match="cannot replay the routing"), self.started(model, routing_replay=True):
+        with pytest.raises(UsageError, match="cannot follow the routing"), self.started(model, routing_replay=True):
             pass
 
     def test_says_so_and_batches_similar_lengths(self, each_model, caplog):
