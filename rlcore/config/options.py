@@ -1,6 +1,7 @@
 """Builds a dataclass from untyped settings, with an error that names the key at fault."""
 
 import dataclasses
+import functools
 import json
 import types
 import typing
@@ -95,6 +96,7 @@ def _options(cls: Any) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(cls) if field.init] if dataclasses.is_dataclass(cls) else []
 
 
+@functools.lru_cache(maxsize=256)
 def _hints(cls: type) -> dict[str, Any]:
     try:
         return typing.get_type_hints(cls, include_extras=True)

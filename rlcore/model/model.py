@@ -20,6 +20,7 @@ from rlcore.config import ModelConfig
 from rlcore.errors import UsageError
 from rlcore.model.end_tokens import count_twins, end_of_turn
 from rlcore.model.lora import lora_config
+from rlcore.model.memory import Widths
 from rlcore.model.vision import Vision, auto_class, is_multimodal, takes_media, tower_parameters
 from rlcore.weights import read_weights
 from rlcore.weights.quantised import quantisation_of, read_model
@@ -143,6 +144,11 @@ class Model:
         if is_multimodal(self.config) and (self.settings.freeze_vision or not takes_media(self.config)):
             return total, total - sum(parameter.numel() for parameter in tower_parameters(self._shell()))
         return total, total
+
+    @cached_property
+    def widths(self) -> Widths:
+        """The sizes from which its activation and KV cache memory follow."""
+        return Widths.of(self.config)
 
     @cached_property
     def expert_counts(self) -> set[int]:

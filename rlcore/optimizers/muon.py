@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ class Muon(AdamW):
         """Return where torch's Muon moves a matrix of zeros at a rate of 1, given the update and no momentum."""
         moved = torch.zeros_like(update)
         moved.grad = update
-        plain = {"lr": 1.0, "weight_decay": 0.0, "momentum": 0.0}
+        plain: dict[str, Any] = {"lr": 1.0, "weight_decay": 0.0, "momentum": 0.0}
         torch.optim.Muon(
             [moved], **plain, nesterov=False, ns_steps=self.ns_steps, adjust_lr_fn="match_rms_adamw"
         ).step()

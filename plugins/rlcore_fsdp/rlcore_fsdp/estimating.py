@@ -73,7 +73,7 @@ def estimate(engine: "FsdpEngine", job: Job) -> Estimate:
     total = model.parameters[0]
     trained = model.parameters[1] * job.trains
     is_tied = bool(getattr(model.config, "tie_word_embeddings", False))
-    widths = Widths.of(model.config)
+    widths = model.widths
     sizes = Sizes(widths, total, trained, model.expert_parameters, is_tied, size, job.workers, job.is_cpu)
 
     # FSDP casts a sharded master weight as it all-gathers it, and keeps no copy.

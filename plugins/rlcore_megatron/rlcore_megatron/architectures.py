@@ -1,5 +1,6 @@
 """Describes each architecture as a table of its tensors, and its sizes in Megatron's terms."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import entry_points
@@ -31,6 +32,7 @@ class Architecture:
     partial_rotary: bool = False  # RoPE turns only the part of a head that `partial_rotary_factor` gives.
 
     @staticmethod
+    @functools.cache
     def of(model_type: str) -> "Architecture":
         """Load the architecture that is registered for a model type, or raise UsageError."""
         offered = entry_points(group="rlcore_megatron.architectures")

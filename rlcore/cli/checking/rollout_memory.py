@@ -7,7 +7,7 @@ from rlcore.config import Config
 from rlcore.contracts import RolloutCapability, supports
 from rlcore.errors import UsageError
 from rlcore.model import Model
-from rlcore.model.memory import Job, Parts, Widths
+from rlcore.model.memory import Job, Parts
 from rlcore.roles.colocation import rollout_weight_bytes
 from rlcore.servers.options import default_memory_fraction
 
@@ -29,7 +29,7 @@ def sampling_memory(config: Config, model: Model, shapes: Shapes, job: Job, is_s
 def _in_process(config: Config, model: Model, shapes: Shapes, job: Job, is_sharded: bool) -> Parts:
     """Its KV cache grows to what the batch needs, within its share of the free memory."""
     rollout = config.components.rollout
-    widths = Widths.of(model.config)
+    widths = model.widths
     size = job.dtype.itemsize
     staleness = config.algorithm.max_staleness
     has_own_copy = is_sharded or staleness or config.names["engine"] != "fsdp" or not config.rollout.colocate
@@ -67,7 +67,7 @@ def _in_server(config: Config, model: Model, job: Job) -> Parts:
     weights = rollout_weight_bytes(config, model, job.dtype.itemsize)
     # The ranks divide the key-value heads, and repeat them once there are more ranks than heads.
     sharers = min(split, getattr(text, "num_key_value_heads", None) or split)
-    context = Widths.of(model.config).cache_bytes(model.context_length, job.dtype.itemsize) / sharers
+    context = model.widths.cache_bytes(model.context_length, job.dtype.itemsize) / sharers
     if job.is_cpu:
         return {"rollout's weights": weights, "KV cache": context}
     is_colocated = config.rollout.colocate
