@@ -19,7 +19,7 @@ from rlcore.data.repairs import said
 from rlcore.data.rows import ExampleGroup, Kept, in_parts, keeps_overlong, row_errors, text_digest, text_is_chat
 from rlcore.data.turn_tokens import Text, TokenisedTexts, shared_texts, shortened
 from rlcore.data.turns import Turn, TurnWriter
-from rlcore.data.unused_columns import refuse_unused_columns
+from rlcore.data.unused_columns import refuse_other_thinking, refuse_unused_columns
 from rlcore.episodes import Episode, Group, Message, Prompt, Score
 from rlcore.errors import UsageError
 from rlcore.model import Model
@@ -74,6 +74,7 @@ def load_examples(
         columns, read = open_dataset(dataset)
         found = [group for part in in_parts(dataset) for group in writer.groups(dataset, part, columns, read)]
         refuse_unused_columns([group.prompt for group in found], data, columns.names)
+        refuse_other_thinking([group.prompt for group in found], data, str(model.tokenizer.chat_template))
         fitting = _within_limit(found, model.context_length, data, dataset.name)
         groups += fitting
         groups.dropped += len(found) - len(fitting)

@@ -52,6 +52,20 @@ def refuse_unused_columns(prompts: Sequence[Prompt], data: DataConfig, used: Col
                 )
 
 
+def refuse_other_thinking(prompts: Sequence[Prompt], data: DataConfig, template: str) -> None:
+    """Refuse a row whose `enable_thinking`, as verl's SFT rows have it, is not what the chat template is given."""
+    name = "enable_thinking"
+    if name not in template or name in data.ignore_columns:
+        return
+    for prompt in prompts:
+        value = prompt.row.get(name)
+        if isinstance(value, bool) and value != data.chat_template_kwargs.get(name):
+            raise UsageError(
+                f"{prompt.origin} has {name}={value}, and all rows get the same template variables. Set "
+                f"data.chat_template_kwargs.{name}={str(value).lower()}, or data.ignore_columns=[{name}]."
+            )
+
+
 def _task_columns(names: Sequence[str]) -> dict[str, _Kind]:
     found = {name: kind for name in names if (kind := _kind_of(str(name).strip()))}
     letters = [name for name in names if re.fullmatch("[A-Ja-j]", str(name).strip())]

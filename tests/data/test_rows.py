@@ -192,3 +192,11 @@ def test_greeting_and_mentioned_tags_are_kept_under_every_template():
         assert [(text(prompt).count("zedHello"), text(ids).count(answer)) for prompt, ids in turns] == [(1, 1)], (
             template
         )
+
+
+def test_rows_own_enable_thinking_must_be_what_the_template_gets():
+    row, template = qa(enable_thinking=False), "{{ enable_thinking }}" + TEMPLATE
+    assert shown(row) == shown(qa())
+    with pytest.raises(UsageError, match=r"chat_template_kwargs\.enable_thinking=false"):
+        shown(row, template)
+    assert shown(row, template, chat_template_kwargs={"enable_thinking": False})[0].startswith("False")
