@@ -82,7 +82,7 @@ class _Chunked(torch.autograd.Function):
         top_ids = ids.new_empty(len(hidden), count)
         doubled = torch.empty_like(normalizer) if targets.extras.sum_squared_probs else None
         ctx.kept_logits = {}  # by a chunk's first row
-        for rows, keep in targets.chunks(_chunk_rows(weight), len(weight)):
+        for rows, keep in targets.chunks(chunk_rows(weight), len(weight)):
             raw = raw_logits(hidden[rows], weight, bias, _some(narrow, rows), up)
             logprobs[rows], entropy[rows], normalizer[rows] = statistics(
                 raw, ids[rows], targets.temperature[rows], keep, head.scale, head.softcap
@@ -128,7 +128,7 @@ class _Chunked(torch.autograd.Function):
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         d_narrow = None if narrow is None else torch.empty_like(narrow)
         d_up = torch.zeros_like(up, dtype=torch.float32) if ctx.needs_input_grad[4] else None
-        for rows, keep in targets.chunks(_chunk_rows(weight), len(weight)):
+        for rows, keep in targets.chunks(chunk_rows(weight), len(weight)):
             if (raw := ctx.kept_logits.pop(rows.start, None)) is None:
                 raw = raw_logits(hidden[rows], weight, bias, _some(narrow, rows), up)
             d_raw = gradient(
@@ -235,6 +235,7 @@ def _raw_gradient(
     return (d_scores * (scale * inverse)).to(dtype)
 
 
-def _chunk_rows(weight: Tensor) -> int:
+def chunk_rows(weight: Tensor) -> int:
+    """Return the number of tokens whose logits are computed at a time, for this output layer's weight."""
     rows = chunk_size(weight.is_cpu) // len(weight)
     return rows // 128 * 128 or 128

@@ -13,7 +13,16 @@ from torch import Tensor
 
 from rlcore import UsageError
 from rlcore.config import Count, NonNegative
-from rlcore.contracts import Bucket, EngineCapability, EngineLayout, EngineSetup, EngineState, Metrics
+from rlcore.contracts import (
+    Bucket,
+    DeviceCapability,
+    EngineCapability,
+    EngineLayout,
+    EngineSetup,
+    EngineState,
+    Metrics,
+    supports,
+)
 from rlcore.objective import Objective
 from rlcore.optimizers import AdamW
 from rlcore.runtime import may_compile, some_process_group
@@ -93,6 +102,9 @@ class FsdpEngine:
         self._carried = carried if rank else {name: tensor.in_memory() for name, tensor in carried.items()}
         local = None if self.is_sharded else LocalWeights(loader)
         probe(transformer, quiet=rank > 0)  # Weights that will be sharded are still the loader's stand-ins here.
+        compiled = self.compile and may_compile(device)
+        if compiled and split == 1:
+            transformer.use_triton_layers(device, are_loaded=not self.is_sharded)
         routers = self._routers(transformer, setup)
         self._check_ulysses(transformer)
         sizes = sizes_of(transformer, world)
@@ -113,7 +125,8 @@ class FsdpEngine:
             transformer,
             attention_kind(device, transformer.needs.attentions),
             recurrence_kind(transformer.needs, device, setup.dtype, split),
-            compiled=self.compile and may_compile(device),
+            compiled=compiled,
+            has_triton=supports(device, DeviceCapability.TRITON),
             ulysses=Ulysses.among_neighbours(split) if split > 1 else None,
             all_reduce_max=self._weights.all_reduce_max,
             recomputes_together=self._weights.has_inner_units,
@@ -224,7 +237,9 @@ class FsdpEngine:
         transformer = self.transformer
         expert_ranks = self._expert_ranks(transformer, setup)
         if expert_ranks > 1:  # The host reads how many rows arrive, which no compiled graph can hold.
-            transformer.layers.static -= {layer for layer in transformer.layers.modules if experts_in(layer)}
+            for layer in filter(experts_in, transformer.layers.modules):
+                transformer.layers.static.discard(layer)
+                transformer.layers.on_triton.pop(layer, None)
         return ShardedWeights(loader, transformer, shards, expert_ranks, self.param_offload)
 
     def _expert_ranks(self, transformer: Transformer, setup: EngineSetup) -> int:

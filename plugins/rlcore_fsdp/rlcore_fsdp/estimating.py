@@ -58,10 +58,12 @@ def micro_batch_budget(engine: "FsdpEngine", sizes: Sizes, free: float, kept: fl
     plain = _micro_batch_size(sizes, free, kept)
     if not sizes.trained or recomputes_always(setting, plain):
         return Budget(_micro_batch_size(sizes, free, recomputed) * split, 0)
-    # Logits are kept only if a full micro-batch still fits beside them. Doing so on a GPU has not been tried.
     beside_chunk = free - 6 * chunk_size(sizes.is_cpu)
-    has_room = sizes.is_cpu and tokens_that_fit(beside_chunk, kept + 4 * sizes.widths.vocabulary) >= plain
-    keeps_logits_up_to = plain if has_room else 0
+    # Logits are kept only where they fit beside the activations, so they never make a micro-batch smaller.
+    with_logits = kept + _kept_logit_bytes(sizes)
+    keeps_logits_up_to = token_budget(beside_chunk, with_logits, sizes.is_cpu, _steps(sizes))
+    if keeps_logits_up_to > tokens_that_fit(beside_chunk, with_logits):  # A budget has a minimum, which may not fit.
+        keeps_logits_up_to = 0
     if setting is False:
         return Budget(plain * split, math.inf, keeps_logits_up_to)
     # A single long sequence, or a budget that the user has set, can still be too large.
@@ -72,10 +74,20 @@ def micro_batch_budget(engine: "FsdpEngine", sizes: Sizes, free: float, kept: fl
 def _micro_batch_size(sizes: Sizes, free: float, token_bytes: float) -> int:
     """The output layer needs logits for every token or for one chunk, whichever is less."""
     is_cpu = sizes.is_cpu
-    steps = 1 if is_cpu else 8  # A CPU's free memory varies more, so its budget is rounded more coarsely.
+    steps = _steps(sizes)
     in_chunks = token_budget(free - 6 * chunk_size(is_cpu), token_bytes, is_cpu, steps)
     whole = token_budget(free, token_bytes + 6 * sizes.widths.vocabulary, is_cpu, steps)
     return max(in_chunks, whole)
+
+
+def _steps(sizes: Sizes) -> int:
+    """A CPU's free memory varies more, so its budget is rounded more coarsely."""
+    return 1 if sizes.is_cpu else 8
+
+
+def _kept_logit_bytes(sizes: Sizes) -> int:
+    """A token's logits are kept in fp32 on a CPU, and in the compute dtype elsewhere."""
+    return sizes.widths.vocabulary * (4 if sizes.is_cpu else sizes.itemsize)
 
 
 def check_sizes(engine: "FsdpEngine", workers: int) -> None:
@@ -114,7 +126,7 @@ def estimate(engine: "FsdpEngine", job: Job) -> Estimate:
     activations = max(count * (recomputed if count > chosen.recomputes_above else kept) for count in (usual, tokens))
     logits = min(tokens * sizes.widths.vocabulary, chunk_size(job.is_cpu)) * (4 * size if job.is_cpu else 4 + size)
     if usual <= chosen.keeps_logits_up_to:
-        logits += 4 * usual * sizes.widths.vocabulary
+        logits += usual * _kept_logit_bytes(sizes)
     working = _needed_by_any_pass(engine, sizes) | {"activations": activations, "logits": logits}
     return Estimate(resident, working, budget, _offloaded(engine, job, sizes))
 

@@ -33,9 +33,25 @@ def place_side_by_side(layers: Iterable[nn.Module]) -> None:
         linears = [linear for child in children for linear in _reading_the_input(child)]
         weights = [linear.weight for linear in linears if type(linear) is nn.Linear]
         if 1 < len(weights) == len(linears) and len({(weight.shape[1], weight.dtype) for weight in weights}) == 1:
-            parts = torch.cat([weight.detach() for weight in weights]).split([len(weight) for weight in weights])
-            for weight, part in zip(weights, parts, strict=True):
-                weight.data = part
+            place_together(weights)
+
+
+def place_together(weights: Sequence[Tensor]) -> None:
+    """Move parameters into one allocation, one below the other."""
+    if len(weights) > 1 and not are_side_by_side(weights):
+        parts = torch.cat([weight.detach() for weight in weights]).split([len(weight) for weight in weights])
+        for weight, part in zip(weights, parts, strict=True):
+            weight.data = part
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """Concatenate tensors, without a copy if they lie side by side. No gradient may pass through the result."""
+    first = tensors[0]
+    if len(tensors) == 1:
+        return first
+    if not are_side_by_side(tensors):
+        return torch.cat(list(tensors))
+    return first.as_strided((sum(tensor.shape[0] for tensor in tensors), *first.shape[1:]), first.stride())
 
 
 def _reading_the_input(layer: Any) -> list[Any]:
@@ -53,11 +69,11 @@ def join_linears(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
             siblings[node.args[0], given[node.args[1]].untyped_storage().data_ptr()].append(node)
     for (source, _), nodes in siblings.items():
         weights = [given[node.args[1]] for node in nodes]
-        if len(nodes) == 1 or not _are_side_by_side(weights):
+        if len(nodes) == 1 or not are_side_by_side(weights):
             continue
         with graph.inserting_before(nodes[0]):
-            joined = graph.call_function(_OPERATOR, (source, [node.args[1] for node in nodes]))
-            parts = graph.call_function(torch.split, (joined, [len(weight) for weight in weights], -1))
+            product = graph.call_function(_OPERATOR, (source, [node.args[1] for node in nodes]))
+            parts = graph.call_function(torch.split, (product, [len(weight) for weight in weights], -1))
         for index, node in enumerate(nodes):
             with graph.inserting_before(node):
                 part = graph.call_function(operator.getitem, (parts, index))
@@ -68,7 +84,8 @@ def join_linears(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
     module.recompile()
 
 
-def _are_side_by_side(weights: Sequence[Tensor]) -> bool:
+def are_side_by_side(weights: Sequence[Tensor]) -> bool:
+    """Return whether the tensors follow one another in one allocation."""
     return (
         len({weight.untyped_storage().data_ptr() for weight in weights}) == 1
         and all(weight.is_contiguous() for weight in weights)
@@ -78,10 +95,9 @@ def _are_side_by_side(weights: Sequence[Tensor]) -> bool:
 
 @torch.library.custom_op("rlcore_fsdp::joined_linear", mutates_args=())
 def _joined_linear(source: Tensor, weights: list[Tensor]) -> Tensor:
-    if not _are_side_by_side(weights):  # Compiled code is reused for every model of this shape.
+    if not are_side_by_side(weights):  # Compiled code is reused for every model of this shape.
         return torch.cat([F.linear(source, weight) for weight in weights], -1)
-    first = weights[0]
-    return F.linear(source, first.as_strided((sum(map(len, weights)), first.shape[1]), first.stride()))
+    return F.linear(source, joined(weights))
 
 
 @_joined_linear.register_fake

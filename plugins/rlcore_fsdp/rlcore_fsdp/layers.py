@@ -27,6 +27,8 @@ class Layers:
         stacked = (layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack)
         self.modules = [m for m in stacked if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in named]
         self.static: set[nn.Module] = set()  # These layers compile into a single graph.
+        # Where the others are compiled, these layers run a forward pass from rlcore_fsdp.triton_layers.
+        self.on_triton: dict[nn.Module, Callable[..., Tensor]] = {}
         self._mixers = {layer: mixers.install(layer) for layer in self.modules}
         self.has_mixers = any(self._mixers.values())
         # rlcore_fsdp.probe sets this to the last layer's MLP, if no token's output depends on another's there.
@@ -34,6 +36,25 @@ class Layers:
         self.prepare(False, False, None)
         for layer in self.modules:
             layer.forward = functools.partial(self._forward, type(layer).forward, layer)
+
+    @property
+    def are_all_on_triton(self) -> bool:
+        """Whether a compiled pass needs torch.compile for none of the layers."""
+        return 0 < len(self.on_triton) == len(self.modules)
+
+    def are_static(self, compiled: bool) -> bool:
+        """Return whether no layer reads a result on the host, so that a CUDA graph can hold a whole forward pass."""
+        static = self.static.union(self.on_triton) if compiled else self.static
+        return 0 < len(static) == len(self.modules)
+
+    def can_narrow(self, compiled: bool) -> bool:
+        """Return whether the last layer skips the tokens that are not read.
+
+        Under torch.compile it does not, since a variant of its own would take long to compile.
+        """
+        if self.last_mlp is None:
+            return False
+        return not compiled or self.modules[-1] in self.on_triton or self.modules[-1] not in self.static
 
     def prepare(
         self, compiled: bool, recomputed: bool, recurrence: Recurrence | None, read: Tensor | None = None
@@ -48,9 +69,12 @@ class Layers:
         recurrence = self._recurrence  # A later pass may replace the attribute before this one is recomputed.
         can_compile = layer in self.static and (not self._mixers[layer] or getattr(recurrence, "compiles", False))
         call: Callable[..., Any] = _call_compiled if self.compiled and can_compile else _call
-        # A compiled layer computes every token, since a variant of its own would take long to compile.
-        if call is _call and layer is self.modules[-1] and self.last_mlp is not None and self._read is not None:
-            call = functools.partial(_call_narrowed, self.last_mlp, self._read)
+        read = self._read if layer is self.modules[-1] else None
+        if self.compiled and layer in self.on_triton:
+            call = _call
+            forward = functools.partial(self.on_triton[layer], read=read)
+        elif call is _call and self.last_mlp is not None and read is not None:
+            call = functools.partial(_call_narrowed, self.last_mlp, read)
 
         def run(*args: Any) -> Any:
             for mixer in self._mixers[layer]:

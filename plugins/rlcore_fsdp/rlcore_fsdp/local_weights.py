@@ -1,11 +1,13 @@
 """Holds a model's weights on one device, without FSDP."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from rlcore_fsdp.joined import are_side_by_side, joined
 from rlcore_fsdp.loading import Loader
 
 
@@ -23,6 +25,7 @@ class LocalWeights:
             if parameter.dtype != dtype:
                 self._masters[parameter] = parameter.detach()
                 parameter.data = parameter.data.to(dtype)
+                parameter.master = self._masters[parameter]
                 # With a method as the hook, the garbage collector would miss the cycle and never free the weights.
                 parameter.register_post_accumulate_grad_hook(functools.partial(_accumulate, self._masters[parameter]))
         self._names = loader.names
@@ -69,6 +72,23 @@ class LocalWeights:
         """Copy the fp32 master weights into the parameters."""
         if self._masters:
             torch._foreach_copy_(list(self._masters), list(self._masters.values()))
+
+
+def masters_of(parameters: Sequence[Any]) -> list[Tensor]:
+    """Return the parameters' fp32 master weights, or nothing unless LocalWeights keeps one for each."""
+    return [each.master for each in parameters] if all(hasattr(each, "master") for each in parameters) else []
+
+
+def summed_gradient(masters: Sequence[Tensor]) -> Tensor | None:
+    """Return the masters' gradients as one tensor, to which a backward pass can add, or None if they lie apart."""
+    gradients = [master.grad for master in masters if master.grad is not None]
+    if gradients or not masters:
+        return joined(gradients) if len(gradients) == len(masters) and are_side_by_side(gradients) else None
+    sizes = [len(master) for master in masters]
+    total = masters[0].new_zeros(sum(sizes), *masters[0].shape[1:])
+    for master, part in zip(masters, total.split(sizes), strict=True):
+        master.grad = part
+    return total
 
 
 def _accumulate(master: Tensor, parameter: Tensor) -> None:

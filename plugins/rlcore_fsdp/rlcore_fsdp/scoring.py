@@ -14,7 +14,7 @@ from torch import Tensor
 from rlcore import RunError
 from rlcore.batches import media_of, targets_of, to_device
 from rlcore.episodes import Media
-from rlcore.logprobs import outputs_from_logits, token_outputs
+from rlcore.logprobs import Targets, outputs_from_logits, token_outputs
 from rlcore_fsdp.attention import Attention, Window
 from rlcore_fsdp.balance import balance_loss
 from rlcore_fsdp.encoder import AHEAD, FEATURE, MediaInputs, text_marks
@@ -34,6 +34,7 @@ class Scorer:
     attention: Any  # A class that `attention_kind` has chosen.
     recurrence: Any  # PlainRecurrence or TritonRecurrence
     compiled: bool
+    has_triton: bool
     ulysses: Ulysses | None
     all_reduce_max: Callable[[int], int]  # It reduces over all the ranks that share the weights.
     recomputes_together: bool  # Those ranks must agree on activation checkpointing.
@@ -52,7 +53,7 @@ class Scorer:
     def compiles_all_layers(self) -> bool:
         """Whether every layer is run compiled, which lowers the memory that activations take."""
         has_plain_recurrence = self.transformer.needs.has_state and not self.recurrence.compiles
-        return self.compiles_layers and self.transformer.is_static and not has_plain_recurrence
+        return self.compiles_layers and self.transformer.layers.are_static(True) and not has_plain_recurrence
 
     def __call__(self, batch: TensorDict) -> dict[str, Tensor]:
         """Return "logprobs" and "entropy" for the trained tokens, or "values" if the model has a value head."""
@@ -91,8 +92,7 @@ class Scorer:
         else:
             targets = targets_of(batch, own, transformer.device)
             if transformer.has_plain_head:
-                keeps_logits = self._tokens <= self.keeps_logits_up_to and targets.top_ids is None
-                outputs = token_outputs(states, transformer.head, targets, self.compiled, keeps_logits)
+                outputs = self._token_outputs(states, targets)
             else:
                 outputs = outputs_from_logits(states, targets)
         return self._completed(outputs, batch, own)
@@ -106,6 +106,18 @@ class Scorer:
         for places, path in zip(self._places, self._paths, strict=False):
             chosen[places] = by_node[path]
         return chosen
+
+    def _token_outputs(self, states: Tensor, targets: Targets) -> dict[str, Tensor]:
+        head = self.transformer.head
+        keeps_logits = self._tokens <= self.keeps_logits_up_to
+        if self.compiled and self.has_triton:
+            from rlcore_fsdp import triton_logprobs
+
+            if triton_logprobs.can_score(head, targets):
+                return triton_logprobs.token_outputs(states, head, targets, keeps_logits)
+        # These logits would be kept in fp32, for which only a CPU's budget has room.
+        keeps_logits = keeps_logits and states.is_cpu and targets.top_ids is None
+        return token_outputs(states, head, targets, self.compiled, keeps_logits)
 
     def _completed(self, outputs: dict[str, Tensor], batch: TensorDict, own: np.ndarray) -> dict[str, Tensor]:
         """Add the other Ulysses ranks' outputs, and the balance loss."""
@@ -153,10 +165,10 @@ class Scorer:
             recurrence = SplitRecurrence(recurrence, ulysses)
         nodes = np.concatenate([path[source] for path, source in zip(self._paths, sources, strict=True)])
         own = np.flatnonzero(nodes // size == rank)
-        read = None
-        if len(own) and not (self.routers or self.compiles_all_layers):  # Routers have to see every token.
-            read = to_device(np.unique(nodes[own] % size), device)
         compiled = self.compiles_layers
+        read = None
+        if len(own) and self.transformer.layers.can_narrow(compiled) and not self.routers:  # They see every token.
+            read = to_device(np.unique(nodes[own] % size), device)
         recomputed = self._recomputes(size)
         hidden = self.transformer.packed(ids, positions, layout, recurrence, compiled, recomputed, seen, read)
         # Plain indexing has a nondeterministic backward pass.

@@ -72,11 +72,6 @@ class Transformer:
         return self.why_padded is None
 
     @property
-    def is_static(self) -> bool:
-        """Whether a CUDA graph can hold a whole forward pass."""
-        return 0 < len(self.layers.static) == len(self.layers.modules)
-
-    @property
     def head(self) -> Head:
         """The output layer's weights, with the scale and the soft cap that the model applies to its logits."""
         linear, config = self.model.get_output_embeddings(), self.config
@@ -99,8 +94,7 @@ class Transformer:
 
         With `read`, only the states of those tokens are right, since the last layer may skip the others.
         """
-        self._language.config._attn_implementation = IMPLEMENTATION  # It stays set for activation checkpointing.
-        self.layers.prepare(compiled, recomputed, recurrence, read)
+        self.prepare_packed(compiled, recomputed, recurrence, read)
         # Without a mask, transformers would wait for the device to search the positions for restarts. For recurrent
         # layers it would wait to search a mask of two dimensions for padding.
         mask = torch.ones_like(ids[None], dtype=torch.bool)
@@ -120,6 +114,24 @@ class Transformer:
         if self.has_plain_head:
             return self._hidden(lambda: self.logits(ids, attention_mask=mask))
         return self.logits(ids, attention_mask=mask)
+
+    def prepare_packed(
+        self, compiled: bool, recomputed: bool = False, recurrence: Recurrence | None = None, read: Tensor | None = None
+    ) -> None:
+        """Switch the layers to rlcore's attention. They stay so after the pass, for activation checkpointing."""
+        self._language.config._attn_implementation = IMPLEMENTATION
+        self.layers.prepare(compiled, recomputed, recurrence, read)
+
+    def use_triton_layers(self, device: Device, are_loaded: bool) -> None:
+        """Run the layers on Triton kernels wherever they would be compiled, if they are written for this model."""
+        if self.packs and supports(device, DeviceCapability.TRITON):
+            from rlcore_fsdp.triton_layers import layer, trial
+
+            if not self.layers.on_triton:
+                trial.adopt(self, device)
+            if are_loaded:
+                for module in self.layers.on_triton:
+                    layer.place_side_by_side(module)
 
     def unpack(self, recomputed: bool = False) -> None:
         """Switch the model back to transformers' own attention and recurrence."""

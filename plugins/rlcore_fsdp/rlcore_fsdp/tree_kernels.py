@@ -9,6 +9,7 @@ columns give, and otherwise itself and all its ancestors. A CAP of 0 is none.
 import triton
 import triton.language as tl
 
+from rlcore_fsdp.triton_launch import Kernel
 from rlcore_fsdp.triton_rows import capped, load_rows, store_rows
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -55,6 +56,7 @@ def _scores(q, k, key, latest, earliest, scale, LIMITED: tl.constexpr, CAP: tl.c
     return tl.where(visible, scores, float("-inf")), slope
 
 
+@Kernel
 @triton.jit
 def attend(
     queries, keys, values, sinks, out, normalizers, nodes, tiles, scale, LIMITED: tl.constexpr, CAP: tl.constexpr,
@@ -90,6 +92,7 @@ def attend(
     tl.store(normalizers + at, top + tl.log2(total), valid)
 
 
+@Kernel
 @triton.jit
 def query_gradients(
     queries, keys, values, out, normalizers, d_out, d_queries, means, nodes, tiles, scale, LIMITED: tl.constexpr,
@@ -119,6 +122,7 @@ def query_gradients(
     store_rows(d_queries + at * KEY, valid, d_q * scale, KEY, KEY_WIDTH)
 
 
+@Kernel
 @triton.jit
 def key_gradients(
     queries, keys, values, normalizers, d_out, means, d_keys, d_values, key_parts, value_parts, nodes, jobs, scale,
@@ -165,6 +169,7 @@ def key_gradients(
         store_rows(value_parts + row * VALUE, valid, d_v, VALUE, VALUE_WIDTH)
 
 
+@Kernel
 @triton.jit
 def add_parts(gradients, parts, sums, SIZE: tl.constexpr, WIDTH: tl.constexpr):
     """Add up the partial gradients of split jobs. A sum is a tile, its first part's row, and its number of parts."""

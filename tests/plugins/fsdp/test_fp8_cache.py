@@ -127,7 +127,7 @@ class TestInCudaGraphs(Fp8Suite):
         self.dtype = dtype
         with self.started(each_model) as driver:
             requests, outputs = two_turns(driver, requests_for(Sampling(8), [20], samples=2))
-            assert driver.rollout._scheduler.decode._graphs or not driver.rollout._transformer.is_static
+            assert driver.rollout._scheduler.decode._graphs or not driver.rollout._transformer.layers.are_static(True)
             for samples in (2, 20):  # The first replays a graph after the pools have moved.
                 more = two_turns(driver, requests_for(Sampling(80), [300, 1, 64, 65], samples))
                 requests += more[0]

@@ -10,7 +10,7 @@ from rlcore.builtin.devices import Cpu
 from rlcore.testing.base import ModelSuite
 from rlcore.testing.rollouts import requests_for
 from rlcore.testing.runtime import tiny_run
-from rlcore_fsdp.native import sampling
+from rlcore_fsdp.native import rollout
 from rlcore_fsdp.native.rollout import NativeRollout
 
 
@@ -28,7 +28,7 @@ def products(monkeypatch):
         return module.forward
 
     monkeypatch.setattr(torch._inductor, "compile", run_as_traced)
-    monkeypatch.setattr(sampling, "compile_over_rows", lambda function: function)
+    monkeypatch.setattr(rollout, "compile_over_rows", lambda function: function)
     yield found
     torch._dynamo.reset()
 

@@ -88,7 +88,7 @@ def test_samples_follow_the_distribution(sampling, vary):
     expected[sampling.top_k or (4 if sampling.top_p < 1 else 5) :] = 0
     expected /= expected.sum()
     seeds, indices = (list(range(rows)), [0] * rows)[:: 1 if vary == "seed" else -1]
-    samples = sample(logits.repeat(rows, 1), [sampling] * rows, seeds, indices, False)
+    samples = sample(logits.repeat(rows, 1), [sampling] * rows, seeds, indices)
     counts = samples.ids.bincount(minlength=300)[places]
     assert counts.sum() == rows
     np.testing.assert_allclose(counts / rows, expected, atol=0.01)
@@ -97,6 +97,6 @@ def test_samples_follow_the_distribution(sampling, vary):
 
 
 def test_logits_that_are_not_finite_give_a_valid_id_and_nan():
-    samples = sample(torch.full((1, 300), torch.nan), [Sampling(1)], [0], [0], False)
+    samples = sample(torch.full((1, 300), torch.nan), [Sampling(1)], [0], [0])
     assert 0 <= samples.ids[0] < 300
     assert samples.logprobs.isnan().all()

@@ -1,8 +1,8 @@
 """Two Triton kernels decode: one attends to a prompt for all its samples, and one to a sample's own tokens.
 
 Both keep a running softmax as (top, total, sums): the highest score so far, and the weights and the
-weighted values, each added up relative to that score. With OVERLAP, which needs Hopper, the second kernel starts
-beside the first, and waits for it only to read its results. A span's pages are a ring of `ring` pages.
+weighted values, each added up relative to that score. With OVERLAP, the second kernel runs beside the first, which
+has awaited their common inputs, and waits for it only to read its results. A span's pages are a ring of `ring` pages.
 
 With FP8, the pages hold e4m3 codes. Their scales multiply the scores and the weights, which are fewer than the codes.
 """
@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from rlcore_fsdp.native.triton_fp8 import from_codes, quantise, to_codes
+from rlcore_fsdp.triton_launch import Kernel, await_inputs
 from rlcore_fsdp.triton_rows import capped, load_rows, store_rows
 
 
@@ -70,6 +71,7 @@ def scan_pages(
     return top, total, sums
 
 
+@Kernel
 @triton.jit(do_not_specialize=["ring"])
 def attend_to_prompts(
     queries, part_sums, part_stats, anchor, distances, rows, tiles, tile_count, pages, ring, scale, CAP: tl.constexpr,
@@ -78,8 +80,7 @@ def attend_to_prompts(
     OVERLAP: tl.constexpr, FP8: tl.constexpr,
 ):  # fmt: skip
     """Each key head's programs share the tiles. A tile is some rows with one prompt, and a part of that prompt."""
-    if OVERLAP:
-        tl.extra.cuda.gdc_launch_dependents()
+    await_inputs(OVERLAP)
     head = tl.program_id(0)
     for index in range(tl.program_id(1), tl.load(tile_count), tl.num_programs(1)):
         tile = tiles + index * 6
@@ -102,6 +103,7 @@ def attend_to_prompts(
         tl.store(part_stats + at * 2 + 1, total, valid)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["ring"])
 def attend_to_own(
     queries, new_keys, new_values, sinks, out, part_sums, part_stats, anchor, distances, rows, pages, ring, scale,
@@ -143,8 +145,7 @@ def attend_to_own(
     store_rows(keys + slot * KEY, once == 0, k, KEY, KEY_WIDTH)
     store_rows(values + slot * VALUE, once == 0, v, VALUE, VALUE_WIDTH)
 
-    if OVERLAP:
-        tl.extra.cuda.gdc_wait()
+    await_inputs(OVERLAP)
     for part in range(parts):
         part_top = tl.load(part_stats + (at * PARTS + part) * 2, valid, 0.0)
         higher = tl.maximum(top, part_top)

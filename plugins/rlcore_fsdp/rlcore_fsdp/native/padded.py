@@ -74,7 +74,7 @@ class PaddedScheduler:
         def choose(logits: Tensor) -> Tensor | None:
             nonlocal drawn
             seeds = [sequence.request.seed for sequence in rows]
-            samples = sample(logits, [sequence.sampling for sequence in rows], seeds, [drawn] * len(rows), False)
+            samples = sample(logits, [sequence.sampling for sequence in rows], seeds, [drawn] * len(rows))
             drawn += 1
             tokens, logprobs, kept = PendingSamples(samples).wait()
             for row, sequence in enumerate(rows):

@@ -12,6 +12,7 @@ from rlcore_fsdp.attention import Softmax
 from rlcore_fsdp.native.cache import PAGE, Entry, Pool
 from rlcore_fsdp.native.cached_pass import Block
 from rlcore_fsdp.native.kernels import scan_pages
+from rlcore_fsdp.triton_launch import Kernel
 from rlcore_fsdp.triton_rows import capped, load_rows, store_rows, width_of
 
 _TILE = 64  # tokens
@@ -65,6 +66,7 @@ def _launch_options(group: int, row_bytes: int) -> dict[str, int]:
     return dict(zip(("TOKENS", "PACK", "STEP", "num_warps", "num_stages"), chosen, strict=True))
 
 
+@Kernel
 @triton.jit(do_not_specialize=["ring"])
 def _attend(
     queries, new_keys, new_values, sinks, out, keys, values, scales, tiles, limits, pages, ring, scale,

@@ -15,10 +15,11 @@ from rlcore import Generation, Request, RunError, UsageError
 from rlcore.config import Count, Fraction
 from rlcore.contracts import Bucket, DeviceCapability, Metrics, Need, RolloutCapability, RolloutSetup, supports
 from rlcore.model import Widths
-from rlcore.runtime import may_compile, taking_turns
+from rlcore.runtime import compile_over_rows, may_compile, taking_turns
 from rlcore_fsdp.engine import FsdpEngine
 from rlcore_fsdp.joined import place_side_by_side
 from rlcore_fsdp.loading import Loader
+from rlcore_fsdp.native import sampling
 from rlcore_fsdp.native.cache import PAGE, Cache, pages_for
 from rlcore_fsdp.native.padded import PaddedScheduler
 from rlcore_fsdp.native.resting import RestingWeights
@@ -195,23 +196,36 @@ class NativeRollout:
         cache = Cache(transformer, self._is_fp8)
         compiled = self.compile and may_compile(device)
         if compiled:
-            place_side_by_side(transformer.layers.modules)
+            transformer.use_triton_layers(device, are_loaded=True)
+            place_side_by_side(set(transformer.layers.modules).difference(transformer.layers.on_triton))
         prefill = TorchRunner(transformer, cache, compiled)
         decode: Decoder = prefill
+        chooser: sampling.Chooser = sampling.choose
         if supports(device, DeviceCapability.TRITON):
             from rlcore_fsdp.native.triton_decoder import TritonDecoder, require_fp8
+            from rlcore_fsdp.native.triton_sampling import choose
             from rlcore_fsdp.recurrent.triton_ops import TritonCachedRecurrence
             from rlcore_fsdp.triton_attention import TritonAttention
+            from rlcore_fsdp.triton_launch import rehearsing
 
             if self._is_fp8:
                 require_fp8(transformer.device)
             prefill = TorchRunner(transformer, cache, compiled, TritonAttention)
             if kernels_are_right(transformer.needs, device, transformer.dtype):
                 prefill.recurrence = TritonCachedRecurrence
-            graphs = self.cuda_graphs and supports(device, DeviceCapability.CUDA_GRAPHS) and transformer.is_static
-            decode = TritonDecoder(transformer, cache, self.max_sequences, compiled, graphs)
+            graphs = self.cuda_graphs and supports(device, DeviceCapability.CUDA_GRAPHS)
+            graphs = graphs and transformer.layers.are_static(compiled)
+            decode = decoder = TritonDecoder(transformer, cache, self.max_sequences, compiled, graphs)
+            if compiled and transformer.layers.are_all_on_triton:
+                with rehearsing(device):
+                    decoder.rehearse()
+                    logits = torch.empty(2, len(transformer.head.weight), device=transformer.device)
+                    choose(logits, logits.new_empty(2, 3, dtype=torch.float64))
+            chooser = choose
+        elif compiled:
+            chooser = compile_over_rows(chooser)
         pages = self._page_budget(cache.page_bytes)
-        return Scheduler(transformer, cache, prefill, decode, pages, self.max_sequences, compiled, self.prefix_cache)
+        return Scheduler(transformer, cache, prefill, decode, pages, self.max_sequences, chooser, self.prefix_cache)
 
     def _page_budget(self, page_bytes: float) -> int:
         if self.max_cache_tokens:

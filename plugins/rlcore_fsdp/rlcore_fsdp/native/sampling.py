@@ -1,5 +1,6 @@
 """Draws a token for each row of logits, from that row's own seed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +11,9 @@ from torch import Tensor
 from rlcore import Sampling
 from rlcore.batches import to_device
 from rlcore.episodes import Ids
-from rlcore.runtime import compile_over_rows
 
-_BLOCK = 128  # A block of this many tokens is drawn first, and then a token in it, which avoids rounding a long sum.
+BLOCK = 128  # A block of this many tokens is drawn first, and then a token in it, which avoids rounding a long sum.
+Chooser = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # It does what `choose` does.
 
 
 @dataclass
@@ -24,23 +25,29 @@ class Samples:
     kept: dict[int, Ids]  # The ids that top-k and top-p kept, by row, if a request asked for them.
 
 
-def sample(logits: Tensor, samplings: list[Sampling], seeds: list[int], indices: list[int], compiled: bool) -> Samples:
-    """Draw a token for each row, overwriting the fp32 `logits`. `indices` counts each row's earlier tokens."""
-    inverses = np.array([1 / (each.temperature or 1) for each in samplings], np.float32)[:, None]
-    inverse = to_device(inverses, logits.device)
-    uniforms = to_device(_uniforms(seeds, indices), logits.device)
-    kept = _truncate(logits, inverse, samplings)
-    ids, logprobs = (compile_over_rows(_choose) if compiled else _choose)(logits, inverse, uniforms)
-    return Samples(ids, logprobs, kept)
+def choose(logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a token and its log-probability for each row.
 
-
-def _choose(logits: Tensor, inverse: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    masses, (first, second) = _block_masses(logits, inverse), uniforms.split(1, dim=1)
-    candidates = _draw(masses, first) * _BLOCK + torch.arange(_BLOCK, device=logits.device)
+    A row of the fp64 `draws` has the inverse of the temperature, and two uniform numbers.
+    """
+    inverse, first, second = draws.split(1, dim=1)
+    inverse = inverse.float()
+    masses = _block_masses(logits, inverse)
+    candidates = _draw(masses, first) * BLOCK + torch.arange(BLOCK, device=logits.device)
     scores = logits.gather(1, candidates.clamp(max=logits.shape[1] - 1)) * inverse
     choice = _draw(scores.masked_fill(candidates >= logits.shape[1], -torch.inf), second)
     ids = candidates.gather(1, choice)[:, 0].clamp(max=logits.shape[1] - 1)  # for NaN, which the caller reports
     return ids, scores.gather(1, choice)[:, 0] - masses.logsumexp(1)
+
+
+def sample(
+    logits: Tensor, samplings: list[Sampling], seeds: list[int], indices: list[int], chooser: Chooser = choose
+) -> Samples:
+    """Draw a token for each row, overwriting the fp32 `logits`. `indices` counts each row's earlier tokens."""
+    inverses = [1 / (each.temperature or 1) for each in samplings]
+    draws = to_device(np.column_stack([inverses, _uniforms(seeds, indices)]), logits.device)
+    kept = _truncate(logits, draws[:, :1], samplings)
+    return Samples(*chooser(logits, draws), kept)
 
 
 def _uniforms(seeds: list[int], indices: list[int]) -> np.ndarray:
@@ -53,8 +60,8 @@ def _uniforms(seeds: list[int], indices: list[int]) -> np.ndarray:
 
 
 def _block_masses(logits: Tensor, inverse: Tensor) -> Tensor:
-    scores = F.pad(logits * inverse, (0, -logits.shape[1] % _BLOCK), value=-torch.inf)
-    return scores.unflatten(1, (-1, _BLOCK)).logsumexp(2)
+    scores = F.pad(logits * inverse, (0, -logits.shape[1] % BLOCK), value=-torch.inf)
+    return scores.unflatten(1, (-1, BLOCK)).logsumexp(2)
 
 
 def _draw(scores: Tensor, uniform: Tensor) -> Tensor:
@@ -77,7 +84,7 @@ def _truncate(logits: Tensor, inverse: Tensor, samplings: list[Sampling]) -> dic
     rank = torch.arange(max(top_k), device=device)
     keep = rank < k[:, None]
     if min(top_p) < 1:
-        probs = (best * inverse[index]).masked_fill(~keep, -torch.inf).softmax(1)
+        probs = (best * inverse[index].float()).masked_fill(~keep, -torch.inf).softmax(1)
         keep &= (probs.cumsum(1) - probs < p[:, None]) | (p[:, None] == 1) | (rank == 0)
     logits.index_fill_(0, index, -torch.inf)
     logits[index[:, None], ids] = best.masked_fill(~keep, -torch.inf)

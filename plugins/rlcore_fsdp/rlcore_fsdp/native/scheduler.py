@@ -13,7 +13,7 @@ from rlcore_fsdp.native.prefill import Job, Prefiller
 from rlcore_fsdp.native.prefix_cache import PrefixCache
 from rlcore_fsdp.native.prompts import Prompts
 from rlcore_fsdp.native.runner import Decoder, PendingSamples, TorchRunner
-from rlcore_fsdp.native.sampling import sample
+from rlcore_fsdp.native.sampling import Chooser, sample
 from rlcore_fsdp.native.sequence import Sequence
 from rlcore_fsdp.transformer import Transformer
 
@@ -36,7 +36,7 @@ class Scheduler:
     decode: Decoder
     page_budget: int
     max_sequences: int
-    compiled: bool
+    chooser: Chooser
     caches_prefixes: bool
 
     def __post_init__(self) -> None:
@@ -220,7 +220,7 @@ class Scheduler:
         ]
         ids = self._pending.continued(last) if self._pending else to_device(np.array(last, np.int64), device)
         logits = self._head.logits(self.decode(ids, blocks))
-        samples = sample(logits, [s.sampling for s in rows], [s.request.seed for s in rows], indices, self.compiled)
+        samples = sample(logits, [s.sampling for s in rows], [s.request.seed for s in rows], indices, self.chooser)
         return {sequence: row for row, sequence in enumerate(rows)}, PendingSamples(samples)
 
     def _collect(self) -> list[Sequence]:

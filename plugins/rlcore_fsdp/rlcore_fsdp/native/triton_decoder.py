@@ -8,7 +8,6 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from rlcore import UsageError
-from rlcore.batches import to_device
 from rlcore_fsdp.attention import Softmax
 from rlcore_fsdp.native import kernels
 from rlcore_fsdp.native.cache import PAGE, Cache, Entry, Pool, pages_for
@@ -18,8 +17,9 @@ from rlcore_fsdp.transformer import Transformer
 from rlcore_fsdp.triton_rows import width_of
 
 _FIELDS = 6  # The number of fields in a row or a tile of the tables that the kernels read.
-_PARTS = 8  # A prompt is split into at most this many parts, so that a few long prompts still fill the GPU.
-_BUSY_TILES = 16  # This many tiles are enough to fill it.
+_PARTS = 8  # A row's context is split into at most this many parts, so that a few long ones still fill the GPU.
+_BUSY_TILES = 16  # This many tiles of prompts are enough to fill it,
+_BUSY_ROWS = 32  # and so are this many rows' own tokens.
 _PROMPT_PROGRAMS = 32  # For each KV head, this many programs share the tiles.
 
 
@@ -35,14 +35,13 @@ class TritonDecoder:
         # The sums of this many lines fit into registers.
         lines = 64 if all(shape.value_size <= 256 for shape in shapes) else 32
         self.rows_per_block = min(16, max(lines // group, 1))
-        self._capacity = max(_padded(max_rows), _BUSY_TILES)
+        self._max_rows = max_rows
+        self._capacity = max(_padded(max_rows), _BUSY_TILES + _BUSY_ROWS)
         self._ids = torch.zeros(self._capacity, dtype=torch.long, device=transformer.device)
         self._positions, self._state_slots = self._rows = self._ids.new_zeros(2, self._capacity, dtype=torch.int32)
-        self._tables = {pool: self._rows.new_zeros(0) for pool in cache.token_pools}
+        self._tables = {pool: self._rows.new_zeros(2 * self._capacity * _FIELDS + 2**18) for pool in cache.token_pools}
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._capturing = (torch.cuda.Stream(), torch.cuda.graph_pool_handle()) if graphs else None
-        is_nvidia = transformer.device.type == "cuda" and not torch.version.hip
-        self._overlaps = is_nvidia and torch.cuda.get_device_capability() >= (9, 0)
 
     def __call__(self, ids: Tensor, blocks: list[Block]) -> Tensor:
         """Return the hidden state of one new token for each span of the blocks."""
@@ -57,6 +56,12 @@ class TritonDecoder:
             graph, hidden = self._graphs[size]
             graph.replay()
         return hidden[: len(ids)]
+
+    @torch.no_grad()
+    def rehearse(self) -> None:
+        """Launch the kernels of every batch size, on rows that only pad. This is for triton_launch.rehearsing."""
+        for size in sorted({_padded(2**power) for power in range(self._max_rows.bit_length())}):
+            self._forward(size)
 
     def drop_graphs(self) -> None:
         """Capture each CUDA graph again when it is next needed."""
@@ -77,10 +82,7 @@ class TritonDecoder:
         reading = (pages, entry.pool.ring, softmax.scale, softmax.cap, *shape)
         is_fp8 = entry.pool.is_fp8
         for_prompts, for_own = _launch_options(key_heads * size, group, key, value, queries.itemsize, is_fp8)
-        for_prompts["OVERLAP"] = for_own["OVERLAP"] = self._overlaps
         for_prompts["FP8"] = for_own["FP8"] = is_fp8
-        if self._overlaps:
-            for_own["launch_pdl"] = True
         kernels.attend_to_prompts[key_heads, _PROMPT_PROGRAMS](
             queries, *common, *tiles, *reading, width_of(self.rows_per_block * group), **for_prompts
         )
@@ -110,43 +112,42 @@ class TritonDecoder:
         rows[0, : len(spans)] = positions + shifts
         if self._transformer.needs.has_state:
             rows[1, : len(spans)] = self._cache.state_slots(spans)
-        self._rows.copy_(to_device(rows, self._rows.device))
+        _copy(rows, self._rows)
         for pool, held in self._tables.items():
             table = self._describe(pool, blocks, starts, positions)
             if len(table) > len(held):
                 self._tables[pool] = held = held.new_zeros(2 * len(table) + 2**18)
                 self.drop_graphs()
-            held[: len(table)] = to_device(table, held.device)
+            _copy(table, held[: len(table)])
 
     def _describe(self, pool: Pool, blocks: list[Block], starts: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Return the rows, the tiles, the number of tiles and the page tables, in one array."""
         assert pool.window
         tiles: list[int] = []  # first row, rows, start in pages, begin, end, part
         tables: list[int] = []  # for each row, its start in pages
-        counts: list[int] = []  # and the parts of its prompt
+        counts: list[int] = []  # and its number of parts
+        handed = np.zeros(len(positions), np.int64)  # and how many of its own tokens those parts cover
         pages = [0]
-        max_parts = min(max(_BUSY_TILES // len(blocks), 1), _PARTS)
+        prompt_parts = min(max(_BUSY_TILES // len(blocks), 1), _PARTS)
+        own_parts = 1 if pool.window.size else _BUSY_ROWS // len(positions)
         for block in blocks:
-            length = block.prompt.length
-            stride = max(-(-pages_for(length) // max_parts), 2) * PAGE
-            parts = -(-length // stride)
-            for part in range(parts):
-                tiles += (
-                    len(tables),
-                    len(block.spans),
-                    len(pages),
-                    part * stride,
-                    min((part + 1) * stride, length),
-                    part,
-                )
+            parts = _cut(block.prompt.length, prompt_parts)
+            for part, (begin, end) in enumerate(parts):
+                tiles += (len(tables), len(block.spans), len(pages), begin, end, part)
             pages += block.prompt.pages[pool]
-            counts += [parts] * len(block.spans)
+            counts += [len(parts)] * len(block.spans)
             for span in block.spans:
+                row = len(tables)
                 tables.append(len(pages))
+                if own_parts > 1:  # The kernel over prompts reads all but the last part.
+                    for begin, end in _cut(span.length - 1, min(own_parts, _PARTS + 1 - len(parts)))[:-1]:
+                        tiles += (row, 1, len(pages), begin, end, counts[row])
+                        counts[row] += 1
+                        handed[row] = end
                 pages += span.pages[pool]
-        # The first position that a row sees, its earlier own tokens, the two above, and the first own token it sees.
+        # The first position that a row sees, its earlier own tokens, the two above, and the first own token to read.
         earliest = pool.window.earliest(positions)
-        rows = np.column_stack([earliest, positions - starts, tables, counts, np.maximum(earliest - starts, 0)])
+        rows = np.column_stack([earliest, positions - starts, tables, counts, np.maximum(earliest - starts, handed)])
         size = self._capacity * _FIELDS
         table = np.zeros(2 * size + 1 + len(pages), np.int32)
         table[:size].reshape(-1, _FIELDS)[: len(rows), : rows.shape[1]] = rows
@@ -197,6 +198,18 @@ def _launch_options(
         step, stages = (32, 3) if token_bytes <= 1024 else (16, 2)
         chosen = (step, 8, stages), (step, 4, stages)
     return [dict(zip(("STEP", "num_warps", "num_stages"), each, strict=True)) for each in chosen]
+
+
+def _cut(length: int, parts: int) -> list[tuple[int, int]]:
+    """Cut a span into at most this many ranges, which start at a page and are not too short to be worth a program."""
+    stride = max(-(-pages_for(length) // parts), 2) * PAGE
+    return [(begin, min(begin + stride, length)) for begin in range(0, length, stride)]
+
+
+def _copy(values: np.ndarray, target: Tensor) -> None:
+    """Copy values into a tensor, without waiting for the work that its device has queued."""
+    source = torch.from_numpy(values)
+    target.copy_(source if target.is_cpu else source.pin_memory(), non_blocking=True)
 
 
 def _padded(rows: int) -> int:

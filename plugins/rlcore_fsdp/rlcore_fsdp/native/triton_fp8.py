@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlcore_fsdp.native import fp8
+from rlcore_fsdp.triton_launch import Kernel
 from rlcore_fsdp.triton_rows import load_rows, store_rows, width_of
 
 _SCALE_PER_UNIT = tl.constexpr(fp8.SCALE_PER_UNIT)
@@ -58,6 +59,7 @@ def from_codes(codes, dtype: tl.constexpr):
     return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32).to(dtype)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["count"])
 def _round_heads(
     keys, values, rounded_keys, rounded_values, key_codes, value_codes, scales, count, KEY: tl.constexpr,

@@ -1,0 +1,1 @@
+"""Decoder layers of the common architectures, written on Triton kernels in place of torch.compile."""
