@@ -22,7 +22,8 @@ KNOWN_MARKERS = (
 )
 
 _HARMONY_START = "<|start|>assistant"
-_HARMONY_HEADER = re.compile(r"(?:<\|start\|>assistant)?<\|channel\|>[^<]*<\|message\|>|<\|end\|>(?=<\|start\|>|\Z)")
+# The pattern begins with the "<|" that all its branches share, which lets `re` skip quickly over other text.
+_HARMONY_HEADER = re.compile(r"<\|(?:(?:start\|>assistant<\|)?channel\|>[^<]*<\|message\|>|end\|>(?=<\|start\|>|\Z))")
 _QUOTES = ('""', "''", "``", "“”", "‘’")  # noqa: RUF001
 _CODE = re.compile(r"(?P<block>```.*?```)|`[^`\n]+`", re.DOTALL)
 _WORD_BEFORE = re.compile(r"[\w,] $")
@@ -75,8 +76,10 @@ def later_reasoning(text: str, start: int = 0) -> int | None:
 
 def opened(reply: str, context: str | None, own: Markers = THINK) -> Markers | None:
     """Return the markers of the reasoning with which the reply begins, or None if it begins with none."""
+    after = reply.lstrip()
+    before = (context or "").rstrip()
     for markers in (own, *KNOWN_MARKERS):
-        if reply.lstrip().startswith(markers.opening) or (context or "").rstrip().endswith(markers.opening):
+        if after.startswith(markers.opening) or before.endswith(markers.opening):
             return markers
     if context is None and (end := _closing(reply, THINK)) is not None and THINK.opening not in reply[:end]:
         return THINK

@@ -17,6 +17,7 @@ class LayerShape:
     values: int = 0
     outputs: int = 0  # This is the output width of its attention or recurrence.
     inner: int = 0  # This is the width of its MLP, or of the experts that a token is routed to.
+    routed: int = 0  # This is the part of `inner` that lies between the two products of those experts.
     attends: bool = False
     window: int = 0  # It attends to this many tokens, and 0 means all.
     is_chunked: bool = False  # The window does not slide.
@@ -145,6 +146,7 @@ def _add_feed_forward(shape: LayerShape, config: Any, may_have_experts: bool) ->
     shared = shared or _get(config, "n_shared_experts") * width
     if _get(config, "enable_moe_block") or _get(config, "intermediate_size_mlp"):  # A dense MLP runs too.
         shared = inner
+    shape.routed = chosen * width
     shape.inner = chosen * (width + hidden) + max(shared, width) + hidden
     gates = experts + bool(_get(config, "shared_expert_intermediate_size"))  # Qwen's shared expert has one too
     shape.weights += hidden * (gates + matrices * (chosen * width + shared))

@@ -105,8 +105,12 @@ class RewardFunction:
         Only reward.kwargs are passed as they are, since they may hold the function's state.
         """
         pairs = [(group.prompt, episode) for group in groups for episode in group.episodes]
-        calls = [self._trl_arguments(pairs, groups[0].step, extent)] if self.is_trl else self._verl_arguments(pairs)
-        return [copy_containers(self.taken(arguments)) | self.taken(self.kwargs) for arguments in calls]
+        own = self.taken(self.kwargs)
+        if not self.is_trl:
+            return [copy_containers(self.taken(arguments)) | own for arguments in self._verl_arguments(pairs)]
+        arguments = copy_containers(self.taken(self._trl_arguments(pairs, groups[0].step, extent)))
+        # These lists are new, and so long that a copy would be slow.
+        return [arguments | self.taken({"completion_ids": [_sampled_ids(episode) for _, episode in pairs]}) | own]
 
     def __call__(self, arguments: dict[str, Any], count: int) -> list[Score]:
         """Make one call that scores `count` episodes."""
@@ -143,7 +147,6 @@ class RewardFunction:
         return arguments | {
             "prompts": [p.content for p, _ in pairs],
             "completions": [e.response if isinstance(p.content, str) else _turns(e) for p, e in pairs],
-            "completion_ids": [[i for t in e.trajectories for i in t.token_ids[t.trained].tolist()] for _, e in pairs],
             "trainer_state": SimpleNamespace(global_step=done, max_steps=extent.steps, epoch=epoch),
         }
 
@@ -182,6 +185,13 @@ class _Logged:
     def extra(self, column: str, values: Sequence[Any]) -> None:
         for fields, value in zip(self.fields, values, strict=True):
             fields[column] = value
+
+
+def _sampled_ids(episode: Episode) -> list[int]:
+    ids: list[int] = []
+    for trajectory in episode.trajectories:
+        ids += trajectory.token_ids[trajectory.trained].tolist()
+    return ids
 
 
 def _turns(episode: Episode) -> list[Message]:

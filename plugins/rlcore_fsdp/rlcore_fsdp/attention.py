@@ -82,6 +82,14 @@ def laid_out(layout: Layout) -> Iterator[None]:
         _layout.reset(token)
 
 
+def attend_by_token(attention: Attention, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+    """Attend for contiguous heads of [tokens, heads, size]. An attention's `by_token` method spares the transposes."""
+    if hasattr(attention, "by_token"):
+        return attention.by_token(queries, keys, values, softmax)
+    q, k, v = (heads.transpose(0, 1)[None] for heads in (queries, keys, values))
+    return attention(q, k, v, softmax).squeeze(0).contiguous()
+
+
 def masked_attention(queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax, visible: Tensor) -> Tensor:
     """Compute attention in plain torch, under the boolean mask `visible` of shape [queries, keys]."""
     _, heads, tokens, size = queries.shape

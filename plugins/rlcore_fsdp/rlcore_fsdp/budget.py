@@ -38,7 +38,7 @@ def token_budget(engine: "FsdpEngine", sizes: Sizes, free_bytes: float, compiled
 
 
 def _values_per_token(transformer: Transformer, sizes: Sizes, recomputed: bool, compiled: bool) -> int:
-    values = activations_per_token(sizes.widths, recomputed, compiled)
+    values = activations_per_token(sizes.widths, recomputed, compiled, transformer.layers.are_all_on_triton)
     if not transformer.has_plain_head:
         values += 8 * sizes.widths.vocabulary
     if encoder := transformer.encoder:  # Assume that every token belongs to an image.

@@ -36,7 +36,7 @@ from rlcore_fsdp.optimizer import OptimizerState
 from rlcore_fsdp.probe import describe_path, probe
 from rlcore_fsdp.recurrent.choosing import recurrence_kind
 from rlcore_fsdp.routing import Routers
-from rlcore_fsdp.scoring import Scorer
+from rlcore_fsdp.scoring import Scorer, rehearse_training
 from rlcore_fsdp.sharded_weights import ShardedWeights
 from rlcore_fsdp.stand_in import stand_in
 from rlcore_fsdp.transformer import Transformer
@@ -104,6 +104,7 @@ class FsdpEngine:
         probe(transformer, quiet=rank > 0)  # Weights that will be sharded are still the loader's stand-ins here.
         compiled = self.compile and may_compile(device)
         if compiled and split == 1:
+            rehearse_training(transformer, device)
             transformer.use_triton_layers(device, are_loaded=not self.is_sharded)
         routers = self._routers(transformer, setup)
         self._check_ulysses(transformer)

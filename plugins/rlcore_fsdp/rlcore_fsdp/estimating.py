@@ -32,15 +32,16 @@ class Sizes:
     is_cpu: bool
 
 
-def activations_per_token(widths: Widths, recomputed: bool, compiled: bool = False) -> int:
+def activations_per_token(widths: Widths, recomputed: bool, compiled: bool, on_triton: bool) -> int:
     """Return the number of activation values that one token keeps for the backward pass."""
-    layers = [_kept_by(shape, widths.hidden, compiled) for shape in widths.shapes]
+    layers = [_kept_by(shape, widths.hidden, compiled, on_triton) for shape in widths.shapes]
     return widths.layers * widths.hidden + 2 * max(layers) if recomputed else sum(layers) + max(layers)
 
 
-def _kept_by(layer: LayerShape, hidden: int, compiled: bool) -> int:
+def _kept_by(layer: LayerShape, hidden: int, compiled: bool, on_triton: bool) -> int:
     if compiled:
-        kept = 4 * hidden + 2 * (layer.queries + layer.keys) + layer.values + layer.outputs + 3 * layer.inner
+        in_mlp = 2 * layer.routed if on_triton and layer.routed else 3 * layer.inner
+        kept = 4 * hidden + 2 * (layer.queries + layer.keys) + layer.values + layer.outputs + in_mlp
         return kept + (0 if layer.attends else layer.convolved + 3 * layer.outputs)
     kept = 8 * hidden + 3 * (layer.queries + layer.outputs) + 4 * layer.inner
     # Plain torch keeps a recurrence's chunks in fp32, and its state after each 64 tokens.
@@ -60,10 +61,7 @@ def micro_batch_budget(engine: "FsdpEngine", sizes: Sizes, free: float, kept: fl
         return Budget(_micro_batch_size(sizes, free, recomputed) * split, 0)
     beside_chunk = free - 6 * chunk_size(sizes.is_cpu)
     # Logits are kept only where they fit beside the activations, so they never make a micro-batch smaller.
-    with_logits = kept + _kept_logit_bytes(sizes)
-    keeps_logits_up_to = token_budget(beside_chunk, with_logits, sizes.is_cpu, _steps(sizes))
-    if keeps_logits_up_to > tokens_that_fit(beside_chunk, with_logits):  # A budget has a minimum, which may not fit.
-        keeps_logits_up_to = 0
+    keeps_logits_up_to = max(int(tokens_that_fit(beside_chunk, kept + _kept_logit_bytes(sizes))), 0)
     if setting is False:
         return Budget(plain * split, math.inf, keeps_logits_up_to)
     # A single long sequence, or a budget that the user has set, can still be too large.
@@ -74,15 +72,10 @@ def micro_batch_budget(engine: "FsdpEngine", sizes: Sizes, free: float, kept: fl
 def _micro_batch_size(sizes: Sizes, free: float, token_bytes: float) -> int:
     """The output layer needs logits for every token or for one chunk, whichever is less."""
     is_cpu = sizes.is_cpu
-    steps = _steps(sizes)
+    steps = 1 if is_cpu else 8  # A CPU's free memory varies more, so its budget is rounded more coarsely.
     in_chunks = token_budget(free - 6 * chunk_size(is_cpu), token_bytes, is_cpu, steps)
     whole = token_budget(free, token_bytes + 6 * sizes.widths.vocabulary, is_cpu, steps)
     return max(in_chunks, whole)
-
-
-def _steps(sizes: Sizes) -> int:
-    """A CPU's free memory varies more, so its budget is rounded more coarsely."""
-    return 1 if sizes.is_cpu else 8
 
 
 def _kept_logit_bytes(sizes: Sizes) -> int:
@@ -117,7 +110,9 @@ def estimate(engine: "FsdpEngine", job: Job) -> Estimate:
     split = engine.ulysses_sequence_parallel_size
     divides_experts = engine.expert_model_parallel_size > 1 and sizes.expert_bytes
     compiled = engine.compile and not job.is_cpu and split == 1 and not divides_experts
-    kept, recomputed = (size * activations_per_token(sizes.widths, each, compiled) for each in (False, True))
+    # Of the models with experts, only this one has Triton layers, which keep much less of them.
+    on_triton = job.model.config.model_type == "qwen3_moe" and not (job.quantization or sizes.has_adapters)
+    kept, recomputed = (size * activations_per_token(sizes.widths, each, compiled, on_triton) for each in (False, True))
     chosen = micro_batch_budget(engine, sizes, job.free - sum(resident.values()), kept, recomputed)
     budget = job.budget or chosen.tokens
     share = job.tokens * split / job.workers
@@ -125,7 +120,8 @@ def estimate(engine: "FsdpEngine", job: Job) -> Estimate:
     tokens = max(usual, job.longest / split)
     activations = max(count * (recomputed if count > chosen.recomputes_above else kept) for count in (usual, tokens))
     logits = min(tokens * sizes.widths.vocabulary, chunk_size(job.is_cpu)) * (4 * size if job.is_cpu else 4 + size)
-    if usual <= chosen.keeps_logits_up_to:
+    is_capped = getattr(job.model.config.get_text_config(), "final_logit_softcapping", None)
+    if usual <= chosen.keeps_logits_up_to and (job.is_cpu or (engine.compile and not is_capped)):
         logits += usual * _kept_logit_bytes(sizes)
     working = _needed_by_any_pass(engine, sizes) | {"activations": activations, "logits": logits}
     return Estimate(resident, working, budget, _offloaded(engine, job, sizes))

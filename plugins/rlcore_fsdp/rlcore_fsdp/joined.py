@@ -86,11 +86,13 @@ def join_linears(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
 
 def are_side_by_side(weights: Sequence[Tensor]) -> bool:
     """Return whether the tensors follow one another in one allocation."""
-    return (
-        len({weight.untyped_storage().data_ptr() for weight in weights}) == 1
-        and all(weight.is_contiguous() for weight in weights)
-        and all(left.data_ptr() + left.nbytes == right.data_ptr() for left, right in itertools.pairwise(weights))
-    )
+    storage = weights[0].untyped_storage()
+    end = weights[0].data_ptr()
+    for weight in weights:
+        if weight.data_ptr() != end or not weight.is_contiguous():
+            return False
+        end += weight.nbytes
+    return end <= storage.data_ptr() + storage.nbytes()
 
 
 @torch.library.custom_op("rlcore_fsdp::joined_linear", mutates_args=())

@@ -27,8 +27,8 @@ class Layers:
         stacked = (layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack)
         self.modules = [m for m in stacked if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in named]
         self.static: set[nn.Module] = set()  # These layers compile into a single graph.
-        # Where the others are compiled, these layers run a forward pass from rlcore_fsdp.triton_layers.
-        self.on_triton: dict[nn.Module, Callable[..., Tensor]] = {}
+        # Where the others are compiled, each of these layers has a TritonLayer run in its place.
+        self.on_triton: dict[nn.Module, Any] = {}
         self._mixers = {layer: mixers.install(layer) for layer in self.modules}
         self.has_mixers = any(self._mixers.values())
         # rlcore_fsdp.probe sets this to the last layer's MLP, if no token's output depends on another's there.
@@ -71,8 +71,7 @@ class Layers:
         call: Callable[..., Any] = _call_compiled if self.compiled and can_compile else _call
         read = self._read if layer is self.modules[-1] else None
         if self.compiled and layer in self.on_triton:
-            call = _call
-            forward = functools.partial(self.on_triton[layer], read=read)
+            call = functools.partial(_call_instead, self.on_triton[layer], read)
         elif call is _call and self.last_mlp is not None and read is not None:
             call = functools.partial(_call_narrowed, self.last_mlp, read)
 
@@ -88,6 +87,12 @@ class Layers:
 
 def _call(forward: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return forward(layer, *args, **kwargs)
+
+
+def _call_instead(
+    other: Callable[..., Any], read: Tensor | None, forward: Any, layer: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
+    return other(*args, read=read, **kwargs)
 
 
 def _call_narrowed(mlp: nn.Module, read: Tensor, *args: Any, **kwargs: Any) -> Any:

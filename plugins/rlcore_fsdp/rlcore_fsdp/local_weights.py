@@ -81,8 +81,9 @@ def masters_of(parameters: Sequence[Any]) -> list[Tensor]:
 
 def summed_gradient(masters: Sequence[Tensor]) -> Tensor | None:
     """Return the masters' gradients as one tensor, to which a backward pass can add, or None if they lie apart."""
-    gradients = [master.grad for master in masters if master.grad is not None]
-    if gradients or not masters:
+    if not masters:
+        return None
+    if gradients := [master.grad for master in masters if master.grad is not None]:
         return joined(gradients) if len(gradients) == len(masters) and are_side_by_side(gradients) else None
     sizes = [len(master) for master in masters]
     total = masters[0].new_zeros(sum(sizes), *masters[0].shape[1:])

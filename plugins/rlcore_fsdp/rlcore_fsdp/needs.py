@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from rlcore_fsdp.attention import Window
 
+DEFERRED_UPDATES = 3  # Decoding with Triton defers this many updates of a state, and writes it with the next one.
+
 
 @dataclass(frozen=True)
 class AttentionShape:
@@ -35,6 +37,11 @@ class ScanShape:
     key_size: int
     value_size: int
     has_betas: bool  # It follows the delta rule.
+
+    @property
+    def deferred_updates(self) -> tuple[int, int, int]:
+        """The shape of a state's list of deferred updates, which recurrent/step_kernels.py describes."""
+        return self.heads, DEFERRED_UPDATES, self.key_size + self.value_size + 16
 
 
 @dataclass

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rlcore import RunError
 from rlcore.batches import media_of, targets_of, to_device
+from rlcore.contracts import Device, DeviceCapability, supports
 from rlcore.episodes import Media
 from rlcore.logprobs import Targets, outputs_from_logits, token_outputs
 from rlcore_fsdp.attention import Attention, Window
@@ -205,3 +206,16 @@ class Scorer:
         for _ in range(idle_passes):
             ordered.append(transformer.padded(*pad([inputs[0][:2]], device), recomputed)[0, :0])
         return torch.cat(ordered)
+
+
+def rehearse_training(transformer: Transformer, device: Device) -> None:
+    """Start to compile the Triton kernels of attention and of the output layer, while the run goes on starting."""
+    if not (transformer.packs and supports(device, DeviceCapability.TRITON)):
+        return
+    from rlcore_fsdp import triton_attention, triton_logprobs
+    from rlcore_fsdp.triton_launch import rehearsing
+
+    with rehearsing(device):
+        for shape in {replace(shape, source=0) for shape in transformer.needs.attentions if shape.has_plain_softmax}:
+            triton_attention.rehearse(shape, transformer.device, transformer.dtype)
+        triton_logprobs.rehearse(transformer.config.vocab_size, transformer.device, transformer.dtype)

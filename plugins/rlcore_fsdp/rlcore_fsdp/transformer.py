@@ -125,13 +125,13 @@ class Transformer:
     def use_triton_layers(self, device: Device, are_loaded: bool) -> None:
         """Run the layers on Triton kernels wherever they would be compiled, if they are written for this model."""
         if self.packs and supports(device, DeviceCapability.TRITON):
-            from rlcore_fsdp.triton_layers import layer, trial
+            from rlcore_fsdp.triton_layers import trial
 
             if not self.layers.on_triton:
                 trial.adopt(self, device)
             if are_loaded:
-                for module in self.layers.on_triton:
-                    layer.place_side_by_side(module)
+                for layer in self.layers.on_triton.values():
+                    layer.place_side_by_side()
 
     def unpack(self, recomputed: bool = False) -> None:
         """Switch the model back to transformers' own attention and recurrence."""

@@ -10,9 +10,8 @@ import triton
 import triton.language as tl
 
 from rlcore_fsdp.triton_launch import Kernel
-from rlcore_fsdp.triton_rows import capped, load_rows, store_rows
+from rlcore_fsdp.triton_rows import LOG2_E, capped, load_rows, store_rows
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _POSITION, _END, _FIRST, _PARENT, _EARLIEST, _LATEST, _COLUMNS = (tl.constexpr(index) for index in range(7))
 
 
@@ -67,10 +66,10 @@ def attend(
     token, valid, at, last = _query_tile(tiles, HEADS, PACK, TILE)
     latest, last = _latest(nodes, token, valid, last, LIMITED)
     q, head = load_rows(queries + at * KEY, valid, KEY, KEY_WIDTH), tl.program_id(0) * PACK // GROUP
-    factor = scale * _LOG2_E
+    factor = scale * LOG2_E
     top, total = tl.full([PACK * TILE], -1e30, tl.float32), tl.zeros([PACK * TILE], tl.float32)
     if sinks is not None:
-        top = tl.load(sinks + at % HEADS).to(tl.float32) * _LOG2_E
+        top = tl.load(sinks + at % HEADS).to(tl.float32) * LOG2_E
         total += 1.0
     sums = tl.zeros([PACK * TILE, VALUE_WIDTH], tl.float32)
     while last >= 0:
@@ -115,7 +114,7 @@ def query_gradients(
             k = load_rows(keys + slot * KEY, key <= last, KEY, KEY_WIDTH)
             v = load_rows(values + slot * VALUE, key <= last, VALUE, VALUE_WIDTH)
             scores, slope = _scores(q, k, key, tl.minimum(latest, last), earliest, scale, LIMITED, CAP)
-            weights = tl.exp2(scores * (scale * _LOG2_E) - normalizer[:, None])
+            weights = tl.exp2(scores * (scale * LOG2_E) - normalizer[:, None])
             d_scores = weights * (tl.dot(d, tl.trans(v), input_precision="ieee") - mean[:, None]) * slope
             d_q = tl.dot(d_scores.to(k.dtype), k, d_q, input_precision="ieee")
         last = parent
@@ -156,7 +155,7 @@ def key_gradients(
         else:
             visible = (token[None, :] - key[:, None]).to(tl.uint32) < seen_by[:, None]  # an earlier token wraps around
         scores, slope = capped(tl.dot(k, tl.trans(q), input_precision="ieee"), scale, CAP)
-        weights = tl.exp2(tl.where(visible, scores, float("-inf")) * (scale * _LOG2_E) - normalizer[None, :])
+        weights = tl.exp2(tl.where(visible, scores, float("-inf")) * (scale * LOG2_E) - normalizer[None, :])
         d_v = tl.dot(weights.to(d.dtype), d, d_v, input_precision="ieee")
         d_scores = weights * (tl.dot(v, tl.trans(d), input_precision="ieee") - mean[None, :]) * slope
         d_k = tl.dot(d_scores.to(q.dtype), q, d_k, input_precision="ieee")

@@ -1,6 +1,8 @@
 """Computes attention over a prefix tree on the Triton kernels, as a custom op that a compiled layer can call."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from rlcore.batches import to_device
 from rlcore_fsdp import tree_kernels as kernels
 from rlcore_fsdp.attention import Softmax, Window
 from rlcore_fsdp.layers import ROW_MULTIPLE
+from rlcore_fsdp.needs import AttentionShape
 from rlcore_fsdp.packing import Ints, Tree
 from rlcore_fsdp.triton_rows import width_of
 
@@ -48,9 +51,24 @@ class TritonAttention:
             torch._dynamo.maybe_mark_dynamic(self.tables[-1], 0)
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
-        """Move the tokens to the first dimension, and call the custom op."""
-        q, k, v = (heads[0].transpose(0, 1).contiguous() for heads in (queries, keys, values))
-        return _attend(q, k, v, softmax.sinks, self.tables, softmax.scale, softmax.cap, self.is_limited)[0][None]
+        """Move the tokens to the first dimension, and attend."""
+        q, k, v = (heads.squeeze(0).transpose(0, 1).contiguous() for heads in (queries, keys, values))
+        return self.by_token(q, k, v, softmax)[None]
+
+    def by_token(self, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+        """Attend for contiguous heads of [tokens, heads, size]."""
+        attend = _attend_op if torch.compiler.is_compiling() else _Attend.apply
+        return attend(queries, keys, values, softmax.sinks, self.tables, softmax.scale, softmax.cap, self.is_limited)[0]
+
+
+def rehearse(shape: AttentionShape, device: torch.device, dtype: torch.dtype) -> None:
+    """Launch the kernels that training at this shape needs. This is for triton_launch.rehearsing."""
+    tokens = 2 * _SHORTEST_JOB
+    sizes = (shape.heads, shape.key_size), (shape.key_heads, shape.key_size), (shape.key_heads, shape.value_size)
+    heads = [torch.empty(tokens, *size, device=device, dtype=dtype, requires_grad=True) for size in sizes]
+    with torch.enable_grad():
+        out = TritonAttention(Tree.of_lengths([tokens]), device, shape.window).by_token(*heads, Softmax(1.0))
+    out.backward(torch.empty_like(out))
 
 
 def _cut(starts: Ints, stops: Ints, size: int) -> tuple[Ints, Ints]:
@@ -78,7 +96,6 @@ def _jobs(tree: Tree, tiles: Ints, earliest: Ints, latest: Ints) -> tuple[Ints, 
     return np.column_stack([tiles[owners], queries, parts])[order], np.append(sums, np.zeros((1, 4), np.int64), 0)
 
 
-@torch.library.custom_op("rlcore_fsdp::tree_attention", mutates_args=())
 def _attend(
     queries: Tensor,
     keys: Tensor,
@@ -97,13 +114,11 @@ def _attend(
     return out, normalizers
 
 
-@_attend.register_fake
 def _outputs(queries: Tensor, keys: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     lines = queries.shape[:2]
     return queries.new_empty(*lines, values.shape[2]), queries.new_empty(lines, dtype=torch.float32)
 
 
-@torch.library.custom_op("rlcore_fsdp::tree_attention_gradients", mutates_args=())
 def _gradients(
     queries: Tensor,
     keys: Tensor,
@@ -135,7 +150,6 @@ def _gradients(
     return d_queries, gradients[0], gradients[1], means
 
 
-@_gradients.register_fake
 def _like(queries: Tensor, keys: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, ...]:
     means = queries.new_empty(queries.shape[:2], dtype=torch.float32)
     return *(each.new_empty(each.shape) for each in (queries, keys, values)), means
@@ -147,9 +161,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.mark_non_differentiable(output[1])
 
 
-def _backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Any, ...]:
+def _backward(compute: Callable[..., Any], ctx: Any, d_out: Tensor, _: Tensor | None) -> tuple[Any, ...]:
     queries, keys, values, sinks, *saved = ctx.saved_tensors
-    *gradients, means = _gradients(queries, keys, values, saved, d_out.contiguous(), *ctx.settings)
+    *gradients, means = compute(queries, keys, values, saved, d_out.contiguous(), *ctx.settings)
     d_sinks = None
     if sinks is not None:
         weights = (sinks.float() - saved[1] * math.log(2)).exp()  # the normalizers are in base 2
@@ -157,7 +171,26 @@ def _backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Any, ...]:
     return *gradients, d_sinks, [None] * 4, None, None, None
 
 
-_attend.register_autograd(_backward, setup_context=_save)
+_attend_op = torch.library.custom_op("rlcore_fsdp::tree_attention", _attend, mutates_args=())
+_gradients_op = torch.library.custom_op("rlcore_fsdp::tree_attention_gradients", _gradients, mutates_args=())
+_attend_op.register_fake(_outputs)
+_gradients_op.register_fake(_like)
+_attend_op.register_autograd(functools.partial(_backward, _gradients_op), setup_context=_save)
+
+
+class _Attend(torch.autograd.Function):
+    """Does what the custom ops do, outside torch.compile. It takes the host a fraction of their time."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        output = _attend(*inputs)
+        _save(ctx, inputs, output)
+        ctx.set_materialize_grads(False)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, _: None) -> tuple[Any, ...]:
+        return *_backward(_gradients, ctx, d_out, None)[:4], None, None, None, None
 
 
 def _options(queries: Tensor, values: Tensor, cap: float, is_limited: bool) -> list[dict[str, Any]]:

@@ -41,6 +41,16 @@ def gpu() -> Gpu:
     return Gpu(target.backend == "cuda" and target.arch >= 90, properties["max_shared_mem"])
 
 
+def cdiv(size: int, step: int) -> int:
+    """Divide and round up. On the host, Triton's own function takes as long as a kernel's launch."""
+    return -(-size // step)
+
+
+def next_power_of_2(size: int) -> int:
+    """Return the smallest power of two that is no less than a positive size."""
+    return 1 << (size - 1).bit_length()
+
+
 def stages_that_fit(wanted: int, stage_bytes: int) -> int:
     """Return the depth of a kernel's pipeline, which is less than wanted on a GPU with little shared memory."""
     return max(min(wanted, gpu().shared_bytes // stage_bytes), 1)

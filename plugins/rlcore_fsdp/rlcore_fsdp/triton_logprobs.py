@@ -35,6 +35,14 @@ def token_outputs(hidden: Tensor, head: Head, targets: Targets, keeps_logits: bo
     return {"logprobs": logprobs, "entropy": entropy}
 
 
+def rehearse(vocabulary: int, device: torch.device, dtype: torch.dtype) -> None:
+    """Launch the kernel that nearly every step needs. This is for triton_launch.rehearsing."""
+    weight = torch.empty(vocabulary, 16, device=device, dtype=dtype)
+    floats = torch.empty(4, device=device)
+    for masses in (None, weight):
+        _exponentiate(weight[:1], weight, floats.long(), floats, floats, masses)
+
+
 class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -4,10 +4,14 @@
 import triton
 import triton.language as tl
 
+from rlcore_fsdp.triton_launch import next_power_of_2
+
+LOG2_E = tl.constexpr(1.4426950408889634)  # Attention keeps its scores in base 2, for which a GPU has an instruction.
+
 
 def width_of(size: int) -> int:
     """Return the block width for a head: a power of two, and at least the 16 that tl.dot needs."""
-    return max(triton.next_power_of_2(size), 16)
+    return max(next_power_of_2(size), 16)
 
 
 @triton.jit

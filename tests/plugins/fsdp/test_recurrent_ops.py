@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from rlcore_fsdp.needs import ScanShape
 from rlcore_fsdp.packing import pack
 from rlcore_fsdp.probe import attempt
 from rlcore_fsdp.recurrent import trial, triton_convolution, triton_scan
 from rlcore_fsdp.recurrent.plain import PlainCachedRecurrence, PlainRecurrence
-from rlcore_fsdp.recurrent.triton_ops import TritonCachedRecurrence, TritonRecurrence, convolve_step, scan_step
+from rlcore_fsdp.recurrent.triton_ops import TritonCachedRecurrence, TritonRecurrence, convolve_step, scan_step, settle
 
 CPU = torch.device("cpu")
 GPU = torch.device("cuda")
@@ -157,14 +158,25 @@ class Steps:
         self.anchor = torch.zeros(16, dtype=torch.uint8, device=device)
         self.slots = torch.tensor(slots, dtype=torch.int32, device=device)
 
-    def place(self, pool):
-        return self.anchor, torch.tensor([pool.data_ptr() - self.anchor.data_ptr()], device=pool.device), self.slots
+    def place(self, *pools):
+        distances = [pool.data_ptr() - self.anchor.data_ptr() for pool in pools]
+        return self.anchor, torch.tensor(distances, device=self.anchor.device), self.slots
 
-    def convolve(self, pool, *inputs):
-        return convolve_step(*self.place(pool), *inputs)
+    def convolve(self, pool, inputs, weight):
+        steps = len(inputs) // len(self.slots)
+        outputs = [convolve_step(*self.place(pool), inputs[step::steps], weight) for step in range(steps)]
+        return torch.stack(outputs, 1).flatten(0, 1)
 
     def scan(self, pool, *inputs):
-        return scan_step(*self.place(pool), *inputs)
+        """Take each run's tokens a step at a time, so that some updates are deferred, and then settle the states."""
+        deferred = pool.new_zeros(len(pool), *ScanShape(1, *pool.shape[1:], False).deferred_updates)
+        steps = len(inputs[0]) // len(self.slots)
+        outputs = [
+            scan_step(*self.place(pool, deferred), *(None if each is None else each[step::steps] for each in inputs))
+            for step in range(steps)
+        ]
+        settle(pool, deferred, self.slots)
+        return torch.stack(outputs, 1).flatten(0, 1)
 
 
 @pytest.mark.parametrize("has_betas", [True, False])
@@ -206,7 +218,7 @@ def test_interpreted_convolution(dtype, channels, width):
 
 @interpreted
 @pytest.mark.parametrize(("has_betas", "width"), [(True, 4), (False, 3)])
-@pytest.mark.parametrize(("kind", "lengths"), [(TritonCachedRecurrence, [2, 70, 1]), (Steps, [1, 1, 1])])
+@pytest.mark.parametrize(("kind", "lengths"), [(TritonCachedRecurrence, [2, 70, 1]), (Steps, [6, 6])])
 def test_interpreted_cached(kind, lengths, has_betas, width):
     assert_cached(kind, lengths, CPU, torch.float32, (2, 4, 24, 16, has_betas), 24, width)
 
@@ -306,7 +318,7 @@ def test_on_a_gpu_and_bit_for_bit_again(dtype, shape, channels, width):
     found, again = assert_convolves(TritonRecurrence, branching(4, 200), 2, GPU, dtype, channels, width)
     assert all(map(torch.equal, found, again()))
     assert_cached(TritonCachedRecurrence, [2, 130, 1, 64], GPU, dtype, shape, channels, width)
-    assert_cached(Steps, [1, 1, 1], GPU, dtype, shape, channels, width)
+    assert_cached(Steps, [11, 11, 11], GPU, dtype, shape, channels, width)
 
 
 @pytest.mark.gpu

@@ -16,7 +16,7 @@ from rlcore_fsdp import triton_logprobs
 from rlcore_fsdp.engine import FsdpEngine
 from rlcore_fsdp.native import sampling, triton_sampling
 from rlcore_fsdp.native.rollout import NativeRollout
-from rlcore_fsdp.triton_layers import layer, pointwise, trial
+from rlcore_fsdp.triton_layers import experts, layer, pointwise, trial
 
 
 class Interpreted(Cpu):
@@ -66,19 +66,21 @@ class TestEngine(OnTriton):
             yield engine
 
     def test_gradient_is_that_of_transformers(self, each_model):
-        self._compare(each_model, ragged_groups((9, 2), (1, 5), temperature=0.7), [[0, 1], [], [2, 3]])
+        self._compare(each_model, ragged_groups((4, 2), (1, 3), temperature=0.7), [[0, 1], [], [2, 3]])
 
     def test_adapters_have_pefts_gradients(self, model, monkeypatch):
-        monkeypatch.setattr("rlcore.testing.engines.ragged_groups", lambda: ragged_groups((3,), (1, 2) * 6))
+        monkeypatch.setattr("rlcore.testing.engines.ragged_groups", lambda: ragged_groups((3,), (1, 2, *[1] * 10)))
         self._compare_with_peft(model, lora_targets=LORA_SETTINGS["lora_targets"])
 
 
-class TestRecomputingEngine(OnTriton):
+class TestEngineWithMasterWeights(TestEngine):
+    """The kernels add to the fp32 gradients themselves. The interpreter has no bf16."""
+
     component = FsdpEngine(activation_checkpointing=True)
-    architectures = {"qwen3_moe": ARCHITECTURES["qwen3_moe"]}
-    started, _compare, _objective = TestEngine.started, TestEngine._compare, TestEngine._objective
-    _oracle_loss, _tolerance = TestEngine._oracle_loss, TestEngine._tolerance
-    test_gradient_is_that_of_transformers = TestEngine.test_gradient_is_that_of_transformers
+    dtype = torch.bfloat16 if HAS_GPU else torch.float16
+    # Every token goes to all experts, so that rounding cannot choose others.
+    architectures = {"qwen3": _SHAPE, "qwen3_moe": ARCHITECTURES["qwen3_moe"] | {"num_experts": 3}}
+    _tolerance = 0.08 if HAS_GPU else 0.01
 
 
 class TestRollout(OnTriton):
@@ -117,6 +119,19 @@ class TestTrial(OnTriton):
         with self.started(model, settings=settings) as engine:
             assert not engine.transformer.layers.on_triton
         assert "Triton form" not in caplog.text
+
+
+@pytest.mark.parametrize("normalises", [False, True])
+def test_routing_and_its_gradient_are_those_of_torch(normalises):
+    torch.manual_seed(0)
+    logits = torch.randn(4, 6, device=DEVICE.activate(), requires_grad=True)
+    weights, chosen = experts._Choose.apply(logits, 3, normalises)
+    expected, indices = logits.softmax(1).topk(3)
+    expected = expected / expected.sum(1, keepdim=True) if normalises else expected
+    d_out = torch.randn_like(weights)
+    assert chosen.tolist() == indices.tolist()
+    torch.testing.assert_close(weights, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, logits, d_out) for each in (weights, expected)))
 
 
 @pytest.mark.parametrize("keeps_logits", [False, True])

@@ -52,14 +52,10 @@ class Pool:
         self.ring = 1 if window is None else pages_for(window.size or 2**30)
         self.shares = window is not None and not window.size  # A full page never changes, so spans can share it.
         self.tensors: list[Tensor] = []  # Each tensor has a row for each page.
+        self.page_bytes = 0  # One page takes this many, over all the pool's layers.
         self.size = 0
         self.free: list[int] = []
         self.references = [0]  # For each page, the number of spans that hold it.
-
-    @property
-    def page_bytes(self) -> int:
-        """The bytes that one page takes, over all the pool's layers."""
-        return sum(tensor[0].nbytes for tensor in self.tensors)
 
     def pages_for(self, tokens: int) -> int:
         """Return the number of pages that a span of this length holds in this pool."""
@@ -103,7 +99,8 @@ class Entry:
     """An entry is one layer's tensors in a pool: keys and values, or a recurrent state.
 
     Keys and values are [pages, PAGE, heads, size]. In FP8, they are followed by scales of [pages, heads, 2, PAGE],
-    so that a kernel reads one head's scales for a page from consecutive bytes.
+    so that a kernel reads one head's scales for a page from consecutive bytes. A recurrent state that the Triton
+    kernels decode is followed by its deferred updates, which recurrent/step_kernels.py describes.
     """
 
     pool: Pool
@@ -134,7 +131,7 @@ class Entry:
 class Cache:
     """The KV cache of a model. It grows on demand, and holds memory only while it is in use."""
 
-    def __init__(self, transformer: Transformer, is_fp8: bool = False) -> None:
+    def __init__(self, transformer: Transformer, is_fp8: bool = False, defers_updates: bool = False) -> None:
         needs = transformer.needs
         dtype = transformer.dtype
         # Kernels find each tensor by its offset from `anchor`, so a CUDA graph stays valid when the pools grow.
@@ -159,7 +156,12 @@ class Cache:
                     pages.append((torch.float32, (shape.key_heads, 2, PAGE)))
                 self.attentions.append(self._add(by_window[shape.window], *pages))
         self.convolutions = [self._add(self.states, (dtype, (s.width - 1, s.channels))) for s in needs.convolutions]
-        self.scans = [self._add(self.states, (torch.float32, (s.heads, s.key_size, s.value_size))) for s in needs.scans]
+        self.scans = []
+        for scan in needs.scans:
+            pages = [(torch.float32, (scan.heads, scan.key_size, scan.value_size))]
+            if defers_updates:
+                pages.append((torch.float32, scan.deferred_updates))
+            self.scans.append(self._add(self.states, *pages))
 
     @property
     def page_bytes(self) -> int:
@@ -259,5 +261,6 @@ class Cache:
         """Add an entry, given the dtype and the shape of one page for each of its tensors."""
         place = slice(len(pool.tensors), len(pool.tensors) + len(pages))
         pool.tensors += [self.anchor.new_zeros(1, *shape, dtype=dtype) for dtype, shape in pages]
+        pool.page_bytes = sum(tensor.nbytes for tensor in pool.tensors)
         self._entries.append(Entry(pool, place, self._distances[len(self._entries)]))
         return self._entries[-1]

@@ -124,6 +124,9 @@ class _Operators:
         q, k, v = (x[0].transpose(0, 1).contiguous() for x in (queries, keys, values))
         return _attend(q, k, v, *softmax)[None]
 
+    def by_token(self, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
+        return _current.access.attend(next(_current.attentions), queries, keys, values, softmax)
+
     def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
         return _convolve(inputs, weight)
 

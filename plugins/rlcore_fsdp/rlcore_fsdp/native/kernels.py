@@ -1,6 +1,6 @@
 """Two Triton kernels decode: one attends to a prompt for all its samples, and one to a sample's own tokens.
 
-Both keep a running softmax as (top, total, sums): the highest score so far, and the weights and the
+Both keep a running softmax as (top, total, sums): the highest score so far in base 2, and the weights and the
 weighted values, each added up relative to that score. With OVERLAP, the second kernel runs beside the first, which
 has awaited their common inputs, and waits for it only to read its results. A span's pages are a ring of `ring` pages.
 
@@ -13,7 +13,7 @@ import triton.language as tl
 
 from rlcore_fsdp.native.triton_fp8 import from_codes, quantise, to_codes
 from rlcore_fsdp.triton_launch import Kernel, await_inputs
-from rlcore_fsdp.triton_rows import capped, load_rows, store_rows
+from rlcore_fsdp.triton_rows import LOG2_E, capped, load_rows, store_rows
 
 
 @triton.jit
@@ -59,14 +59,13 @@ def scan_pages(
         products = tl.dot(q, tl.trans(k), input_precision="ieee")
         if scales is not None:
             products *= key_scales[None, :]
-        products = capped(products, scale, CAP)[0]
-        scores = tl.where(visible, products * scale, float("-inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+        products = tl.where(visible, capped(products, scale, CAP)[0], float("-inf"))
+        higher = tl.maximum(top, tl.max(products, 1) * (scale * LOG2_E))
+        weights, shrink = tl.exp2(products * (scale * LOG2_E) - higher[:, None]), tl.exp2(top - higher)
         total = total * shrink + tl.sum(weights, 1)
         if scales is not None:
             weights = tl.where(visible, weights * value_scales[None, :], 0.0)
-        sums = sums * shrink[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
         top = higher
     return top, total, sums
 
@@ -80,7 +79,6 @@ def attend_to_prompts(
     OVERLAP: tl.constexpr, FP8: tl.constexpr,
 ):  # fmt: skip
     """Each key head's programs share the tiles. A tile is some rows with one prompt, and a part of that prompt."""
-    await_inputs(OVERLAP)
     head = tl.program_id(0)
     for index in range(tl.program_id(1), tl.load(tile_count), tl.num_programs(1)):
         tile = tiles + index * 6
@@ -89,18 +87,20 @@ def attend_to_prompts(
         at = (row * HEADS + head) * GROUP + line % GROUP
         earliest = tl.load(rows + row * 6, valid, 2**30)
         keys, values = _pools(anchor, distances, FP8)
+        table = pages + tl.load(tile + 2)
+        begin, end = tl.maximum(tl.load(tile + 3), tl.min(earliest)), tl.load(tile + 4)
+        await_inputs(OVERLAP)  # The tables were uploaded before the step began.
         top, total, sums = scan_pages(
             load_rows(queries + at * KEY, valid, KEY, KEY_WIDTH), tl.full([LINES], -1e30, tl.float32),
             tl.zeros([LINES], tl.float32), tl.zeros([LINES, VALUE_WIDTH], tl.float32),
             keys + head * KEY, values + head * VALUE, _scales(anchor, distances, head, PAGE) if FP8 else None,
-            pages + tl.load(tile + 2), ring,
-            tl.maximum(tl.load(tile + 3), tl.min(earliest)), tl.load(tile + 4), earliest, scale,
-            CAP, HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE, STEP,
+            table, ring, begin, end, earliest, scale, CAP, HEADS, KEY, KEY_WIDTH, VALUE, VALUE_WIDTH, PAGE, STEP,
         )  # fmt: skip
         at = at * PARTS + tl.load(tile + 5)
         store_rows(part_sums + at * VALUE, valid, sums, VALUE, VALUE_WIDTH)
         tl.store(part_stats + at * 2, top, valid)
         tl.store(part_stats + at * 2 + 1, total, valid)
+    await_inputs(OVERLAP)  # A program without a tile must not let the next kernel start early either.
 
 
 @Kernel
@@ -129,7 +129,7 @@ def attend_to_own(
         v = exact_v * value_scale[:, None]
 
     earliest = tl.load(rows + row * 6 + 4)
-    own_score = capped(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1), scale, CAP)[0] * scale
+    own_score = capped(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1), scale, CAP)[0] * (scale * LOG2_E)
     top, total, sums = scan_pages(
         q, own_score, tl.full([LINES], 1.0, tl.float32), tl.zeros([LINES, VALUE_WIDTH], tl.float32) + v.to(tl.float32),
         keys, values, scales if FP8 else None, pages + table, ring, earliest, earlier,
@@ -149,11 +149,11 @@ def attend_to_own(
     for part in range(parts):
         part_top = tl.load(part_stats + (at * PARTS + part) * 2, valid, 0.0)
         higher = tl.maximum(top, part_top)
-        weight, shrink = tl.exp(part_top - higher), tl.exp(top - higher)
+        weight, shrink = tl.exp2(part_top - higher), tl.exp2(top - higher)
         total = total * shrink + weight * tl.load(part_stats + (at * PARTS + part) * 2 + 1, valid, 0.0)
         added = load_rows(part_sums + (at * PARTS + part) * VALUE, valid, VALUE, VALUE_WIDTH)
         sums = sums * shrink[:, None] + weight[:, None] * added
         top = higher
     if sinks is not None:
-        total += tl.exp(tl.load(sinks + head * GROUP + line, valid, 0.0).to(tl.float32) - top)
+        total += tl.exp2(tl.load(sinks + head * GROUP + line, valid, 0.0).to(tl.float32) * LOG2_E - top)
     store_rows(out + at * VALUE, valid, (sums / total[:, None]).to(out.dtype.element_ty), VALUE, VALUE_WIDTH)

@@ -13,7 +13,7 @@ from rlcore_fsdp.native.cache import PAGE, Entry, Pool
 from rlcore_fsdp.native.cached_pass import Block
 from rlcore_fsdp.native.kernels import scan_pages
 from rlcore_fsdp.triton_launch import Kernel
-from rlcore_fsdp.triton_rows import capped, load_rows, store_rows, width_of
+from rlcore_fsdp.triton_rows import LOG2_E, capped, load_rows, store_rows, width_of
 
 _TILE = 64  # tokens
 
@@ -88,7 +88,7 @@ def _attend(
     top = tl.full([LINES], -1e30, tl.float32)
     total = tl.zeros([LINES], tl.float32)
     if sinks is not None:
-        top = tl.load(sinks + query_head).to(tl.float32)
+        top = tl.load(sinks + query_head).to(tl.float32) * LOG2_E
         total += 1.0
     sums = tl.zeros([LINES, VALUE_WIDTH], tl.float32)
 
@@ -111,12 +111,12 @@ def _attend(
         v = load_rows(new_values + slots * VALUE, index < end, VALUE, VALUE_WIDTH)
         visible = (index[None, :] <= latest[:, None]) & (index[None, :] - first >= earliest[:, None])
         products = capped(tl.dot(q, tl.trans(k), input_precision="ieee"), scale, CAP)[0]
-        scores = tl.where(visible, products * scale, float("-inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        weights = tl.exp(scores - higher[:, None])
-        shrink = tl.exp(top - higher)
+        products = tl.where(visible, products, float("-inf"))
+        higher = tl.maximum(top, tl.max(products, 1) * (scale * LOG2_E))
+        weights = tl.exp2(products * (scale * LOG2_E) - higher[:, None])
+        shrink = tl.exp2(top - higher)
         total = total * shrink + tl.sum(weights, 1)
-        sums = sums * shrink[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
         top = higher
     total = tl.where(valid, total, 1.0)
     store_rows(out + at * VALUE, valid, (sums / total[:, None]).to(out.dtype.element_ty), VALUE, VALUE_WIDTH)

@@ -193,7 +193,7 @@ class NativeRollout:
             pages = self._page_budget(2 * page_bytes or 1)  # transformers copies its KV cache as it grows.
             return PaddedScheduler(transformer, self.max_sequences, pages, self._interrupted)
         device = self._setup.device
-        cache = Cache(transformer, self._is_fp8)
+        cache = Cache(transformer, self._is_fp8, defers_updates=supports(device, DeviceCapability.TRITON))
         compiled = self.compile and may_compile(device)
         if compiled:
             transformer.use_triton_layers(device, are_loaded=True)

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 from rlcore import UsageError
 from rlcore_fsdp.attention import Softmax
@@ -14,6 +13,7 @@ from rlcore_fsdp.native.cache import PAGE, Cache, Entry, Pool, pages_for
 from rlcore_fsdp.native.cached_pass import Block, forward
 from rlcore_fsdp.recurrent.triton_ops import convolve_step, scan_step
 from rlcore_fsdp.transformer import Transformer
+from rlcore_fsdp.triton_launch import cdiv
 from rlcore_fsdp.triton_rows import width_of
 
 _FIELDS = 6  # The number of fields in a row or a tile of the tables that the kernels read.
@@ -60,7 +60,7 @@ class TritonDecoder:
     @torch.no_grad()
     def rehearse(self) -> None:
         """Launch the kernels of every batch size, on rows that only pad. This is for triton_launch.rehearsing."""
-        for size in sorted({_padded(2**power) for power in range(self._max_rows.bit_length())}):
+        for size in sorted({_padded(min(rows, self._max_rows)) for rows in (8, 32, 48, 64, 128, 512)}):
             self._forward(size)
 
     def drop_graphs(self) -> None:
@@ -100,7 +100,7 @@ class TritonDecoder:
         return scan_step(*self._state_of(entry, len(inputs[0])), *inputs)
 
     def _state_of(self, entry: Entry, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-        return self._cache.anchor.view(torch.uint8), entry.distances[:1], self._state_slots[:rows]
+        return self._cache.anchor.view(torch.uint8), entry.distances, self._state_slots[:rows]
 
     def _upload(self, blocks: list[Block]) -> None:
         """Copy this step's tables to the device. Rows of zeros pad the batch, and write to page 0."""
@@ -187,10 +187,9 @@ def _launch_options(
     """Return the launch options of the kernel over prompts, and of the kernel over the samples' own tokens."""
     token_bytes = (width_of(key) + width_of(value)) * itemsize
     if (key, value, itemsize) == (128, 128, 2) and group <= 16:  # the usual heads, tuned on an H100
-        for_prompts = (32, 2, 5) if 512 <= programs < 1024 else (64, 4, 5)  # The first is tuned for 64 long contexts.
-        for_own = (32, 1, 3) if programs >= 512 else (64, 4, 5)  # Few programs must each read faster.
-        if is_fp8 and programs >= 512:  # This is not tuned. A second buffer keeps as many bytes in flight as in bf16.
-            for_own = (32, 1, 5)
+        for_prompts = (64, 4, 5)
+        # The fewer the programs, the faster each must read.
+        for_own = (32, 1, 2) if programs >= 512 else (32, 2, 5) if programs > 256 else (64, 4, 5)
         chosen = for_prompts, for_own
     elif token_bytes <= 512:
         chosen = (64, 4, 3), (64, 2, 3)
@@ -213,4 +212,5 @@ def _copy(values: np.ndarray, target: Tensor) -> None:
 
 
 def _padded(rows: int) -> int:
-    return max(next_power_of_2(rows), 8) if rows <= 32 else -(-rows // 32) * 32
+    unit = 8 if rows <= 16 else 16 if rows <= 64 else 32
+    return cdiv(rows, unit) * unit

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlcore_fsdp.native.sampling import BLOCK
-from rlcore_fsdp.triton_launch import Kernel, await_inputs
+from rlcore_fsdp.triton_launch import Kernel, await_inputs, cdiv, next_power_of_2
 
 _BLOCKS_AT_ONCE = 32
 
@@ -15,12 +15,12 @@ _BLOCKS_AT_ONCE = 32
 def choose(logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
     """Return a token and its log-probability for each row. `draws` is as in sampling.py."""
     rows, size = logits.shape
-    blocks = triton.cdiv(size, BLOCK)
+    blocks = cdiv(size, BLOCK)
     masses = logits.new_empty(rows, blocks)
     ids = logits.new_empty(rows, dtype=torch.long)
     logprobs = logits.new_empty(rows)
-    _block_masses[triton.cdiv(blocks, _BLOCKS_AT_ONCE), rows](logits, draws, masses, size, BLOCK, _BLOCKS_AT_ONCE)
-    _choose[(rows,)](logits, draws, masses, ids, logprobs, size, BLOCK, triton.next_power_of_2(blocks), num_warps=8)
+    _block_masses[cdiv(blocks, _BLOCKS_AT_ONCE), rows](logits, draws, masses, size, BLOCK, _BLOCKS_AT_ONCE)
+    _choose[(rows,)](logits, draws, masses, ids, logprobs, size, BLOCK, next_power_of_2(blocks), num_warps=8)
     return ids, logprobs
 
 

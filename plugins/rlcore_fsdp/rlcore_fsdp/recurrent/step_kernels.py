@@ -1,6 +1,10 @@
 """Triton kernels for decoding one token a row, which update a pool of states in place.
 
 They find the pool by its distance from an anchor, so a captured graph outlives the pool.
+
+Decoding is bound by the states' memory traffic, so a state is written only in every few steps. In between, each update
+is deferred: it is stored in a short list, which every step applies to the state that it has read. An entry of the
+list is a key, a value and 16 places for the decay, one for each block of V. A decay of 0 marks the entry as unused.
 """
 # mypy: allow-untyped-defs
 
@@ -34,28 +38,80 @@ def convolve(
     tl.store(kept - CHANNELS, window, valid[None, :] & (line > 0) & (line < WIDTH))
 
 
-@triton.jit(do_not_specialize_on_alignment=["distance", "slots", "log_decays", "betas"])
+@triton.jit
+def _updated(state, deferred, dims, columns, KEY: tl.constexpr, VALUE: tl.constexpr, DEFERRED: tl.constexpr):
+    """Return a block of a state after its deferred updates, and their number."""
+    count = 0
+    for index in tl.static_range(DEFERRED):
+        entry = deferred + index * (KEY + VALUE + 16)
+        decay = tl.load(entry + KEY + VALUE + tl.program_id(0))
+        is_used = tl.where(decay == 0, 0, 1)
+        k = tl.load(entry + dims, dims < KEY * is_used, 0.0)
+        u = tl.load(entry + KEY + columns, columns < VALUE * is_used, 0.0)
+        state = state * tl.where(decay == 0, 1.0, decay) + k[:, None] * u[None, :]
+        count += is_used
+    return state, count
+
+
+@triton.jit
+def _forget(deferred, KEY: tl.constexpr, VALUE: tl.constexpr, DEFERRED: tl.constexpr):
+    for index in tl.static_range(DEFERRED):
+        tl.store(deferred + index * (KEY + VALUE + 16) + KEY + VALUE + tl.program_id(0), 0.0)
+
+
+@triton.jit(do_not_specialize_on_alignment=["distances", "slots", "log_decays", "betas"])
 def scan(
-    anchor, distance, slots, queries, keys, values, log_decays, betas, out, query_stride, key_stride, value_stride,
+    anchor, distances, slots, queries, keys, values, log_decays, betas, out, query_stride, key_stride, value_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_WIDTH: tl.constexpr,
-    VALUE_BLOCK: tl.constexpr,
+    DEFERRED: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Advance the state of one row, head and block of V. The strides are from one row to the next."""
     head = tl.program_id(1)
     row = tl.program_id(2).to(tl.int64)
     dims = tl.arange(0, KEY_WIDTH)
     columns = tl.program_id(0) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
-    first = _pool(anchor, distance, tl.float32) + (tl.load(slots + row).to(tl.int64) * HEADS + head) * (KEY * VALUE)
-    pointers = first + dims[:, None] * VALUE + columns[None, :]
+    place = tl.load(slots + row).to(tl.int64) * HEADS + head
+    pointers = _pool(anchor, distances, tl.float32) + place * (KEY * VALUE) + dims[:, None] * VALUE + columns[None, :]
+    deferred = _pool(anchor, distances + 1, tl.float32) + place * (DEFERRED * (KEY + VALUE + 16))
     mask = (dims[:, None] < KEY) & (columns[None, :] < VALUE)
     state = tl.load(pointers, mask, 0.0)
     q = tl.load(queries + row * query_stride + head // GROUP * KEY + dims, dims < KEY, 0.0).to(tl.float32)
     k = tl.load(keys + row * key_stride + head // GROUP * KEY + dims, dims < KEY, 0.0).to(tl.float32)
     u = tl.load(values + row * value_stride + head * VALUE + columns, columns < VALUE, 0.0).to(tl.float32)
     at = row * HEADS + head
-    state *= tl.exp(tl.load(log_decays + at))
+    decay = tl.exp(tl.load(log_decays + at).to(tl.float32))
+    decay = tl.where(decay == 0, 1e-37, decay)
+    state, count = _updated(state, deferred, dims, columns, KEY, VALUE, DEFERRED)
+    state *= decay
     if betas is not None:
         u = tl.load(betas + at).to(tl.float32) * (u - tl.sum(state * k[:, None], 0))
     state += k[:, None] * u[None, :]
-    tl.store(pointers, state, mask)
     tl.store(out + at * VALUE + columns, tl.sum(state * q[:, None], 0), columns < VALUE)
+    tl.debug_barrier()  # Every thread has read the list before it changes.
+    if count == DEFERRED:
+        tl.store(pointers, state, mask)
+        _forget(deferred, KEY, VALUE, DEFERRED)
+    else:
+        entry = deferred + count * (KEY + VALUE + 16)
+        tl.store(entry + dims, k, dims < KEY)  # Every block of V writes the same key.
+        tl.store(entry + KEY + columns, u, columns < VALUE)
+        tl.store(entry + KEY + VALUE + tl.program_id(0), decay)
+
+
+@triton.jit
+def settle(
+    states, deferred, slots, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_WIDTH: tl.constexpr,
+    DEFERRED: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Write the deferred updates of one slot, head and block of V into its state."""
+    dims = tl.arange(0, KEY_WIDTH)
+    columns = tl.program_id(0) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
+    place = tl.load(slots + tl.program_id(2)).to(tl.int64) * HEADS + tl.program_id(1)
+    pointers = states + place * (KEY * VALUE) + dims[:, None] * VALUE + columns[None, :]
+    deferred += place * (DEFERRED * (KEY + VALUE + 16))
+    mask = (dims[:, None] < KEY) & (columns[None, :] < VALUE)
+    state, count = _updated(tl.load(pointers, mask, 0.0), deferred, dims, columns, KEY, VALUE, DEFERRED)
+    tl.debug_barrier()
+    if count > 0:
+        tl.store(pointers, state, mask)
+        _forget(deferred, KEY, VALUE, DEFERRED)

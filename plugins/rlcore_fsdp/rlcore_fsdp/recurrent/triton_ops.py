@@ -4,16 +4,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from rlcore.batches import to_device
+from rlcore_fsdp.needs import DEFERRED_UPDATES
 from rlcore_fsdp.packing import Ints, Tree
 from rlcore_fsdp.recurrent import step_kernels, triton_convolution, triton_scan
 from rlcore_fsdp.recurrent.chunks import Chunks
+from rlcore_fsdp.triton_launch import cdiv, next_power_of_2
 from rlcore_fsdp.triton_rows import width_of
 
 _CONVOLVE_STEP = {"BLOCK": 1024, "num_warps": 4}
-_SCAN_STEP = {"VALUE_BLOCK": 64, "num_warps": 4}
 
 
 class TritonRecurrence:
@@ -98,7 +98,7 @@ def convolve_step(anchor: Tensor, distance: Tensor, slots: Tensor, inputs: Tenso
 
 def scan_step(
     anchor: Tensor,
-    distance: Tensor,
+    distances: Tensor,
     slots: Tensor,
     queries: Tensor,
     keys: Tensor,
@@ -106,17 +106,35 @@ def scan_step(
     log_decays: Tensor,
     betas: Tensor | None,
 ) -> Tensor:
-    """Scan one token for each row, also in a CUDA graph. The pool begins `distance[0]` bytes after `anchor`."""
+    """Scan one token for each row, also in a CUDA graph.
+
+    The pools of states and of their deferred updates begin `distances` bytes after `anchor`.
+    """
     rows, heads, value_size = values.shape
     _, key_heads, key_size = keys.shape
     dense = [_dense_rows(each) for each in (queries, keys, values)]
     out = values.new_empty(values.shape)
-    step_kernels.scan[cdiv(value_size, _SCAN_STEP["VALUE_BLOCK"]), heads, rows](
-        anchor, distance, slots, *dense, log_decays.contiguous(), None if betas is None else betas.contiguous(), out,
+    options = _scan_options(value_size)
+    step_kernels.scan[cdiv(value_size, options["VALUE_BLOCK"]), heads, rows](
+        anchor, distances, slots, *dense, log_decays.contiguous(), None if betas is None else betas.contiguous(), out,
         *(each.stride(0) for each in dense), heads, heads // key_heads, key_size, value_size, width_of(key_size),
-        **_SCAN_STEP,
+        **options,
     )  # fmt: skip
     return out
+
+
+def settle(states: Tensor, deferred: Tensor, slots: Tensor) -> None:
+    """Apply the updates that `scan_step` has deferred in these slots, so that other code can read their states."""
+    _, heads, key_size, value_size = states.shape
+    options = _scan_options(value_size)
+    step_kernels.settle[cdiv(value_size, options["VALUE_BLOCK"]), heads, len(slots)](
+        states, deferred, slots, heads, key_size, value_size, width_of(key_size), **options
+    )
+
+
+def _scan_options(value_size: int) -> dict[str, int]:
+    """A deferred update has room for the decays of 16 blocks."""
+    return {"DEFERRED": DEFERRED_UPDATES, "VALUE_BLOCK": max(next_power_of_2(value_size) // 16, 64), "num_warps": 4}
 
 
 def _flat(table: Ints, device: torch.device) -> Tensor:

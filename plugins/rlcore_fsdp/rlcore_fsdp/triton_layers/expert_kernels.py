@@ -41,6 +41,26 @@ def choose(
 
 
 @Kernel
+@triton.jit
+def choose_backward(
+    logits, experts, d_weights, d_logits, COUNT: tl.constexpr, WIDTH: tl.constexpr, TOP: tl.constexpr,
+    TOP_WIDTH: tl.constexpr, NORMALISES: tl.constexpr,
+):  # fmt: skip
+    """Compute the gradient of a token's logits. With NORMALISES, the softmax is over its chosen experts alone."""
+    token = tl.program_id(0).to(tl.int64)
+    expert = tl.arange(0, WIDTH)
+    slot = tl.arange(0, TOP_WIDTH)[:, None]
+    is_chosen = tl.load(experts + token * TOP + slot, slot < TOP, -1) == expert[None, :]
+    d = tl.sum(tl.where(is_chosen, tl.load(d_weights + token * TOP + slot, slot < TOP, 0.0).to(tl.float32), 0.0), 0)
+    scores = tl.load(logits + token * COUNT + expert, expert < COUNT, float("-inf")).to(tl.float32)
+    masses = tl.exp(scores - tl.max(scores))
+    if NORMALISES:
+        masses *= tl.sum(is_chosen.to(tl.float32), 0)
+    weights = masses / tl.sum(masses)
+    tl.store(d_logits + token * COUNT + expert, weights * (d - tl.sum(weights * d)), expert < COUNT)
+
+
+@Kernel
 @triton.jit(do_not_specialize=["count"])
 def sort_pairs(experts, order, ends, count, STEP: tl.constexpr, OVERLAP: tl.constexpr):
     """List one expert's pairs, in a stable order."""

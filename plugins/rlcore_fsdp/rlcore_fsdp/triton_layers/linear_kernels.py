@@ -7,53 +7,26 @@ import triton.language as tl
 from rlcore_fsdp.triton_launch import Kernel, await_inputs
 
 
-@triton.jit
-def _prefetch(rows, INPUTS: tl.constexpr, PREFETCH: tl.constexpr):
-    """Ask for these rows of a weight to be brought into the L2 cache."""
-    if PREFETCH == 1:
-        sizes = tl.full(rows.shape, INPUTS * rows.dtype.element_ty.primitive_bitwidth // 8, tl.int32)
-        tl.inline_asm_elementwise(
-            "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;", "=r,l,r", [rows, sizes], tl.int32, False, 1
-        )
-    if PREFETCH == 2:
-        for start in range(tl.program_id(1) * 1024, INPUTS, tl.num_programs(1) * 1024):
-            lines = rows[:, None] + tl.minimum(start + tl.arange(0, 16) * 64, INPUTS - 1)[None, :]
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
-
-
 @Kernel
 @triton.jit(do_not_specialize=["count"])
 def project_few(
-    inputs, weight, bias, residual, out, count, scales, eps, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
-    PREFETCH: tl.constexpr = 1,
+    inputs, weight, bias, residual, out, count, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Multiply a few rows by a weight, after RMSNorm if its `scales` are given.
-
-    With GATED, the weight has twice OUTPUTS rows, and SwiGLU follows.
-    """
+    """Multiply a few rows by a weight. With GATED, the weight has twice OUTPUTS rows, and SwiGLU follows."""
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     line = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     if GATED:  # A gate and its value are neighbours in the tile.
         line = line // 2 % OUTPUTS + line % 2 * OUTPUTS
     else:
         line %= OUTPUTS
-    if OVERLAP:
-        _prefetch(weight + line * INPUTS, INPUTS, PREFETCH)
     await_inputs(OVERLAP)
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-    squares = tl.zeros([ROWS, STEP], tl.float32)
     for start in range(0, INPUTS, STEP):
         index = start + tl.arange(0, STEP)[None, :]
         x = tl.load(inputs + row[:, None] * INPUTS + index, row[:, None] < count, 0.0)
         w = tl.load(weight + line[:, None] * INPUTS + index)
-        if scales is not None:
-            exact = x.to(tl.float32)
-            squares += exact * exact
-            x = (exact * tl.load(scales + index).to(tl.float32)).to(w.dtype)
         sums = tl.dot(x, tl.trans(w), sums, input_precision="ieee")
-    if scales is not None:
-        sums *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)[:, None]
     if bias is not None:
         sums += tl.load(bias + line).to(tl.float32)[None, :]
     if GATED:

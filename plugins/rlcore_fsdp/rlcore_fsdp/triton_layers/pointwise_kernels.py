@@ -52,6 +52,18 @@ def normalise_backward(
     tl.store(d_weights + tl.program_id(0) * SIZE + column, tl.sum(d_scales, 0), column < SIZE)
 
 
+@Kernel
+@triton.jit(do_not_specialize=["count"])
+def add_sums(partial_sums, total, count, SIZE: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr):
+    """Add `count` rows of partial sums to a total, for some of its columns."""
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for start in range(0, count, ROWS):
+        row = start + tl.arange(0, ROWS)[:, None]
+        sums += _load(partial_sums + row * SIZE + column[None, :], (row < count) & (column[None, :] < SIZE))
+    tl.store(total + column, _load(total + column, column < SIZE) + tl.sum(sums, 0), column < SIZE)
+
+
 @triton.jit
 def _head_layout(HEADS: tl.constexpr, SIZE: tl.constexpr, LINES: tl.constexpr, WIDTH: tl.constexpr):
     """Return the columns of a head's first half, their places in a token's heads, and which of those exist."""

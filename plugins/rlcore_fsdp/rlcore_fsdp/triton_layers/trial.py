@@ -15,7 +15,7 @@ from rlcore_fsdp.attention import Unpackable, masked_attention
 from rlcore_fsdp.probe import attempt
 from rlcore_fsdp.transformer import Transformer
 from rlcore_fsdp.triton_launch import rehearsing
-from rlcore_fsdp.triton_layers import layer as triton_layer
+from rlcore_fsdp.triton_layers.layer import TritonLayer, can_run
 
 log = logging.getLogger("rlcore.fsdp")
 
@@ -28,13 +28,13 @@ def adopt(transformer: Transformer, device: Device) -> None:
     layers = transformer.layers
     kinds = defaultdict(list)
     for layer in layers.modules:
-        if triton_layer.can_run(layer):
+        if can_run(layer):
             kinds[tuple((name, each.shape) for name, each in layer.named_parameters())].append(layer)
     for kind in kinds.values():
         if failure := attempt(functools.partial(_try, transformer, device, kind[0])):
             log.warning("%s runs through torch.compile, because %s.", type(kind[0]).__name__, failure)
         else:
-            layers.on_triton |= dict.fromkeys(kind, triton_layer.forward)
+            layers.on_triton |= {layer: TritonLayer(layer) for layer in kind}
 
 
 def _try(transformer: Transformer, device: Device, layer: nn.Module) -> None:
@@ -80,7 +80,7 @@ class _Trial:
     @contextmanager
     def on_triton(self) -> Iterator[None]:
         on_triton = self._transformer.layers.on_triton
-        on_triton[self._layer] = triton_layer.forward
+        on_triton[self._layer] = TritonLayer(self._layer)
         try:
             yield
         finally:
