@@ -110,15 +110,16 @@ def tokens_that_fit(free_bytes: float, token_bytes: float) -> float:
     return 0.6 * free_bytes / token_bytes
 
 
-def token_budget(free_bytes: float, token_bytes: float, is_cpu: bool, steps: int = 1) -> int:
+def token_budget(free_bytes: float, token_bytes: float, is_cpu: bool, steps: int = 1, most: int = 0) -> int:
     """Return how many tokens of a micro-batch fit into the free memory.
 
     The result is rounded down to one of `steps` values between two powers of two, so that a change in free memory
     seldom changes a run's floating-point rounding. More steps leave less room for what the caller has not counted.
+    `most` replaces the usual limit, beyond which a larger micro-batch is no faster.
     """
     tokens = max(int(tokens_that_fit(free_bytes, token_bytes)), 256)
     step = 2 ** int(math.log2(tokens)) // steps
-    return min(tokens // step * step, _CPU_TOKENS if is_cpu else _ACCELERATOR_TOKENS)
+    return min(tokens // step * step, most or (_CPU_TOKENS if is_cpu else _ACCELERATOR_TOKENS))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Pauses garbage collection while modules and rows load, since their many objects all stay alive."""
+"""Keeps the garbage collector off the many objects of modules, models and rows, which all stay alive."""
 
 import gc
 from collections.abc import Iterator
@@ -15,3 +15,17 @@ def uncollected() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
+
+
+@contextmanager
+def frozen() -> Iterator[None]:
+    """Exempt all that is alive now from collection within the block. A full collection would stall a step for 0.4 s."""
+    if gc.get_freeze_count():  # The program does so itself, and unfreezing would undo that.
+        yield
+        return
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

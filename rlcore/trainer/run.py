@@ -19,6 +19,7 @@ from rlcore.registry import Registry
 from rlcore.rewards.on_error import AgentFailed
 from rlcore.runtime.concurrency import block_on
 from rlcore.runtime.console import show_logs
+from rlcore.runtime.garbage import frozen
 from rlcore.runtime.signals import StopRequest
 from rlcore.runtime.watchdog import Watchdog
 from rlcore.session.session import Session
@@ -137,7 +138,7 @@ async def _train(
         done = await resumption.load(session, recorder) if resumption else 0
         if not (resumption and resumption.was_last):
             folder.set_aside(folder.model)
-        with StopRequest() as stop:
+        with StopRequest() as stop, frozen():
             async with Checkpointer(session, recorder, folder.checkpoints, extent, done) as checkpoints:
                 done = await loop.train(done, extent, checkpoints, stop)
                 writes_model = done == extent.steps and not folder.model.exists()

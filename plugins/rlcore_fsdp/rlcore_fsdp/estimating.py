@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from rlcore_fsdp.engine import FsdpEngine
 
 _WITHOUT_MARGIN = 1.4  # A budget leaves a safety margin, so a micro-batch that is this many times larger still fits.
+# A GPU runs a model that is this narrow about as fast as the host launches it, unless micro-batches are this large.
+_NARROW = 1024
+_NARROW_TOKENS = 24576
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,10 @@ def micro_batch_budget(engine: "FsdpEngine", sizes: Sizes, free: float, kept: fl
         return Budget(_micro_batch_size(sizes, free, recomputed) * split, 0)
     beside_chunk = free - 6 * chunk_size(sizes.is_cpu)
     # Logits are kept only where they fit beside the activations, so they never make a micro-batch smaller.
-    keeps_logits_up_to = max(int(tokens_that_fit(beside_chunk, kept + _kept_logit_bytes(sizes))), 0)
+    with_logits = kept + _kept_logit_bytes(sizes)
+    keeps_logits_up_to = max(int(tokens_that_fit(beside_chunk, with_logits)), 0)
+    if sizes.widths.hidden <= _NARROW and not sizes.is_cpu:
+        plain = max(plain, token_budget(beside_chunk, with_logits, is_cpu=False, steps=8, most=_NARROW_TOKENS))
     if setting is False:
         return Budget(plain * split, math.inf, keeps_logits_up_to)
     # A single long sequence, or a budget that the user has set, can still be too large.

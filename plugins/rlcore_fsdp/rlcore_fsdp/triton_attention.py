@@ -65,9 +65,9 @@ def rehearse(shape: AttentionShape, device: torch.device, dtype: torch.dtype) ->
     """Launch the kernels that training at this shape needs. This is for triton_launch.rehearsing."""
     tokens = 2 * _SHORTEST_JOB
     sizes = (shape.heads, shape.key_size), (shape.key_heads, shape.key_size), (shape.key_heads, shape.value_size)
-    heads = [torch.empty(tokens, *size, device=device, dtype=dtype, requires_grad=True) for size in sizes]
+    q, k, v = (torch.empty(tokens, *size, device=device, dtype=dtype, requires_grad=True) for size in sizes)
     with torch.enable_grad():
-        out = TritonAttention(Tree.of_lengths([tokens]), device, shape.window).by_token(*heads, Softmax(1.0))
+        out = TritonAttention(Tree.of_lengths([tokens]), device, shape.window).by_token(q, k, v, Softmax(1.0))
     out.backward(torch.empty_like(out))
 
 

@@ -17,7 +17,8 @@ from rlcore.logprobs import Extras, Head, Targets, add_product, chunk_rows, raw_
 from rlcore_fsdp.local_weights import masters_of, summed_gradient
 from rlcore_fsdp.triton_launch import Kernel
 
-_STEP = 8192
+_STEP = 4096
+_KEPT_CHUNKS = 4  # Kept logits are multiplied this many chunks at a time, which stays within 32-bit indices.
 _LARGEST_SCORE = tl.constexpr(20.0)  # Above this, a row is shifted again, so that its masses stay far from overflow.
 
 
@@ -70,9 +71,10 @@ class _Scores(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             summed = summed_gradient(ctx.masters)
             d_weight = torch.zeros_like(weight, dtype=torch.float32) if summed is None else summed
-        for rows in _chunks(hidden, weight) if kept is None else [slice(None)]:
-            masses = kept
-            if masses is None:
+        for rows in _chunks(hidden, weight, 1 if kept is None else _KEPT_CHUNKS):
+            if kept is not None:
+                masses = kept[rows]
+            else:
                 masses = hidden.new_empty(len(hidden[rows]), len(weight))
                 _exponentiate(hidden[rows], weight, ids[rows], inverses[rows], statistics[rows].clone(), masses)
             if d_entropy is not None:
@@ -87,8 +89,8 @@ class _Scores(torch.autograd.Function):
         return d_hidden, d_weight if summed is None else None, None, None, None
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    size = chunk_rows(weight)
+def _chunks(hidden: Tensor, weight: Tensor, factor: int = 1) -> list[slice]:
+    size = factor * chunk_rows(weight)
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 

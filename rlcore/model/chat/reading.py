@@ -78,13 +78,16 @@ class ReplyReader:
 
     def _may_open(self, ids: Ids) -> bool:
         """Return whether a marker can begin in one of these tokens, which is much faster than decoding them."""
-        return not self._marker_starts.isdisjoint(ids.tolist())
+        return bool(self._starts_marker.take(ids, mode="clip").any())
 
     @cached_property
-    def _marker_starts(self) -> set[int]:
-        """The ids of tokens that contain a marker's first character. Byte tokens such as <0x5B> are among them."""
+    def _starts_marker(self) -> np.ndarray:
+        """For each id, whether its token has a marker's first character. Byte tokens such as <0x5B> count too."""
         starts = {markers.opening[0] for markers in KNOWN_MARKERS}
-        return {index for token, index in self._tokenizer.get_vocab().items() if not starts.isdisjoint(token)}
+        ids = [index for token, index in self._tokenizer.get_vocab().items() if not starts.isdisjoint(token)]
+        table = np.zeros(max(ids, default=0) + 2, bool)  # The last entry stands for all higher ids.
+        table[ids] = True
+        return table
 
     def _opening_in(self, context: bytes) -> str:
         """Return the marker of the reasoning that the context leaves open, or an empty string."""

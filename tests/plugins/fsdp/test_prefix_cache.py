@@ -122,7 +122,8 @@ class TestPrefixCache(ModelSuite):
         first, second, third = (Request(np.full(130, token, np.int32), Sampling(1), 0) for token in (2, 3, 4))
         self.component = replace(self.component, max_cache_tokens=9 * 64)  # Each takes 3 pages and 1.
         with self.started(self.write_model(tmp_path, "qwen3")) as driver:
-            driver.rollout._scheduler.cache.pools[0].resize(9)
+            cache = driver.rollout._scheduler.cache
+            cache.grow([{cache.pools[0]: 9}], 9)
             found = []
             for request in (first, second, first, third, first, second):
                 before = driver.rollout._scheduler.cached_tokens

@@ -8,7 +8,7 @@ import torch
 
 from rlcore import Sampling, testing
 from rlcore.builtin.devices import Cpu, Cuda
-from rlcore.logprobs import Head, Targets
+from rlcore.logprobs import Head, Targets, token_outputs
 from rlcore.model.tiny import LORA_SETTINGS
 from rlcore.testing.base import ModelSuite, ragged_groups
 from rlcore.testing.rollouts import requests_for
@@ -16,11 +16,16 @@ from rlcore_fsdp import triton_logprobs
 from rlcore_fsdp.engine import FsdpEngine
 from rlcore_fsdp.native import sampling, triton_sampling
 from rlcore_fsdp.native.rollout import NativeRollout
+from rlcore_fsdp.tree_attention import BlockedAttention
 from rlcore_fsdp.triton_layers import experts, layer, pointwise, trial
 
 
 class Interpreted(Cpu):
     supports = {"compile", "triton"}
+
+
+class PlainAttention(BlockedAttention):
+    compiles = True
 
 
 HAS_GPU = torch.cuda.is_available()
@@ -42,9 +47,11 @@ def short_trial(monkeypatch):
     """The interpreter takes long for each token. With this limit, few tokens still reach every kernel."""
     if not HAS_GPU:
         monkeypatch.setattr(trial, "_TOKENS", 5)
+        monkeypatch.setattr(trial, "_ROWS_PER_EXPERT", 1)
         monkeypatch.setattr(trial, "_FEW_TOKENS", 2)
         monkeypatch.setattr("rlcore_fsdp.triton_layers.linear._FEW_ROWS", 4)
         monkeypatch.setattr(pointwise, "_PROGRAMS", 3)
+        monkeypatch.setattr("rlcore_fsdp.engine.attention_kind", lambda *_: PlainAttention)  # It has its own tests.
 
 
 class OnTriton(ModelSuite):
@@ -165,6 +172,26 @@ def test_logprobs_and_their_gradients_are_those_of_float64(monkeypatch, keeps_lo
     expected = results(torch.float64, exact)
     assert expected[0][6] < -100
     torch.testing.assert_close(results(torch.float32, on_triton), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+def test_kept_logits_beyond_32_bit_indices_give_the_gradient_of_plain_torch():
+    device = DEVICE.activate()
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(count, 64, device=device).bfloat16() / 2 for count in (24576, 151936))
+    targets = Targets(torch.randint(len(weight), (len(hidden),), device=device), torch.ones(len(hidden), device=device))
+    advantages = torch.randn(len(hidden), device=device)
+
+    def results(score, flag):
+        leaves = [each.clone().requires_grad_() for each in (hidden, weight)]
+        logprobs = score(leaves[0], Head(leaves[1]), targets, flag)["logprobs"]
+        return logprobs[:, None], *torch.autograd.grad(logprobs, leaves, advantages)
+
+    for found, expected in zip(
+        results(triton_logprobs.token_outputs, True), results(token_outputs, False), strict=True
+    ):
+        errors, sizes = (each.float().norm(dim=1) for each in (found - expected, expected))
+        assert (errors <= 0.02 * (sizes + sizes.mean())).all()
 
 
 def test_triton_draws_the_tokens_that_torch_draws():

@@ -57,6 +57,11 @@ class Pool:
         self.free: list[int] = []
         self.references = [0]  # For each page, the number of spans that hold it.
 
+    @property
+    def ring_if_any(self) -> int | None:
+        """The number of pages in a ring, or None if attention has no window. Kernels are simpler without one."""
+        return None if self.shares else self.ring
+
     def pages_for(self, tokens: int) -> int:
         """Return the number of pages that a span of this length holds in this pool."""
         return 1 if self.window is None else min(pages_for(tokens), self.ring)

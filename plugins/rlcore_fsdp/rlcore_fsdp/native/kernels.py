@@ -2,7 +2,8 @@
 
 Both keep a running softmax as (top, total, sums): the highest score so far in base 2, and the weights and the
 weighted values, each added up relative to that score. With OVERLAP, the second kernel runs beside the first, which
-has awaited their common inputs, and waits for it only to read its results. A span's pages are a ring of `ring` pages.
+has awaited their common inputs, and waits for it only to read its results.
+Under a sliding window, a span's pages are a ring of `ring` pages. Without one, `ring` is None.
 
 With FP8, the pages hold e4m3 codes. Their scales multiply the scores and the weights, which are fewer than the codes.
 """
@@ -41,10 +42,10 @@ def scan_pages(
     HEADS: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     PAGE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """Add tokens `begin` to `end` of a span, STEP at a time. Each row of `q` sees none before its `earliest`."""
+    """Add tokens `begin` to `end` of a span, STEP at a time. Under a window, a row sees none before its `earliest`."""
     for start in range(begin // STEP * STEP, end, STEP):
         index = start + tl.arange(0, STEP)
-        page = tl.load(pages + start // PAGE % ring)
+        page = tl.load(pages + (start // PAGE if ring is None else start // PAGE % ring))
         slots = (page.to(tl.int64) * PAGE + start % PAGE + tl.arange(0, STEP)) * HEADS
         k = load_rows(keys + slots * KEY, index < end, KEY, KEY_WIDTH)
         v = load_rows(values + slots * VALUE, index < end, VALUE, VALUE_WIDTH)
@@ -55,7 +56,9 @@ def scan_pages(
             own_scales = scales + page.to(tl.int64) * HEADS * 2 * PAGE + start % PAGE + tl.arange(0, STEP)
             key_scales = tl.load(own_scales)
             value_scales = tl.load(own_scales + PAGE)
-        visible = (index[None, :] < end) & (index[None, :] >= earliest[:, None])
+        visible = index[None, :] < end
+        if ring is not None:
+            visible &= index[None, :] >= earliest[:, None]
         products = tl.dot(q, tl.trans(k), input_precision="ieee")
         if scales is not None:
             products *= key_scales[None, :]
@@ -120,7 +123,8 @@ def attend_to_own(
     k = load_rows(new_keys + (row * HEADS + head + once) * KEY, once == 0, KEY, KEY_WIDTH)
     v = load_rows(new_values + (row * HEADS + head + once) * VALUE, once == 0, VALUE, VALUE_WIDTH)
     keys, values = _pools(anchor, distances, FP8)
-    keys, values, page = keys + head * KEY, values + head * VALUE, tl.load(pages + table + earlier // PAGE % ring)
+    keys, values = keys + head * KEY, values + head * VALUE
+    page = tl.load(pages + table + (earlier // PAGE if ring is None else earlier // PAGE % ring))
     if FP8:  # The token attends to its own key and value as later tokens will find them.
         scales = _scales(anchor, distances, head, PAGE)
         exact_k, key_scale = quantise(k)

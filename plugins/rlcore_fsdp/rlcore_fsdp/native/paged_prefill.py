@@ -12,7 +12,7 @@ from rlcore_fsdp.attention import Softmax
 from rlcore_fsdp.native.cache import PAGE, Entry, Pool
 from rlcore_fsdp.native.cached_pass import Block
 from rlcore_fsdp.native.kernels import scan_pages
-from rlcore_fsdp.triton_launch import Kernel
+from rlcore_fsdp.triton_launch import Kernel, gpu
 from rlcore_fsdp.triton_rows import LOG2_E, capped, load_rows, store_rows, width_of
 
 _TILE = 64  # tokens
@@ -23,7 +23,7 @@ class PagedPrefill:
 
     def __init__(self, pool: Pool, blocks: list[Block], device: torch.device) -> None:
         assert pool.window
-        self._ring = pool.ring
+        self._ring = pool.ring_if_any
         tiles = []  # first row, last row + 1, the block's first row, and for each of its spans: start in pages, length
         limits = []  # For each token, the first position and the last row that it sees.
         pages = [0]
@@ -59,11 +59,13 @@ class PagedPrefill:
 
 def _launch_options(group: int, row_bytes: int) -> dict[str, int]:
     """A program has TOKENS tokens of PACK heads. The larger a head, the fewer of them fit into shared memory."""
+    if row_bytes <= 256 and group % 2 == 0 and gpu().overlaps:  # This is tuned on Hopper, for two programs at a time.
+        return {"TOKENS": 64, "PACK": 2, "STEP": 32, "num_warps": 8, "num_stages": 7, "NEW_STAGES": 3, "maxnreg": 128}
     if row_bytes <= 256:
-        chosen = (64, 1, 64, 4, 3) if group % 2 else (32, 2, 64, 4, 3)
+        chosen = (64, 1, 64, 4, 3, 2) if group % 2 else (32, 2, 64, 4, 3, 2)
     else:
-        chosen = (32, 1, 32, 4, 2) if row_bytes <= 512 else (16, 1, 16, 4, 1)
-    return dict(zip(("TOKENS", "PACK", "STEP", "num_warps", "num_stages"), chosen, strict=True))
+        chosen = (32, 1, 32, 4, 2, 2) if row_bytes <= 512 else (16, 1, 16, 4, 1, 1)
+    return dict(zip(("TOKENS", "PACK", "STEP", "num_warps", "num_stages", "NEW_STAGES"), chosen, strict=True))
 
 
 @Kernel
@@ -72,7 +74,7 @@ def _attend(
     queries, new_keys, new_values, sinks, out, keys, values, scales, tiles, limits, pages, ring, scale,
     CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_WIDTH: tl.constexpr,
     VALUE: tl.constexpr, VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr, PACK: tl.constexpr,
-    STEP: tl.constexpr,
+    STEP: tl.constexpr, NEW_STAGES: tl.constexpr,
 ):  # fmt: skip
     LINES: tl.constexpr = TOKENS * PACK
     line = tl.arange(0, LINES)
@@ -104,7 +106,8 @@ def _attend(
 
     first = tl.load(tile + 2)
     end = tl.max(latest) + 1
-    for start in range(first + tl.maximum(tl.min(earliest), 0), end, STEP):
+    # This loop looks up no page, so the kernel's stages would give it more buffers than two programs have room for.
+    for start in tl.range(first + tl.maximum(tl.min(earliest), 0), end, STEP, num_stages=NEW_STAGES):
         index = start + tl.arange(0, STEP)
         slots = index.to(tl.int64) * HEADS + head
         k = load_rows(new_keys + slots * KEY, index < end, KEY, KEY_WIDTH)

@@ -73,7 +73,7 @@ class Prompts:
         for end in plan.ends:
             span = Span(0, users=0)
             key = plan.sequence.key[: end * TOKEN_BYTES]
-            target = self._prefixes.add(key, span)
+            target = self._prefixes.add(key, span, after=source.key if source and start == source.length else b"")
             if target.prompt is not span:  # A sample holds the same tokens, in pages that are not aligned.
                 target = Prefix(key, span, None)
             target.wave = (source.wave if source else -1) + 1

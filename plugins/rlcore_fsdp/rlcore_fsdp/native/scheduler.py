@@ -243,7 +243,7 @@ class Scheduler:
         group = self._groups[sequence.key]
         span = group.own.pop(sequence)
         if keeps_sample and span.length and (key := sequence.key_with(span.length)):
-            self.prefixes.add(key, group.prompt, span)
+            self.prefixes.add(key, group.prompt, span, after=sequence.key)
         self.cache.release(span)
         if not group.own:
             self.cache.release(self._groups.pop(sequence.key).prompt)

@@ -79,7 +79,7 @@ class TritonDecoder:
         common = (*parts, self._cache.anchor, entry.distances, rows)
         group = heads // key_heads
         shape = (key_heads, group, key, width_of(key), value, width_of(value), PAGE, _PARTS)
-        reading = (pages, entry.pool.ring, softmax.scale, softmax.cap, *shape)
+        reading = (pages, entry.pool.ring_if_any, softmax.scale, softmax.cap, *shape)
         is_fp8 = entry.pool.is_fp8
         for_prompts, for_own = _launch_options(key_heads * size, group, key, value, queries.itemsize, is_fp8)
         for_prompts["FP8"] = for_own["FP8"] = is_fp8

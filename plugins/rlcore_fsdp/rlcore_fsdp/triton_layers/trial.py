@@ -19,7 +19,8 @@ from rlcore_fsdp.triton_layers.layer import TritonLayer, can_run
 
 log = logging.getLogger("rlcore.fsdp")
 
-_TOKENS = 80
+_TOKENS = 160
+_ROWS_PER_EXPERT = 80  # With so many, experts take the kernels that they take in training.
 _FEW_TOKENS = 12  # Decoding so few rows takes other kernels.
 
 
@@ -40,7 +41,7 @@ def adopt(transformer: Transformer, device: Device) -> None:
 def _try(transformer: Transformer, device: Device, layer: nn.Module) -> None:
     """Compare the outputs and gradients on random weights, since real ones could hide a fault, as LoRA's zeros do."""
     trial = _Trial(transformer, layer)
-    everywhere = torch.ones(_TOKENS, dtype=torch.bool, device=transformer.device)
+    everywhere = torch.ones(trial.tokens, dtype=torch.bool, device=transformer.device)
     with rehearsing(device), trial.on_triton():
         trial.gradients(everywhere)
         trial.updates()
@@ -69,13 +70,19 @@ class _Trial:
         self._layer = layer
         generator = torch.Generator(transformer.device).manual_seed(0)
         draw = functools.partial(torch.randn, generator=generator, device=transformer.device, dtype=transformer.dtype)
+        self.tokens = _TOKENS
+        if router := getattr(layer.mlp, "gate", None):
+            self.tokens = max(_TOKENS, _ROWS_PER_EXPERT * router.num_experts // router.top_k)
         self._weights = {}
+        self._masters = {}  # Triton's kernels add to a master weight's gradient, and never read the weight.
         for name, parameter in layer.named_parameters():
-            values = draw(parameter.shape)
+            values: Any = draw(parameter.shape)
             values = values.mul_(parameter.shape[-1] ** -0.5) if parameter.ndim > 1 else 1 + values / 4
             self._weights[name] = values.requires_grad_(parameter.requires_grad)
-        self._states, self._d_out = draw(2, 1, _TOKENS, transformer.config.hidden_size)
-        self._angles = draw(1, _TOKENS, layer.self_attn.head_dim)
+            if hasattr(parameter, "master"):
+                values.master = self._masters[values] = values.new_zeros((), dtype=torch.float32).expand(values.shape)
+        self._states, self._d_out = draw(2, 1, self.tokens, transformer.config.hidden_size)
+        self._angles = draw(1, self.tokens, layer.self_attn.head_dim)
 
     @contextmanager
     def on_triton(self) -> Iterator[None]:
@@ -89,7 +96,7 @@ class _Trial:
     def updates(self) -> list[Tensor]:
         """Return what the layer adds to its input in training, in a prefill and in decoding."""
         updates = []
-        for has_gradient, tokens in ((True, _TOKENS), (False, _TOKENS), (False, _FEW_TOKENS)):
+        for has_gradient, tokens in ((True, self.tokens), (False, self.tokens), (False, _FEW_TOKENS)):
             states = self._states[:, :tokens]
             with torch.set_grad_enabled(has_gradient):
                 updates.append((self._run(states.clone()).detach().float() - states)[0])
@@ -100,7 +107,14 @@ class _Trial:
         """Return the gradients of the input and of the trained weights, from the tokens that count."""
         states = self._states.clone().requires_grad_()
         leaves = [states, *(weight for weight in self._weights.values() if weight.requires_grad)]
-        return list(torch.autograd.grad(self._run(states), leaves, self._d_out * counts[:, None]))
+        returned = torch.autograd.grad(self._run(states), leaves, self._d_out * counts[:, None], allow_unused=True)
+        gradients = []
+        for leaf, gradient in zip(leaves, returned, strict=True):
+            if gradient is None:
+                gradient = self._masters[leaf].grad
+                self._masters[leaf].grad = None
+            gradients.append(gradient)
+        return gradients
 
     def _run(self, states: Tensor) -> Tensor:
         tokens = states.shape[1]
