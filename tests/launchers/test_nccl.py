@@ -27,6 +27,7 @@ LAYOUTS = {  # the ranks, the model, the engine's keys, and those of GRPO alone
     "fsdp": (2, "qwen3", {}, {"algorithm.kl_coef": 0.01}),
     "lora": (2, "qwen3", {"engine.optimizer_offload": True}, {"model.lora_rank": 8}),
     "quantised": (2, "qwen3_moe", {}, QLORA),
+    "triton_layers": (2, "qwen3_moe", {"engine.compile": True}, {}),
     "hybrid": (4, "qwen3", {"engine.fsdp_size": 2}, {}),
     "ulysses": (2, "qwen3", {ULYSSES: 2}, {}),
     "offload": (2, "qwen3", OFFLOAD, {}),

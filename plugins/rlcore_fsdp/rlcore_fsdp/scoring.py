@@ -169,7 +169,7 @@ class Scorer:
         compiled = self.compiles_layers
         read = None
         if len(own) and self.transformer.layers.can_narrow(compiled) and not self.routers:  # They see every token.
-            read = to_device(np.unique(nodes[own] % size), device)
+            read = to_device(np.flatnonzero(np.bincount(nodes[own] % size)), device)
         recomputed = self._recomputes(size)
         hidden = self.transformer.packed(ids, positions, layout, recurrence, compiled, recomputed, seen, read)
         # Plain indexing has a nondeterministic backward pass.

@@ -56,6 +56,7 @@ class TestEngine(RealWidth):
         self._compare(each_model, groups, [[0, 1, 2, 6, 7, 8], [3], [4, 5]])  # row 3 leaves most experts idle
         with self.started(each_model) as engine, torch.compiler.set_stance("fail_on_recompile"):
             assert engine._scorer.compiles_all_layers
+            assert engine.transformer.layers.are_all_on_triton == (architecture in ("qwen3", "qwen3_moe"))
             for prompts, responses in [
                 ((5,), (3,)),
                 ((128,), (512,) * 8),

@@ -220,7 +220,7 @@ def test_interpreted_convolution(dtype, channels, width):
 @pytest.mark.parametrize(("has_betas", "width"), [(True, 4), (False, 3)])
 @pytest.mark.parametrize(("kind", "lengths"), [(TritonCachedRecurrence, [2, 70, 1]), (Steps, [6, 6])])
 def test_interpreted_cached(kind, lengths, has_betas, width):
-    assert_cached(kind, lengths, CPU, torch.float32, (2, 4, 24, 16, has_betas), 24, width)
+    assert_cached(kind, lengths, CPU, torch.float32, (2, 4, 24, 40 if kind is Steps else 16, has_betas), 24, width)
 
 
 @interpreted

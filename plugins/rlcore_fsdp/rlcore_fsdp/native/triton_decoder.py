@@ -186,11 +186,11 @@ def _launch_options(
 ) -> list[dict[str, int]]:
     """Return the launch options of the kernel over prompts, and of the kernel over the samples' own tokens."""
     token_bytes = (width_of(key) + width_of(value)) * itemsize
-    if (key, value, itemsize) == (128, 128, 2) and group <= 16:  # the usual heads, tuned on an H100
-        for_prompts = (64, 4, 5)
+    if (key, value, itemsize) == (128, 128, 2) and group <= 16:  # the usual heads, tuned on Hopper
+        for_prompts = (64, 2, 5) if programs >= 2048 and group <= 2 and not is_fp8 else (64, 4, 5)
         # The fewer the programs, the faster each must read.
         for_own = (32, 1, 2) if programs >= 512 else (32, 2, 5) if programs > 256 else (64, 4, 5)
-        chosen = for_prompts, for_own
+        chosen = for_prompts, (64, 1, 2) if is_fp8 and programs >= 512 else for_own
     elif token_bytes <= 512:
         chosen = (64, 4, 3), (64, 2, 3)
     else:  # within the smallest shared memory

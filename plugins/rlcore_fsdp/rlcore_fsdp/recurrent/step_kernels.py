@@ -6,7 +6,7 @@ Decoding is bound by the states' memory traffic, so a state is written only in e
 is deferred: it is stored in a short list, which every step applies to the state that it has read. An entry of the
 list is a key, a value and 16 places for the decay, one for each block of V. A decay of 0 marks the entry as unused.
 """
-# mypy: allow-untyped-defs, disable-error-code="assignment"
+# mypy: allow-untyped-defs
 
 import triton
 import triton.language as tl
@@ -39,27 +39,18 @@ def convolve(
 
 
 @triton.jit
-def _read_list(deferred, dims, KEY: tl.constexpr, VALUE: tl.constexpr, DEFERRED: tl.constexpr):
-    """Return the decays and the keys of the deferred updates, and their number. An unused entry changes nothing."""
-    decays = ()
-    keys = ()
+def _updated(state, deferred, dims, columns, KEY: tl.constexpr, VALUE: tl.constexpr, DEFERRED: tl.constexpr):
+    """Return a block of a state after its deferred updates, and their number."""
     count = 0
     for index in tl.static_range(DEFERRED):
         entry = deferred + index * (KEY + VALUE + 16)
+        # Unused entries are read too, since loads that wait for the decay would be slower.
         decay = tl.load(entry + KEY + VALUE + tl.program_id(0))
-        decays = decays + (tl.where(decay == 0, 1.0, decay),)  # noqa: RUF005
-        keys = keys + (tl.where(decay == 0, 0.0, tl.load(entry + dims, dims < KEY, 0.0)),)  # noqa: RUF005
+        k = tl.where(decay == 0, 0.0, tl.load(entry + dims, dims < KEY, 0.0))
+        u = tl.load(entry + KEY + columns, columns < VALUE, 0.0)
+        state = state * tl.where(decay == 0, 1.0, decay) + k[:, None] * u[None, :]
         count += tl.where(decay == 0, 0, 1)
-    return decays, keys, count
-
-
-@triton.jit
-def _updated(state, deferred, decays, keys, columns, KEY: tl.constexpr, VALUE: tl.constexpr, DEFERRED: tl.constexpr):
-    """Return some columns of a state after its deferred updates."""
-    for index in tl.static_range(DEFERRED):
-        u = tl.load(deferred + index * (KEY + VALUE + 16) + KEY + columns, columns < VALUE, 0.0)
-        state = state * decays[index] + keys[index][:, None] * u[None, :]
-    return state
+    return state, count
 
 
 @triton.jit
@@ -72,62 +63,56 @@ def _forget(deferred, KEY: tl.constexpr, VALUE: tl.constexpr, DEFERRED: tl.const
 def scan(
     anchor, distances, slots, queries, keys, values, log_decays, betas, out, query_stride, key_stride, value_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_WIDTH: tl.constexpr,
-    DEFERRED: tl.constexpr, VALUE_BLOCK: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+    DEFERRED: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Advance the state of one row, head and block of V, STEP columns at a time. The strides are between rows."""
+    """Advance the state of one row, head and block of V. The strides are from one row to the next."""
     head = tl.program_id(1)
     row = tl.program_id(2).to(tl.int64)
     dims = tl.arange(0, KEY_WIDTH)
+    columns = tl.program_id(0) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
     place = tl.load(slots + row).to(tl.int64) * HEADS + head
-    lines = _pool(anchor, distances, tl.float32) + place * (KEY * VALUE) + dims[:, None] * VALUE
+    pointers = _pool(anchor, distances, tl.float32) + place * (KEY * VALUE) + dims[:, None] * VALUE + columns[None, :]
     deferred = _pool(anchor, distances + 1, tl.float32) + place * (DEFERRED * (KEY + VALUE + 16))
+    mask = (dims[:, None] < KEY) & (columns[None, :] < VALUE)
     q = tl.load(queries + row * query_stride + head // GROUP * KEY + dims, dims < KEY, 0.0).to(tl.float32)
     k = tl.load(keys + row * key_stride + head // GROUP * KEY + dims, dims < KEY, 0.0).to(tl.float32)
+    u = tl.load(values + row * value_stride + head * VALUE + columns, columns < VALUE, 0.0).to(tl.float32)
     at = row * HEADS + head
     decay = tl.exp(tl.load(log_decays + at).to(tl.float32))
     decay = tl.where(decay == 0, 1e-37, decay)
     if betas is not None:
         beta = tl.load(betas + at).to(tl.float32)
-    earlier_decays, earlier_keys, count = _read_list(deferred, dims, KEY, VALUE, DEFERRED)
-    entry = deferred + count * (KEY + VALUE + 16)
-    for start in tl.range(0, VALUE_BLOCK, STEP, num_stages=STAGES):
-        columns = tl.program_id(0) * VALUE_BLOCK + start + tl.arange(0, STEP)
-        state = tl.load(lines + columns[None, :], (dims[:, None] < KEY) & (columns[None, :] < VALUE), 0.0)
-        u = tl.load(values + row * value_stride + head * VALUE + columns, columns < VALUE, 0.0).to(tl.float32)
-        state = decay * _updated(state, deferred, earlier_decays, earlier_keys, columns, KEY, VALUE, DEFERRED)
-        if betas is not None:
-            u = beta * (u - tl.sum(state * k[:, None], 0))
-        state += k[:, None] * u[None, :]
-        tl.store(out + at * VALUE + columns, tl.sum(state * q[:, None], 0), columns < VALUE)
-        if count == DEFERRED:
-            tl.store(lines + columns[None, :], state, (dims[:, None] < KEY) & (columns[None, :] < VALUE))
-        else:
-            tl.store(entry + KEY + columns, u, columns < VALUE)
-    tl.debug_barrier()  # Every thread has read the decays before they change.
+    state, count = _updated(tl.load(pointers, mask, 0.0), deferred, dims, columns, KEY, VALUE, DEFERRED)
+    state *= decay
+    if betas is not None:
+        u = beta * (u - tl.sum(state * k[:, None], 0))
+    state += k[:, None] * u[None, :]
+    tl.store(out + at * VALUE + columns, tl.sum(state * q[:, None], 0), columns < VALUE)
+    tl.debug_barrier()  # Every thread has read the list before it changes.
     if count == DEFERRED:
+        tl.store(pointers, state, mask)
         _forget(deferred, KEY, VALUE, DEFERRED)
     else:
+        entry = deferred + count * (KEY + VALUE + 16)
         tl.store(entry + dims, k, dims < KEY)  # Every block of V writes the same key.
+        tl.store(entry + KEY + columns, u, columns < VALUE)
         tl.store(entry + KEY + VALUE + tl.program_id(0), decay)
 
 
 @triton.jit
 def settle(
     states, deferred, slots, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_WIDTH: tl.constexpr,
-    DEFERRED: tl.constexpr, VALUE_BLOCK: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+    DEFERRED: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Write the deferred updates of one slot, head and block of V into its state."""
     dims = tl.arange(0, KEY_WIDTH)
+    columns = tl.program_id(0) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
     place = tl.load(slots + tl.program_id(2)).to(tl.int64) * HEADS + tl.program_id(1)
-    lines = states + place * (KEY * VALUE) + dims[:, None] * VALUE
+    pointers = states + place * (KEY * VALUE) + dims[:, None] * VALUE + columns[None, :]
     deferred += place * (DEFERRED * (KEY + VALUE + 16))
-    decays, keys, count = _read_list(deferred, dims, KEY, VALUE, DEFERRED)
+    mask = (dims[:, None] < KEY) & (columns[None, :] < VALUE)
+    state, count = _updated(tl.load(pointers, mask, 0.0), deferred, dims, columns, KEY, VALUE, DEFERRED)
+    tl.debug_barrier()
     if count > 0:
-        for start in tl.range(0, VALUE_BLOCK, STEP, num_stages=STAGES):
-            columns = tl.program_id(0) * VALUE_BLOCK + start + tl.arange(0, STEP)
-            mask = (dims[:, None] < KEY) & (columns[None, :] < VALUE)
-            state = tl.load(lines + columns[None, :], mask, 0.0)
-            state = _updated(state, deferred, decays, keys, columns, KEY, VALUE, DEFERRED)
-            tl.store(lines + columns[None, :], state, mask)
-        tl.debug_barrier()
+        tl.store(pointers, state, mask)
         _forget(deferred, KEY, VALUE, DEFERRED)

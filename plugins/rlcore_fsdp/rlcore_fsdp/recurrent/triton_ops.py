@@ -134,9 +134,7 @@ def settle(states: Tensor, deferred: Tensor, slots: Tensor) -> None:
 
 def _scan_options(value_size: int) -> dict[str, int]:
     """A deferred update has room for the decays of 16 blocks."""
-    width = width_of(value_size)
-    tiles = {"VALUE_BLOCK": max(width // 16, min(width, 128)), "STEP": min(width, 32), "STAGES": 3}
-    return {"DEFERRED": DEFERRED_UPDATES, **tiles, "num_warps": 4}
+    return {"DEFERRED": DEFERRED_UPDATES, "VALUE_BLOCK": max(width_of(value_size) // 16, 32), "num_warps": 4}
 
 
 def _flat(table: Ints, device: torch.device) -> Tensor:

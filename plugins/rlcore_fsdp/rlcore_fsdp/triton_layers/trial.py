@@ -51,8 +51,9 @@ def _try(transformer: Transformer, device: Device, layer: nn.Module) -> None:
         found = trial.updates()
     tolerance = 1e-4 if transformer.dtype == torch.float32 else 0.05
     agrees = [(a - b).norm(dim=1) <= tolerance * b.norm(dim=1) for a, b in zip(found, expected, strict=True)]
+    differs = ~torch.cat(agrees)
     # In bf16, rounding alone can send a token to other experts.
-    if torch.cat(agrees).float().mean() < (0.75 if hasattr(layer.mlp, "experts") else 1):
+    if differs.sum() > (len(differs) // 4 if hasattr(layer.mlp, "experts") else 0):
         raise Unpackable("its Triton form gives other outputs")
 
     expected = trial.gradients(agrees[0])
