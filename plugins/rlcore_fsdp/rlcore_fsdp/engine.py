@@ -48,7 +48,8 @@ from rlcore_fsdp.ulysses import Ulysses
 class FsdpEngine:
     """Trains a transformers model on one device, or sharded over several with FSDP2."""
 
-    compile: bool = True  # Run torch.compile once for each kind of layer, on devices that support it.
+    # Run the layers on Triton kernels, or else through torch.compile, on devices that support it.
+    compile: bool = True
     # Recompute each layer in the backward pass, to save memory. With auto, only where a micro-batch would not fit.
     activation_checkpointing: bool | Literal["auto"] = "auto"
     # The number of workers over which one copy of the weights is sharded. If unset, it is all of them.

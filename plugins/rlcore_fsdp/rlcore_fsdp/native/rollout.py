@@ -39,7 +39,8 @@ class NativeRollout:
     # The largest fraction of the device's free memory that the KV cache and recurrent states may take.
     memory_fraction: Fraction = 0.7
     max_cache_tokens: Count | None = None  # The size of the KV cache in tokens. It overrides `memory_fraction`.
-    compile: bool = True  # Compile the layers with torch.compile, on devices that support it.
+    # Run the layers on Triton kernels, or else through torch.compile, on devices that support it.
+    compile: bool = True
     cuda_graphs: bool = True  # Capture decoding in CUDA graphs. Ignored on a CPU.
     prefix_cache: bool = True  # Reuse the KV cache of earlier turns and of shared prefixes.
     # `auto` keeps keys and values in the compute dtype. `fp8` takes a byte each, and turns on importance correction.

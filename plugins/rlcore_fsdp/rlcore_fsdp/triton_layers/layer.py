@@ -16,7 +16,8 @@ _KINDS = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3
 
 def can_run(layer: Any) -> bool:
     """Return whether TritonLayer is written for this layer, with its adapters and its weights' formats."""
-    if type(layer).__name__ not in _KINDS or layer.self_attn.config.hidden_act != "silu":
+    is_known = type(layer).__name__ in _KINDS and type(layer).__module__.startswith("transformers.models.")
+    if not is_known or layer.self_attn.config.hidden_act != "silu":
         return False
     if hasattr(layer.mlp, "experts") and not experts.can_run(layer.mlp):
         return False
