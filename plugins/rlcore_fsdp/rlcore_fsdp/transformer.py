@@ -58,6 +58,9 @@ class Transformer:
                 # No layer reads them, and storing them would need a separate compilation.
                 if getattr(module, "store_full_length_kv", False):
                     module.store_full_length_kv = False
+        if getattr(self.config, "output_router_logits", False):
+            # transformers would compute a balance loss that nothing reads, from logits that Triton layers do not give.
+            self.config.output_router_logits = False
         self.layers = Layers(language)
         if language._can_compile_fullgraph:
             # A loop over the chosen experts reads results on the host, which no graph can hold.

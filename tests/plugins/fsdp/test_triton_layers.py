@@ -35,10 +35,11 @@ pytestmark = [pytest.mark.gpu] if HAS_GPU else []
 # No size is a power of two, so every kernel has to mask.
 _SHAPE = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 24}
 _SHAPE |= {"intermediate_size": 80, "num_hidden_layers": 1}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
 ARCHITECTURES = {
     "qwen3": _SHAPE | {"num_hidden_layers": 2},
     "llama": _SHAPE | {"attention_bias": True, "mlp_bias": True},
-    "qwen3_moe": _SHAPE | {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 48},
+    "qwen3_moe": _SHAPE | _EXPERTS | {"output_router_logits": True},  # as a fine-tuned model may have saved it
 }
 
 
@@ -117,6 +118,22 @@ class TestTrial(OnTriton):
         with self.started(model) as engine:
             assert not engine.transformer.layers.on_triton
         assert f"its Triton form gives other {fault}" in caplog.text
+
+    @pytest.mark.parametrize("fault", ["in one token's expert", "in decoding"])
+    def test_mixture_is_excused_no_token(self, tmp_path, monkeypatch, caplog, fault):
+        mix = experts.mix
+
+        def faulty(inputs, block, residual):
+            out = mix(inputs, block, residual)
+            is_decoding = len(inputs) == trial._FEW_TOKENS
+            if is_decoding == (fault == "in decoding"):
+                out = torch.cat([out[:-1], residual[-1:] + 0.9 * (out - residual)[-1:]])
+            return out
+
+        monkeypatch.setattr(experts, "mix", faulty)
+        with self.started(testing.tiny_model(tmp_path, "qwen3_moe", **_SHAPE, **_EXPERTS)) as engine:
+            assert not engine.transformer.layers.on_triton
+        assert "its Triton form gives other outputs" in caplog.text
 
     @pytest.mark.parametrize(
         "settings",

@@ -33,7 +33,7 @@ def adopt(transformer: Transformer, device: Device) -> None:
             kinds[tuple((name, each.shape) for name, each in layer.named_parameters())].append(layer)
     for kind in kinds.values():
         if failure := attempt(functools.partial(_try, transformer, device, kind[0])):
-            log.warning("%s runs through torch.compile, because %s.", type(kind[0]).__name__, failure)
+            log.warning("%s keeps transformers' code, because %s.", type(kind[0]).__name__, failure)
         else:
             layers.on_triton |= {layer: TritonLayer(layer) for layer in kind}
 
@@ -41,26 +41,18 @@ def adopt(transformer: Transformer, device: Device) -> None:
 def _try(transformer: Transformer, device: Device, layer: nn.Module) -> None:
     """Compare the outputs and gradients on random weights, since real ones could hide a fault, as LoRA's zeros do."""
     trial = _Trial(transformer, layer)
-    everywhere = torch.ones(trial.tokens, dtype=torch.bool, device=transformer.device)
     with rehearsing(device), trial.on_triton():
-        trial.gradients(everywhere)
+        trial.gradients()
         trial.updates()
 
-    expected = trial.updates()
-    with trial.on_triton():
-        found = trial.updates()
     tolerance = 1e-4 if transformer.dtype == torch.float32 else 0.05
-    agrees = [(a - b).norm(dim=1) <= tolerance * b.norm(dim=1) for a, b in zip(found, expected, strict=True)]
-    differs = ~torch.cat(agrees)
-    # In bf16, rounding alone can send a token to other experts.
-    if differs.sum() > (len(differs) // 4 if hasattr(layer.mlp, "experts") else 0):
-        raise Unpackable("its Triton form gives other outputs")
-
-    expected = trial.gradients(agrees[0])
-    with trial.on_triton():
-        found = trial.gradients(agrees[0])
-    if not all((a - b).norm() <= tolerance * b.norm() for a, b in zip(found, expected, strict=True)):
-        raise Unpackable("its Triton form gives other gradients")
+    for name, compute in (("outputs", trial.updates), ("gradients", trial.gradients)):
+        expected = compute()
+        with trial.on_triton():
+            found = compute()
+        for ours, theirs in zip(found, expected, strict=True):
+            if not ((ours - theirs).norm(dim=1) <= tolerance * theirs.norm(dim=1)).all():
+                raise Unpackable(f"its Triton form gives other {name}")
 
 
 class _Trial:
@@ -71,19 +63,21 @@ class _Trial:
         self._layer = layer
         generator = torch.Generator(transformer.device).manual_seed(0)
         draw = functools.partial(torch.randn, generator=generator, device=transformer.device, dtype=transformer.dtype)
-        self.tokens = _TOKENS
-        if router := getattr(layer.mlp, "gate", None):
-            self.tokens = max(_TOKENS, _ROWS_PER_EXPERT * router.num_experts // router.top_k)
-        self._weights = {}
-        self._masters = {}  # Triton's kernels add to a master weight's gradient, and never read the weight.
+        router = getattr(layer.mlp, "gate", None)
+        self._tokens = max(_TOKENS, _ROWS_PER_EXPERT * router.num_experts // router.top_k) if router else _TOKENS
+        self._states, self._d_out = draw(2, 1, self._tokens, transformer.config.hidden_size)
+        self._states /= 4  # Otherwise rounding the residual stream would blur what the layer adds to it.
+        self._angles = draw(1, self._tokens, layer.self_attn.head_dim)
+        self._weights: dict[str, Any] = {}
         for name, parameter in layer.named_parameters():
-            values: Any = draw(parameter.shape)
-            values = values.mul_(parameter.shape[-1] ** -0.5) if parameter.ndim > 1 else 1 + values / 4
-            self._weights[name] = values.requires_grad_(parameter.requires_grad)
-            if hasattr(parameter, "master"):
-                values.master = self._masters[values] = values.new_zeros((), dtype=torch.float32).expand(values.shape)
-        self._states, self._d_out = draw(2, 1, self.tokens, transformer.config.hidden_size)
-        self._angles = draw(1, self.tokens, layer.self_attn.head_dim)
+            values = draw(parameter.shape)
+            self._weights[name] = values.mul_(values.shape[-1] ** -0.5) if values.ndim > 1 else (values / 4).exp()
+        if router:
+            self._separate_experts(router.num_experts, router.top_k)
+        for name, parameter in layer.named_parameters():
+            weight = self._weights[name].requires_grad_(parameter.requires_grad)
+            if hasattr(parameter, "master"):  # The kernels add to a master weight's gradient, and never read it.
+                weight.master = weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
 
     @contextmanager
     def on_triton(self) -> Iterator[None]:
@@ -97,25 +91,38 @@ class _Trial:
     def updates(self) -> list[Tensor]:
         """Return what the layer adds to its input in training, in a prefill and in decoding."""
         updates = []
-        for has_gradient, tokens in ((True, self.tokens), (False, self.tokens), (False, _FEW_TOKENS)):
+        for has_gradient, tokens in ((True, self._tokens), (False, self._tokens), (False, _FEW_TOKENS)):
             states = self._states[:, :tokens]
             with torch.set_grad_enabled(has_gradient):
                 updates.append((self._run(states.clone()).detach().float() - states)[0])
         return updates
 
     @torch.enable_grad()
-    def gradients(self, counts: Tensor) -> list[Tensor]:
-        """Return the gradients of the input and of the trained weights, from the tokens that count."""
+    def gradients(self) -> list[Tensor]:
+        """Return the gradients of the input and of the trained weights, each as one row."""
         states = self._states.clone().requires_grad_()
-        leaves = [states, *(weight for weight in self._weights.values() if weight.requires_grad)]
-        returned = torch.autograd.grad(self._run(states), leaves, self._d_out * counts[:, None], allow_unused=True)
+        leaves: list[Any] = [states, *(weight for weight in self._weights.values() if weight.requires_grad)]
+        returned = torch.autograd.grad(self._run(states), leaves, self._d_out, allow_unused=True)
         gradients = []
         for leaf, gradient in zip(leaves, returned, strict=True):
             if gradient is None:
-                gradient = self._masters[leaf].grad
-                self._masters[leaf].grad = None
-            gradients.append(gradient)
+                gradient = leaf.master.grad
+                leaf.master.grad = None
+            gradients.append(gradient.reshape(1, -1))
         return gradients
+
+    def _separate_experts(self, count: int, top: int) -> None:
+        """Make each token's experts so clear that rounding cannot choose others.
+
+        An expert's logit becomes one channel of the input, which attention leaves alone. Only chosen ones are positive.
+        """
+        channels = self._states[0, :, :count]
+        signs = -torch.ones_like(channels).scatter(1, channels.topk(top).indices, -1)
+        channels.copy_(signs * (channels.abs() + 0.1))
+        nn.init.eye_(self._weights["mlp.gate.weight"])
+        for name, weight in self._weights.items():
+            if "o_proj" in name and "lora_A" not in name:
+                weight[:count] = 0
 
     def _run(self, states: Tensor) -> Tensor:
         tokens = states.shape[1]
