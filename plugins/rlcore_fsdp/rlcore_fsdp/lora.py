@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rlcore import UsageError
 from rlcore.config import ModelConfig
 from rlcore.model import expert_matrices, lora_config
 from rlcore.weights import ADAPTER, file_name, is_adapter, wrapper_names
@@ -54,6 +55,11 @@ def add_adapters(model: Any, settings: ModelConfig, value_head: bool) -> dict[st
     model.requires_grad_(False)
     if config.target_modules:
         inject_adapter_in_model(replace(config, target_parameters=None, modules_to_save=None), model, ADAPTER)
+    if any(hasattr(module, "parameter_name") for module in model.modules()):  # peft has wrapped a parameter.
+        raise UsageError(
+            "This release of peft would put the adapters of this model's MLPs on its routed experts. "
+            "Install peft 0.22 or later."
+        )
     names = {name: file_name(name) for name, _ in model.named_parameters() if is_adapter(name)}
     for stack, wrapper in wrapper_names(list(stacks)).items():
         place = _add_to_experts(model, stack, settings)

@@ -70,7 +70,7 @@ class Kernel:
     def __init__(self, function: Any) -> None:
         self._function = function
         self._can_overlap = "OVERLAP" in function.arg_names
-        self._compiling: dict[str, Future[None]] = {}
+        self._compiling: dict[str, Future[Any]] = {}
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return functools.partial(self._launch, grid)
@@ -82,16 +82,15 @@ class Kernel:
             named = zip(self._function.arg_names, args, strict=False)  # Constants have names in capitals.
             variant = repr([each if name.isupper() else type(each) for name, each in named]) + repr(options)
             if variant not in self._compiling:
-                self._compiling[variant] = compilers.submit(self._compile, grid, args, options)
+                # The launcher is left to the first launch. Triton loads all launchers through one shared module, so
+                # two threads that load at once can get each other's.
+                run = self._function.run
+                self._compiling[variant] = compilers.submit(run, *args, grid=grid, warmup=True, **options)
             return
         if self._compiling:  # A compiler's error is ignored here, since the launch raises it again.
             wait(list(self._compiling.values()))
             self._compiling = {}
         self._function.run(*args, grid=grid, warmup=False, **options)
-
-    def _compile(self, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if compiled := self._function.run(*args, grid=grid, warmup=True, **options):
-            compiled[grid]  # This builds its launcher, with a C compiler.
 
 
 @contextmanager
@@ -100,6 +99,7 @@ def rehearsing(device: Device) -> Iterator[None]:
 
     Their outputs are left uninitialised, so nothing in the context may use one as an index.
     """
+    gpu()  # This starts Triton's driver, which the threads would otherwise race to do.
     compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "rlcore-compiler", initializer=device.activate)
     token = _compilers.set(compilers)
     try:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rlcore.contracts import Device
+from rlcore.weights import ADAPTER
 from rlcore_fsdp.attention import Unpackable, masked_attention
 from rlcore_fsdp.probe import attempt
 from rlcore_fsdp.transformer import Transformer
@@ -72,6 +73,8 @@ class _Trial:
         for name, parameter in layer.named_parameters():
             values = draw(parameter.shape)
             self._weights[name] = values.mul_(values.shape[-1] ** -0.5) if values.ndim > 1 else (values / 4).exp()
+            if ".lora_B." in name:  # A larger update would sharpen attention so much that rounding fails the trial.
+                self._weights[name] /= 2 * layer.get_submodule(name.partition(".lora_B.")[0]).scaling[ADAPTER]
         if router:
             self._separate_experts(router.num_experts, router.top_k)
         for name, parameter in layer.named_parameters():
