@@ -62,6 +62,7 @@ class Transformer:
             # transformers would compute a balance loss that nothing reads, from logits that Triton layers do not give.
             self.config.output_router_logits = False
         self.layers = Layers(language)
+        self._has_tried_triton = False
         if language._can_compile_fullgraph:
             # A loop over the chosen experts reads results on the host, which no graph can hold.
             self.layers.static = {layer for layer in self.layers.modules if grouped or not experts_in(layer)}
@@ -126,11 +127,15 @@ class Transformer:
         self.layers.prepare(compiled, recomputed, recurrence, read)
 
     def use_triton_layers(self, device: Device, are_loaded: bool) -> None:
-        """Run the layers on Triton kernels wherever they would be compiled, if they are written for this model."""
+        """Make compiled passes use Triton layers, if this model has any that pass their trial.
+
+        If the weights `are_loaded` and not sharded, those that are multiplied together are moved next to each other.
+        """
         if self.packs and supports(device, DeviceCapability.TRITON):
             from rlcore_fsdp.triton_layers import trial
 
-            if not self.layers.on_triton:
+            if not self._has_tried_triton:  # An engine and the rollout that shares its model both call this.
+                self._has_tried_triton = True
                 trial.adopt(self, device)
             if are_loaded:
                 for layer in self.layers.on_triton.values():
