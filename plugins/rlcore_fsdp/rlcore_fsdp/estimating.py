@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from rlcore_fsdp.engine import FsdpEngine
 
 _WITHOUT_MARGIN = 1.4  # A budget leaves a safety margin, so a micro-batch that is this many times larger still fits.
-# A GPU runs a model that is this narrow about as fast as the host launches it, unless micro-batches are this large.
-_NARROW = 1024
+# Up to this hidden size, a GPU would wait for the host to launch its kernels, so micro-batches may be larger.
+_NARROW_HIDDEN = 1024
 _NARROW_TOKENS = 24576
 
 
@@ -66,7 +66,7 @@ def micro_batch_budget(engine: "FsdpEngine", sizes: Sizes, free: float, kept: fl
     # Logits are kept only where they fit beside the activations, so they never make a micro-batch smaller.
     with_logits = kept + _kept_logit_bytes(sizes)
     keeps_logits_up_to = max(int(tokens_that_fit(beside_chunk, with_logits)), 0)
-    if sizes.widths.hidden <= _NARROW and not sizes.is_cpu:
+    if sizes.widths.hidden <= _NARROW_HIDDEN and not sizes.is_cpu:
         plain = max(plain, token_budget(beside_chunk, with_logits, is_cpu=False, steps=8, most=_NARROW_TOKENS))
     if setting is False:
         return Budget(plain * split, math.inf, keeps_logits_up_to)
@@ -116,7 +116,7 @@ def estimate(engine: "FsdpEngine", job: Job) -> Estimate:
     split = engine.ulysses_sequence_parallel_size
     divides_experts = engine.expert_model_parallel_size > 1 and sizes.expert_bytes
     compiled = engine.compile and not job.is_cpu and split == 1 and not divides_experts
-    # Of the models with experts, only this one has Triton layers, which keep much less of them.
+    # This is the only mixture with Triton layers, which keep far fewer activations of its experts.
     on_triton = job.model.config.model_type == "qwen3_moe" and not (job.quantization or sizes.has_adapters)
     kept, recomputed = (size * activations_per_token(sizes.widths, each, compiled, on_triton) for each in (False, True))
     chosen = micro_batch_budget(engine, sizes, job.free - sum(resident.values()), kept, recomputed)

@@ -27,7 +27,7 @@ class Layers:
         stacked = (layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack)
         self.modules = [m for m in stacked if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in named]
         self.static: set[nn.Module] = set()  # These layers compile into a single graph.
-        # Where the others are compiled, each of these layers has a TritonLayer run in its place.
+        # In a compiled pass, each of these layers is replaced by its TritonLayer.
         self.on_triton: dict[nn.Module, Any] = {}
         self._mixers = {layer: mixers.install(layer) for layer in self.modules}
         self.has_mixers = any(self._mixers.values())
@@ -39,7 +39,7 @@ class Layers:
 
     @property
     def are_all_on_triton(self) -> bool:
-        """Whether a compiled pass needs torch.compile for none of the layers."""
+        """Whether every layer has a TritonLayer, so that no pass needs torch.compile."""
         return 0 < len(self.on_triton) == len(self.modules)
 
     def are_static(self, compiled: bool) -> bool:
@@ -50,7 +50,7 @@ class Layers:
     def can_narrow(self, compiled: bool) -> bool:
         """Return whether the last layer skips the tokens that are not read.
 
-        Under torch.compile it does not, since a variant of its own would take long to compile.
+        Under torch.compile it does not, since that would need a second, slow compilation of the layer.
         """
         if self.last_mlp is None:
             return False
@@ -71,7 +71,7 @@ class Layers:
         call: Callable[..., Any] = _call_compiled if self.compiled and can_compile else _call
         read = self._read if layer is self.modules[-1] else None
         if self.compiled and layer in self.on_triton:
-            call = functools.partial(_call_instead, self.on_triton[layer], read)
+            call = functools.partial(_call_on_triton, self.on_triton[layer], read)
         elif call is _call and self.last_mlp is not None and read is not None:
             call = functools.partial(_call_narrowed, self.last_mlp, read)
 
@@ -89,10 +89,10 @@ def _call(forward: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: A
     return forward(layer, *args, **kwargs)
 
 
-def _call_instead(
-    other: Callable[..., Any], read: Tensor | None, forward: Any, layer: nn.Module, *args: Any, **kwargs: Any
+def _call_on_triton(
+    triton_layer: Callable[..., Any], read: Tensor | None, forward: Any, layer: nn.Module, *args: Any, **kwargs: Any
 ) -> Any:
-    return other(*args, read=read, **kwargs)
+    return triton_layer(*args, read=read, **kwargs)
 
 
 def _call_narrowed(mlp: nn.Module, read: Tensor, *args: Any, **kwargs: Any) -> Any:

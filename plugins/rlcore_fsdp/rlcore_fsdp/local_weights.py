@@ -80,7 +80,10 @@ def masters_of(parameters: Sequence[Any]) -> list[Tensor]:
 
 
 def summed_gradient(masters: Sequence[Tensor]) -> Tensor | None:
-    """Return the masters' gradients as one tensor, to which a backward pass can add, or None if they lie apart."""
+    """Return the masters' gradients as one tensor, to which a backward pass can add in place.
+
+    If they have no gradients yet, these start as zeros. The result is None if the gradients are not side by side.
+    """
     if not masters:
         return None
     if gradients := [master.grad for master in masters if master.grad is not None]:

@@ -168,8 +168,9 @@ class Scorer:
         own = np.flatnonzero(nodes // size == rank)
         compiled = self.compiles_layers
         read = None
-        if len(own) and self.transformer.layers.can_narrow(compiled) and not self.routers:  # They see every token.
-            read = to_device(np.flatnonzero(np.bincount(nodes[own] % size)), device)
+        # Routers have to see every token.
+        if len(own) and self.transformer.layers.can_narrow(compiled) and not self.routers:
+            read = to_device(np.flatnonzero(np.bincount(nodes[own] % size)), device)  # np.unique would be slower.
         recomputed = self._recomputes(size)
         hidden = self.transformer.packed(ids, positions, layout, recurrence, compiled, recomputed, seen, read)
         # Plain indexing has a nondeterministic backward pass.

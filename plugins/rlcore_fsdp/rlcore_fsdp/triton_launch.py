@@ -1,8 +1,8 @@
 """Launches Triton kernels, and compiles them side by side before they are first needed.
 
 On Hopper, a kernel can start while the one before it is still running (programmatic dependent launch). That hides most
-of a launch's latency. Such a kernel has an OVERLAP parameter, and calls `await_inputs` before it reads or writes
-anything but weights.
+of a launch's latency. Such a kernel has an OVERLAP parameter. It calls `await_inputs` before it touches any memory
+that the previous kernel may still be using.
 """
 # mypy: allow-untyped-defs
 
@@ -26,7 +26,7 @@ _compilers: ContextVar[ThreadPoolExecutor | None] = ContextVar("compilers", defa
 class Gpu(NamedTuple):
     """The properties of a GPU by which kernels choose their launch options."""
 
-    overlaps: bool
+    is_hopper_or_later: bool
     shared_bytes: int  # A program can have this much shared memory.
 
 
@@ -77,7 +77,7 @@ class Kernel:
 
     def _launch(self, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         if self._can_overlap:
-            options |= {"OVERLAP": True, "launch_pdl": True} if gpu().overlaps else {"OVERLAP": False}
+            options |= {"OVERLAP": True, "launch_pdl": True} if gpu().is_hopper_or_later else {"OVERLAP": False}
         if compilers := _compilers.get():
             named = zip(self._function.arg_names, args, strict=False)  # Constants have names in capitals.
             variant = repr([each if name.isupper() else type(each) for name, each in named]) + repr(options)
@@ -99,7 +99,7 @@ def rehearsing(device: Device) -> Iterator[None]:
 
     Their outputs are left uninitialised, so nothing in the context may use one as an index.
     """
-    gpu()  # This starts Triton's driver, which the threads would otherwise race to do.
+    gpu()  # Start Triton's driver here, so that the threads do not race to start it.
     compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "rlcore-compiler", initializer=device.activate)
     token = _compilers.set(compilers)
     try:

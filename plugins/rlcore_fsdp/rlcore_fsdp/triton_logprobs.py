@@ -1,8 +1,8 @@
 """Computes log-probabilities and entropy in one pass over the logits, which also prepares their gradient.
 
-That pass leaves each token's unnormalised probabilities in the compute dtype, with minus the sum of all the others in
-the target's place. Up to a factor for each token, this is the gradient of its log-probability by its logits. So the
-backward pass is just two matrix products.
+That pass stores each token's masses, which are its unnormalised probabilities, in the compute dtype. The target's entry
+holds minus the sum of all the others. Up to a factor for each token, this is the gradient of its log-probability with
+respect to its logits. So the backward pass is just two matrix products.
 """
 # mypy: allow-untyped-defs
 

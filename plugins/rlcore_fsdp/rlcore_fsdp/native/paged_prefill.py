@@ -59,7 +59,8 @@ class PagedPrefill:
 
 def _launch_options(group: int, row_bytes: int) -> dict[str, int]:
     """A program has TOKENS tokens of PACK heads. The larger a head, the fewer of them fit into shared memory."""
-    if row_bytes <= 256 and group % 2 == 0 and gpu().overlaps:  # This is tuned on Hopper, for two programs at a time.
+    if row_bytes <= 256 and group % 2 == 0 and gpu().is_hopper_or_later:
+        # The limit on registers lets two programs share a multiprocessor.
         return {"TOKENS": 64, "PACK": 2, "STEP": 32, "num_warps": 8, "num_stages": 7, "NEW_STAGES": 3, "maxnreg": 128}
     if row_bytes <= 256:
         chosen = (64, 1, 64, 4, 3, 2) if group % 2 else (32, 2, 64, 4, 3, 2)
@@ -106,7 +107,7 @@ def _attend(
 
     first = tl.load(tile + 2)
     end = tl.max(latest) + 1
-    # This loop looks up no page, so the kernel's stages would give it more buffers than two programs have room for.
+    # This loop spends no pipeline stage on page lookups. The kernel's stages would take too much shared memory.
     for start in tl.range(first + tl.maximum(tl.min(earliest), 0), end, STEP, num_stages=NEW_STAGES):
         index = start + tl.arange(0, STEP)
         slots = index.to(tl.int64) * HEADS + head

@@ -18,8 +18,8 @@ from rlcore_fsdp.triton_rows import width_of
 
 _FIELDS = 6  # The number of fields in a row or a tile of the tables that the kernels read.
 _PARTS = 8  # A row's context is split into at most this many parts, so that a few long ones still fill the GPU.
-_BUSY_TILES = 16  # This many tiles of prompts are enough to fill it,
-_BUSY_ROWS = 32  # and so are this many rows' own tokens.
+_BUSY_TILES = 16  # Prompts are split until there are about this many tiles.
+_BUSY_ROWS = 32  # Samples' own tokens are split until there are about this many parts in all.
 _PROMPT_PROGRAMS = 32  # For each KV head, this many programs share the tiles.
 
 
@@ -59,7 +59,7 @@ class TritonDecoder:
 
     @torch.no_grad()
     def rehearse(self) -> None:
-        """Launch the kernels of every batch size, on rows that only pad. This is for triton_launch.rehearsing."""
+        """Run a step on padding rows at each size that has its own kernels. Call it under triton_launch.rehearsing."""
         for size in sorted({_padded(min(rows, self._max_rows)) for rows in (8, 32, 48, 64, 128, 512)}):
             self._forward(size)
 
@@ -126,7 +126,7 @@ class TritonDecoder:
         tiles: list[int] = []  # first row, rows, start in pages, begin, end, part
         tables: list[int] = []  # for each row, its start in pages
         counts: list[int] = []  # and its number of parts
-        handed = np.zeros(len(positions), np.int64)  # and how many of its own tokens those parts cover
+        covered = np.zeros(len(positions), np.int64)  # and how many of its own tokens those parts cover
         pages = [0]
         prompt_parts = min(max(_BUSY_TILES // len(blocks), 1), _PARTS)
         own_parts = 1 if pool.window.size else _BUSY_ROWS // len(positions)
@@ -143,11 +143,11 @@ class TritonDecoder:
                     for begin, end in _cut(span.length - 1, min(own_parts, _PARTS + 1 - len(parts)))[:-1]:
                         tiles += (row, 1, len(pages), begin, end, counts[row])
                         counts[row] += 1
-                        handed[row] = end
+                        covered[row] = end
                 pages += span.pages[pool]
         # The first position that a row sees, its earlier own tokens, the two above, and the first own token to read.
         earliest = pool.window.earliest(positions)
-        rows = np.column_stack([earliest, positions - starts, tables, counts, np.maximum(earliest - starts, handed)])
+        rows = np.column_stack([earliest, positions - starts, tables, counts, np.maximum(earliest - starts, covered)])
         size = self._capacity * _FIELDS
         table = np.zeros(2 * size + 1 + len(pages), np.int32)
         table[:size].reshape(-1, _FIELDS)[: len(rows), : rows.shape[1]] = rows

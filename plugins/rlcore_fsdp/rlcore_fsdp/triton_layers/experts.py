@@ -125,7 +125,7 @@ def _add_pairs(rows: Tensor, tokens: int, residual: Tensor | None) -> Tensor:
     return out
 
 
-# Each is a tile's rows, columns and step, the number of warps and the depth of the pipeline, as tuned on Hopper.
+# A tuned setting is a tile's rows, columns and step, the number of warps and the pipeline's stages, for Hopper.
 _FOR_GRADIENTS = (128, 128, 64, 4, 5)
 
 

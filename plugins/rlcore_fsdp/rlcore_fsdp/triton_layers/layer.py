@@ -53,21 +53,21 @@ class TritonLayer:
 
         With `read`, only those tokens' outputs are right. Without a gradient, the input may be overwritten.
         """
-        to_heads, from_heads, *dense = self._projections
+        qkv_proj, o_proj, *dense = self._projections
         cos, sin = (each.contiguous() for each in position_embeddings)
 
         normed, residual = normalise(hidden_states.squeeze(0).contiguous(), self._norms[0])
-        heads = split_heads(to_heads(normed), self._head_norms, cos, sin, self._shape)
+        heads = split_heads(qkv_proj(normed), self._head_norms, cos, sin, self._shape)
         attended = attend_by_token(attention_mask, *heads, self._softmax).flatten(1)
         if read is not None:
             attended = attended.index_select(0, read)
             residual = residual.index_select(0, read)
-        states = from_heads(attended, residual)
+        states = o_proj(attended, residual)
 
         normed, residual = normalise(states, self._norms[1])
         if dense:
-            widen, narrow = dense
-            states = narrow(widen(normed, gated=True), residual)
+            gate_up_proj, down_proj = dense
+            states = down_proj(gate_up_proj(normed, gated=True), residual)
         else:
             states = experts.mix(normed, self._mlp, residual)
         if read is not None:

@@ -23,7 +23,7 @@ _SMALL_WEIGHT = 2**23
 
 
 def can_join(linears: Sequence[Any]) -> bool:
-    """Return whether these are plain linear layers, which have alike biases and adapters or none."""
+    """Return whether these are plain linear layers, of which all or none have a bias and the same kind of adapter."""
     bases = [unwrapped(each) for each in linears]
     if any(type(base) is not nn.Linear or base.in_features % 16 or base.out_features % 16 for base in bases):
         return False
@@ -33,7 +33,7 @@ def can_join(linears: Sequence[Any]) -> bool:
 
 
 class Projection:
-    """Stands for linear layers that `can_join`. It holds their modules, since FSDP swaps the parameters in those."""
+    """Runs linear layers as one fused product. It reads their weights on each call, since FSDP swaps those."""
 
     def __init__(self, *linears: Any) -> None:
         self._bases = [unwrapped(each) for each in linears]
@@ -158,7 +158,7 @@ def _project_few(inputs: Tensor, weight: Tensor, bias: Tensor | None, residual: 
 
 
 def _few_options(count: int, outputs: int, inputs: int, itemsize: int) -> dict[str, int]:
-    """Choose tiles of which there are no more than the 132 multiprocessors of an H100."""
+    """Choose the tile size, aiming at about one tile for each of an H100's 132 multiprocessors."""
     rows = min(max(next_power_of_2(count), 16), 64)
     if outputs <= 2048:
         columns, step, stages = 16, 512 if rows < 64 else 256, 3

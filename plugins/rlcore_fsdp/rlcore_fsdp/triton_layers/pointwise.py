@@ -136,7 +136,7 @@ class _Swiglu(torch.autograd.Function):
 
 
 def _sum(partial_sums: Tensor, masters: Sequence[Tensor]) -> Tensor | None:
-    """Add the programs' sums straight to the gradient of the fp32 master weights if there are any, or return theirs."""
+    """Add the partial sums to the fp32 master weights' gradient. Without master weights, return their total."""
     if (total := summed_gradient(masters)) is None:
         return partial_sums.sum(0)
     size = total.numel()

@@ -21,8 +21,8 @@ from rlcore_fsdp.triton_layers.layer import TritonLayer, can_run
 log = logging.getLogger("rlcore.fsdp")
 
 _TOKENS = 160
-_ROWS_PER_EXPERT = 80  # With so many, experts take the kernels that they take in training.
-_FEW_TOKENS = 12  # Decoding so few rows takes other kernels.
+_ROWS_PER_EXPERT = 80  # With this many rows, experts use the same large tiles as in training.
+_FEW_TOKENS = 12  # A batch this small uses the kernels for decoding.
 
 
 def adopt(transformer: Transformer, device: Device) -> None:
@@ -115,9 +115,10 @@ class _Trial:
         return gradients
 
     def _separate_experts(self, count: int, top: int) -> None:
-        """Make each token's experts so clear that rounding cannot choose others.
+        """Give the router such large margins that rounding cannot change a token's experts.
 
-        An expert's logit becomes one channel of the input, which attention leaves alone. Only chosen ones are positive.
+        Each expert's logit becomes one channel of the input, which attention leaves unchanged. That channel is
+        positive for the chosen experts, and negative for all others.
         """
         channels = self._states[0, :, :count]
         signs = -torch.ones_like(channels).scatter(1, channels.topk(top).indices, -1)
