@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from rlcore_fsdp.attention import Window
 
 DEFERRED_UPDATES = 3  # Decoding with Triton defers this many updates of a state, and writes it with the next one.
+DECAY_SLOTS = 16  # A deferred update holds its decay once for each block of V, and has room for this many blocks.
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class ScanShape:
     @property
     def deferred_updates(self) -> tuple[int, int, int]:
         """The shape of a state's list of deferred updates, which recurrent/step_kernels.py describes."""
-        return self.heads, DEFERRED_UPDATES, self.key_size + self.value_size + 16
+        return self.heads, DEFERRED_UPDATES, self.key_size + self.value_size + DECAY_SLOTS
 
 
 @dataclass

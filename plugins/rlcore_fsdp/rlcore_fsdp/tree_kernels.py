@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from rlcore_fsdp.triton_launch import Kernel
-from rlcore_fsdp.triton_rows import LOG2_E, capped, load_rows, store_rows
+from rlcore_fsdp.triton_rows import LOG2_E, capped, load_rows, softmax_step, store_rows
 
 _POSITION, _END, _FIRST, _PARENT, _EARLIEST, _LATEST, _COLUMNS = (tl.constexpr(index) for index in range(7))
 
@@ -80,11 +80,8 @@ def attend(
             k = load_rows(keys + slot * KEY, key <= last, KEY, KEY_WIDTH)
             v = load_rows(values + slot * VALUE, key <= last, VALUE, VALUE_WIDTH)
             scores = _scores(q, k, key, tl.minimum(latest, last), earliest, scale, LIMITED, CAP)[0]
-            higher = tl.maximum(top, tl.max(scores, 1) * factor)
-            weights, shrink = tl.exp2(scores * factor - higher[:, None]), tl.exp2(top - higher)
-            total = total * shrink + tl.sum(weights, 1)
+            weights, shrink, top, total = softmax_step(scores, factor, top, total)
             sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
-            top = higher
         last = parent
     total = tl.where(valid, total, 1.0)
     store_rows(out + at * VALUE, valid, sums * (1 / total)[:, None], VALUE, VALUE_WIDTH)

@@ -1,4 +1,7 @@
-"""Loads and stores heads in Triton, whose block sizes are powers of two. A head of SIZE is padded to WIDTH."""
+"""The Triton functions that the attention kernels share.
+
+Triton's block sizes are powers of two, so a head of SIZE is padded to WIDTH.
+"""
 # mypy: allow-untyped-defs
 
 import triton
@@ -39,3 +42,15 @@ def capped(products, scale, CAP: tl.constexpr):
         return tanh * (CAP / scale), 1 - tanh * tanh
     else:
         return products, tl.full([], 1.0, tl.float32)
+
+
+@triton.jit
+def softmax_step(products, factor, top, total):
+    """Add masked products to a running softmax, in which `factor` turns a product into a score in base 2.
+
+    Return their weights, the factor by which the earlier sums shrink, and the new top and total.
+    """
+    higher = tl.maximum(top, tl.max(products, 1) * factor)
+    weights = tl.exp2(products * factor - higher[:, None])
+    shrink = tl.exp2(top - higher)
+    return weights, shrink, higher, total * shrink + tl.sum(weights, 1)

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from rlcore_fsdp.native.triton_fp8 import from_codes, quantise, to_codes
 from rlcore_fsdp.triton_launch import Kernel, await_inputs
-from rlcore_fsdp.triton_rows import LOG2_E, capped, load_rows, store_rows
+from rlcore_fsdp.triton_rows import LOG2_E, capped, load_rows, softmax_step, store_rows
 
 
 @triton.jit
@@ -63,13 +63,10 @@ def scan_pages(
         if scales is not None:
             products *= key_scales[None, :]
         products = tl.where(visible, capped(products, scale, CAP)[0], float("-inf"))
-        higher = tl.maximum(top, tl.max(products, 1) * (scale * LOG2_E))
-        weights, shrink = tl.exp2(products * (scale * LOG2_E) - higher[:, None]), tl.exp2(top - higher)
-        total = total * shrink + tl.sum(weights, 1)
+        weights, shrink, top, total = softmax_step(products, scale * LOG2_E, top, total)
         if scales is not None:
             weights = tl.where(visible, weights * value_scales[None, :], 0.0)
         sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
-        top = higher
     return top, total, sums
 
 

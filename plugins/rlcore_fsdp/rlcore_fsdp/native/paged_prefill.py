@@ -13,7 +13,7 @@ from rlcore_fsdp.native.cache import PAGE, Entry, Pool
 from rlcore_fsdp.native.cached_pass import Block
 from rlcore_fsdp.native.kernels import scan_pages
 from rlcore_fsdp.triton_launch import Kernel, gpu
-from rlcore_fsdp.triton_rows import LOG2_E, capped, load_rows, store_rows, width_of
+from rlcore_fsdp.triton_rows import LOG2_E, capped, load_rows, softmax_step, store_rows, width_of
 
 _TILE = 64  # tokens
 
@@ -116,11 +116,7 @@ def _attend(
         visible = (index[None, :] <= latest[:, None]) & (index[None, :] - first >= earliest[:, None])
         products = capped(tl.dot(q, tl.trans(k), input_precision="ieee"), scale, CAP)[0]
         products = tl.where(visible, products, float("-inf"))
-        higher = tl.maximum(top, tl.max(products, 1) * (scale * LOG2_E))
-        weights = tl.exp2(products * (scale * LOG2_E) - higher[:, None])
-        shrink = tl.exp2(top - higher)
-        total = total * shrink + tl.sum(weights, 1)
+        weights, shrink, top, total = softmax_step(products, scale * LOG2_E, top, total)
         sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
-        top = higher
     total = tl.where(valid, total, 1.0)
     store_rows(out + at * VALUE, valid, (sums / total[:, None]).to(out.dtype.element_ty), VALUE, VALUE_WIDTH)

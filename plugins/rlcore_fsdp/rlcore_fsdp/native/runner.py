@@ -66,7 +66,6 @@ class TorchRunner:
         if self.transformer.needs.has_state:
             slots = self.cache.state_slots([span for _, span in runs])
             access.recurrence = self.recurrence(slots, np.array([block.new for block, _ in runs]), device)
-            access.slots = to_device(slots, device)
         return to_device(np.concatenate(positions), device), access
 
 
@@ -74,7 +73,6 @@ class TorchRunner:
 class _TorchAccess:
     attentions: dict[Pool, PagedAttention]
     recurrence: Any = None
-    slots: Any = None  # The pages of the runs' recurrent states.
 
     def attend(self, entry: Entry, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
         return self.attentions[entry.pool](entry, queries, keys, values, softmax)
@@ -90,7 +88,7 @@ class _TorchAccess:
         if deferred:
             from rlcore_fsdp.recurrent.triton_ops import settle
 
-            settle(states, deferred[0], self.slots)
+            settle(states, deferred[0], self.recurrence.slots)
         return self.recurrence.scan(states, *inputs)
 
 

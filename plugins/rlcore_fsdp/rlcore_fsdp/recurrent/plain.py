@@ -54,7 +54,7 @@ class PlainCachedRecurrence:
     """Runs recurrent layers for sampling. Run i has lengths[i] tokens, and reads and updates pool[slots[i]]."""
 
     def __init__(self, slots: np.ndarray, lengths: np.ndarray, device: torch.device) -> None:
-        self._slots = to_device(slots.astype(np.int64), device)
+        self.slots = to_device(slots.astype(np.int64), device)
         self._lengths = lengths.astype(np.int64)
         self._levels: _Levels | None = None
         if (lengths > 1).any():
@@ -62,17 +62,17 @@ class PlainCachedRecurrence:
 
     def convolve(self, pool: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
         """Convolve each run after its cached inputs. `pool` is [slots, W - 1, C], with the oldest input first."""
-        earlier = pool.index_select(0, self._slots)
+        earlier = pool.index_select(0, self.slots)
         if self._levels is None:
             windows = torch.cat([earlier, inputs[:, None]], 1)
-            pool.index_copy_(0, self._slots, windows[:, 1:])
+            pool.index_copy_(0, self.slots, windows[:, 1:])
             return (windows.float() * weight.T.float()).sum(1).to(inputs.dtype)
         # In `joined`, each run's earlier inputs stand just before its new ones.
         kept = pool.shape[1]
         runs = inputs.split(self._lengths.tolist())
         joined = torch.cat([part for pair in zip(earlier, runs, strict=True) for part in pair])
         latest = np.cumsum(self._lengths + kept)[:, None] + np.arange(-kept, 0)
-        pool.index_copy_(0, self._slots, F.embedding(to_device(latest, pool.device), joined))
+        pool.index_copy_(0, self.slots, F.embedding(to_device(latest, pool.device), joined))
         windows_at = np.arange(len(inputs)) + kept * np.repeat(np.arange(len(runs)), self._lengths)
         out = torch.zeros(len(joined) - kept, inputs.shape[1], dtype=torch.float32, device=pool.device)
         for index, tap in enumerate(weight.float().unbind(1)):
@@ -83,13 +83,13 @@ class PlainCachedRecurrence:
         self, pool: Tensor, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, betas: Tensor | None
     ) -> Tensor:
         """Scan each run from its cached state. `pool` is [slots, H, K, V] in fp32."""
-        states = pool.index_select(0, self._slots)
+        states = pool.index_select(0, self.slots)
         if self._levels is None:
             out = _step(states, queries, keys, values, log_decays, betas)
-            pool.index_copy_(0, self._slots, states)
+            pool.index_copy_(0, self.slots, states)
             return out
         out, levels = self._levels.scan(states, queries, keys, values, log_decays, betas)
-        slots = self._slots
+        slots = self.slots
         for parents, states in zip(self._levels.parents, levels, strict=True):
             slots = slots.index_select(0, parents)
             pool.index_copy_(0, slots, states)  # a run's last chunk is written last

@@ -4,12 +4,16 @@ They find the pool by its distance from an anchor, so a captured graph outlives 
 
 Decoding is bound by the states' memory traffic, so a state is written only in every few steps. In between, each update
 is deferred: it is stored in a short list, which every step applies to the state that it has read. An entry of the
-list is a key, a value and 16 places for the decay, one for each block of V. A decay of 0 marks the entry as unused.
+list is a key, a value, and the decay once for each block of V. A decay of 0 marks the entry as unused.
 """
 # mypy: allow-untyped-defs
 
 import triton
 import triton.language as tl
+
+from rlcore_fsdp.needs import DECAY_SLOTS
+
+_DECAY_SLOTS = tl.constexpr(DECAY_SLOTS)
 
 
 @triton.jit
@@ -43,7 +47,7 @@ def _updated(state, deferred, dims, columns, KEY: tl.constexpr, VALUE: tl.conste
     """Return a block of a state after its deferred updates, and their number."""
     count = 0
     for index in tl.static_range(DEFERRED):
-        entry = deferred + index * (KEY + VALUE + 16)
+        entry = deferred + index * (KEY + VALUE + _DECAY_SLOTS)
         # Unused entries are read too, since loads that wait for the decay would be slower.
         decay = tl.load(entry + KEY + VALUE + tl.program_id(0))
         k = tl.where(decay == 0, 0.0, tl.load(entry + dims, dims < KEY, 0.0))
@@ -56,7 +60,7 @@ def _updated(state, deferred, dims, columns, KEY: tl.constexpr, VALUE: tl.conste
 @triton.jit
 def _forget(deferred, KEY: tl.constexpr, VALUE: tl.constexpr, DEFERRED: tl.constexpr):
     for index in tl.static_range(DEFERRED):
-        tl.store(deferred + index * (KEY + VALUE + 16) + KEY + VALUE + tl.program_id(0), 0.0)
+        tl.store(deferred + index * (KEY + VALUE + _DECAY_SLOTS) + KEY + VALUE + tl.program_id(0), 0.0)
 
 
 @triton.jit(do_not_specialize_on_alignment=["distances", "slots", "log_decays", "betas"])
@@ -72,7 +76,7 @@ def scan(
     columns = tl.program_id(0) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
     place = tl.load(slots + row).to(tl.int64) * HEADS + head
     pointers = _pool(anchor, distances, tl.float32) + place * (KEY * VALUE) + dims[:, None] * VALUE + columns[None, :]
-    deferred = _pool(anchor, distances + 1, tl.float32) + place * (DEFERRED * (KEY + VALUE + 16))
+    deferred = _pool(anchor, distances + 1, tl.float32) + place * (DEFERRED * (KEY + VALUE + _DECAY_SLOTS))
     mask = (dims[:, None] < KEY) & (columns[None, :] < VALUE)
     q = tl.load(queries + row * query_stride + head // GROUP * KEY + dims, dims < KEY, 0.0).to(tl.float32)
     k = tl.load(keys + row * key_stride + head // GROUP * KEY + dims, dims < KEY, 0.0).to(tl.float32)
@@ -93,7 +97,7 @@ def scan(
         tl.store(pointers, state, mask)
         _forget(deferred, KEY, VALUE, DEFERRED)
     else:
-        entry = deferred + count * (KEY + VALUE + 16)
+        entry = deferred + count * (KEY + VALUE + _DECAY_SLOTS)
         tl.store(entry + dims, k, dims < KEY)  # Every block of V writes the same key.
         tl.store(entry + KEY + columns, u, columns < VALUE)
         tl.store(entry + KEY + VALUE + tl.program_id(0), decay)
@@ -109,7 +113,7 @@ def settle(
     columns = tl.program_id(0) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
     place = tl.load(slots + tl.program_id(2)).to(tl.int64) * HEADS + tl.program_id(1)
     pointers = states + place * (KEY * VALUE) + dims[:, None] * VALUE + columns[None, :]
-    deferred += place * (DEFERRED * (KEY + VALUE + 16))
+    deferred += place * (DEFERRED * (KEY + VALUE + _DECAY_SLOTS))
     mask = (dims[:, None] < KEY) & (columns[None, :] < VALUE)
     state, count = _updated(tl.load(pointers, mask, 0.0), deferred, dims, columns, KEY, VALUE, DEFERRED)
     tl.debug_barrier()

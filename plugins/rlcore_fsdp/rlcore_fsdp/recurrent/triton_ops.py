@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlcore.batches import to_device
-from rlcore_fsdp.needs import DEFERRED_UPDATES
+from rlcore_fsdp.needs import DECAY_SLOTS, DEFERRED_UPDATES
 from rlcore_fsdp.packing import Ints, Tree
 from rlcore_fsdp.recurrent import step_kernels, triton_convolution, triton_scan
 from rlcore_fsdp.recurrent.chunks import Chunks
@@ -49,7 +49,7 @@ class TritonCachedRecurrence:
     """Runs recurrent layers for prefill, on the training kernels. It takes PlainCachedRecurrence's arguments."""
 
     def __init__(self, slots: np.ndarray, lengths: np.ndarray, device: torch.device) -> None:
-        self._slots = to_device(slots.astype(np.int64), device)
+        self.slots = to_device(slots.astype(np.int64), device)
         self._lengths = lengths
         self._parents = Tree.of_lengths(lengths.tolist()).parents()
         runs = Chunks.of_tokens(self._parents, len(self._parents))
@@ -62,8 +62,8 @@ class TritonCachedRecurrence:
         if kept not in self._histories:
             self._histories[kept] = self._history(kept, pool.device)
         nodes, latest = self._histories[kept]
-        joined = torch.cat([pool.index_select(0, self._slots).flatten(0, 1), inputs])
-        pool.index_copy_(0, self._slots, F.embedding(latest, joined))
+        joined = torch.cat([pool.index_select(0, self.slots).flatten(0, 1), inputs])
+        pool.index_copy_(0, self.slots, F.embedding(latest, joined))
         return triton_convolution.convolve(joined, _taps(weight), nodes, nodes[:0])[-len(inputs) :]
 
     def scan(
@@ -133,8 +133,8 @@ def settle(states: Tensor, deferred: Tensor, slots: Tensor) -> None:
 
 
 def _scan_options(value_size: int) -> dict[str, int]:
-    """A deferred update has room for the decays of 16 blocks."""
-    return {"DEFERRED": DEFERRED_UPDATES, "VALUE_BLOCK": max(width_of(value_size) // 16, 32), "num_warps": 4}
+    value_block = max(width_of(value_size) // DECAY_SLOTS, 32)
+    return {"DEFERRED": DEFERRED_UPDATES, "VALUE_BLOCK": value_block, "num_warps": 4}
 
 
 def _flat(table: Ints, device: torch.device) -> Tensor:
