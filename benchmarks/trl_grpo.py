@@ -16,6 +16,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from timed_run import ERROR_FILE
 from torch._dynamo.utils import counters
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 from trl_settings import LIGER
 from trl_timing import DEVICE, Timer, fast_settings
@@ -67,15 +68,8 @@ def train(workload: Workload, setting: str, model: str, data: Path, out: Path) -
     if lora:  # peft makes adapters fp32, which is slower
         for parameter in trainer.model.parameters():
             parameter.data = parameter.data.to(DEVICE.dtype)
-    if generation == "static-cache":
-        compile_decoding(trainer.generation_config)
-    if setting == "static-cache" + LIGER:
-        generate_without_liger(trainer.model.get_base_model() if lora else trainer.model)
-    if workload.median_length and generation == "plain":  # its growing cache nearly fills an H100
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    speed_up_generation(trainer, setting, workload)
     force_lengths(trainer, workload)
-    # transformers would copy an expert's weights for each token that it decodes, which pays only in small batches.
-    trainer.model._optimize_model_for_decode = contextlib.nullcontext
     trainer.train()
 
 
@@ -103,11 +97,32 @@ def generation_settings(generation: str, workload: Workload) -> dict[str, Any]:
     return {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": batching}
 
 
+def speed_up_generation(trainer: trl.GRPOTrainer, setting: str, workload: Workload) -> None:
+    """Make the changes for which GRPOConfig has no key."""
+    model = trainer.model
+    # transformers would copy an expert's weights for each token that it decodes, which pays only in small batches.
+    model._optimize_model_for_decode = contextlib.nullcontext
+    if setting.startswith("plain"):
+        generate_without_cudnn(model)
+        if workload.median_length:  # The growing KV cache nearly fills an H100.
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    if setting.startswith("static-cache"):
+        compile_decoding(trainer.generation_config)
+        if setting.endswith(LIGER):
+            generate_without_liger(model.get_base_model() if workload.lora_rank else model)
+
+
 def compile_decoding(config: transformers.GenerationConfig) -> None:
-    """Undo TRL's `disable_compile=True`, for which GRPOConfig has no key. On a GPU, this also brings CUDA graphs."""
+    """Undo TRL's `disable_compile=True`. On a GPU, this also brings CUDA graphs."""
     config.disable_compile = False
     config.compile_config = transformers.CompileConfig()
     config.compile_config._compile_all_devices = True  # a CPU would otherwise run uncompiled
+
+
+def generate_without_cudnn(model: transformers.PreTrainedModel) -> None:
+    """Decode on torch's own attention kernels, because cuDNN builds a new one for each length of a growing KV cache."""
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    model.generate = sdpa_kernel(backends)(model.generate)
 
 
 def check_liger(workload: Workload) -> None:
