@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,6 +28,9 @@ class Span:
     users: int = 1  # The number of groups, samples and prefixes that hold it.
 
 
+Stretch = tuple[Span, int, int]  # A stretch is a span's tokens from a start up to a stop.
+
+
 class Branch(NamedTuple):
     """An empty span that is to start with the first tokens of a prompt, and then perhaps those of its sample."""
 
@@ -40,6 +43,12 @@ class Branch(NamedTuple):
 def pages_for(tokens: int) -> int:
     """Return the number of pages that this many tokens fill, rounded up."""
     return -(-tokens // PAGE)
+
+
+def _ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Concatenate ranges of consecutive numbers."""
+    before = counts.cumsum() - counts
+    return np.repeat(firsts - before, counts) + np.arange(counts.sum())
 
 
 class Pool:
@@ -66,9 +75,17 @@ class Pool:
         """Return the number of pages that a span of this length holds in this pool."""
         return 1 if self.window is None else min(pages_for(tokens), self.ring)
 
-    def slots(self, span: Span, indices: np.ndarray) -> np.ndarray:
-        """Return the rows of some of a span's tokens, in tensors whose pages are flattened."""
-        return np.array(span.pages[self], np.int64)[indices // PAGE % self.ring] * PAGE + indices % PAGE
+    def slots(self, stretches: Iterable[Stretch]) -> np.ndarray:
+        """Return the rows of the stretches' tokens, in tensors whose pages are flattened."""
+        firsts = []
+        counts = []
+        for span, start, stop in stretches:
+            while start < stop:
+                page, offset = divmod(start, PAGE)
+                firsts.append(span.pages[self][page % self.ring] * PAGE + offset)
+                counts.append(min(PAGE - offset, stop - start))
+                start += counts[-1]
+        return _ranges(np.array(firsts, np.int64), np.array(counts, np.int64))
 
     def take(self) -> int:
         """Allocate a free page."""
@@ -218,18 +235,18 @@ class Cache:
             return
         self.start_states([b.span for b in branches], [b.sample or b.prompt for b in branches])
         for pool in self.token_pools:
-            sources = []
-            targets = []
+            sources: list[Stretch] = []
+            targets: list[Stretch] = []
             for span, length, prompt, sample in branches:
                 shared = min(length, prompt.length) // PAGE * pool.shares
                 span.pages[pool] = pool.share(prompt.pages[pool][:shared])
                 span.pages[pool] += [pool.take() for _ in range(pool.pages_for(length) - shared)]
-                copied = np.arange(max(shared * PAGE, length - pool.ring * PAGE), length)
-                targets.append(pool.slots(span, copied))
-                sources.append(pool.slots(prompt, copied[copied < prompt.length]))
+                start = max(shared * PAGE, length - pool.ring * PAGE)
+                targets.append((span, start, length))
+                sources.append((prompt, start, min(length, prompt.length)))
                 if sample:
-                    sources.append(pool.slots(sample, copied[copied >= prompt.length] - prompt.length))
-            source, target = (to_device(np.concatenate(slots), self.anchor.device) for slots in (sources, targets))
+                    sources.append((sample, max(start - prompt.length, 0), length - prompt.length))
+            source, target = (to_device(pool.slots(each), self.anchor.device) for each in (sources, targets))
             for entry in self._entries:
                 if entry.pool is pool:
                     entry.write(target, entry.read(source))

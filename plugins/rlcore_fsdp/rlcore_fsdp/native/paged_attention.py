@@ -45,15 +45,15 @@ class PagedAttention:
 
         # If there are more new tokens than the ring buffer holds, only the last are stored.
         rows = []
-        slots = []
+        stored = []
         end = 0
         for block in blocks:
-            back = np.arange(-min(block.new, pool.ring * PAGE), 0)
+            count = min(block.new, pool.ring * PAGE)
             for span in block.spans:
                 end += block.new
-                rows.append(end + back)
-                slots.append(pool.slots(span, span.length + back))
-        self._slots = to_device(np.concatenate(slots), device)
+                rows.append(np.arange(end - count, end))
+                stored.append((span, span.length - count, span.length))
+        self._slots = to_device(pool.slots(stored), device)
         self._rows = to_device(np.concatenate(rows), device) if len(self._slots) < end else None
 
     def __call__(self, entry: Entry, queries: Tensor, keys: Tensor, values: Tensor, softmax: Softmax) -> Tensor:
@@ -94,9 +94,8 @@ class _Reader:
         assert pool.window
         spans = [block.prompt, *block.spans]
         lengths = np.array([span.length for span in spans])
-        indices = [np.arange(length) for length in lengths]
-        positions = np.concatenate([span.start + own for span, own in zip(spans, indices, strict=True)])
-        slots = np.concatenate([pool.slots(span, own) for span, own in zip(spans, indices, strict=True)])
+        positions = np.concatenate([np.arange(span.start, span.start + span.length) for span in spans])
+        slots = pool.slots((span, 0, span.length) for span in spans)
         owners = np.repeat(np.arange(len(spans)), lengths)
         new = (lengths.cumsum()[1:, None] + np.arange(-block.new, 0)).ravel()
 
