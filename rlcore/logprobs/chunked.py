@@ -1,5 +1,7 @@
 """Runs the output layer on a chunk of tokens at a time, forward and backward."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from rlcore.runtime.products import matmul
 # These are the numbers of logits in a chunk.
 _CPU_CHUNK = 2**23
 _ACCELERATOR_CHUNK = 2**29
+_CACHED_LOGITS = 2**17  # A CPU's core can keep this many logits in its cache, with what is computed from them.
 _BLOCK = 128  # Compiled code holds this many logits in registers, so that it reads them only once.
 _OUTPUTS = ("logprobs", "entropy", "top_logprobs", "top_ids", "sum_squared_probs")
 
@@ -73,7 +76,7 @@ class _Chunked(torch.autograd.Function):
         compiled: bool,
         keeps_logits: bool,
     ) -> tuple[Tensor | None, ...]:
-        statistics = compile_over_rows(_statistics) if compiled else _statistics
+        statistics = _over_rows(_statistics, compiled, hidden.is_cpu)
         logprobs, entropy, normalizer = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
         targets = targets.within(head.first_id, len(weight)) if head.group else targets
         ids = targets.ids.clamp(0, len(weight) - 1) if head.group else targets.ids
@@ -121,7 +124,7 @@ class _Chunked(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, narrow, up, entropy, normalizer, top_ids = ctx.saved_tensors
         head, targets = ctx.head, ctx.targets
-        gradient = compile_over_rows(_raw_gradient) if ctx.compiled else _raw_gradient
+        gradient = _over_rows(_raw_gradient, ctx.compiled, hidden.is_cpu)
         d_logprobs = torch.zeros_like(entropy) if d_logprobs is None else d_logprobs
         d_hidden = torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
@@ -161,6 +164,24 @@ class _Chunked(torch.autograd.Function):
                 add_product(d_up, d_raw.T, narrow[rows])
             del d_raw
         return d_hidden, d_weight, d_bias, d_narrow, d_up, None, None, None, None
+
+
+def _over_rows(function: Callable[..., Any], compiled: bool, is_cpu: bool) -> Callable[..., Any]:
+    """Return the fastest form of a function of logits, all of whose tensors have a row for each token."""
+    if compiled:
+        return compile_over_rows(function)
+    return functools.partial(_by_few_rows, function) if is_cpu else function
+
+
+def _by_few_rows(function: Callable[..., Any], raw: Tensor, *others: Any) -> Any:
+    count = max(_CACHED_LOGITS * torch.get_num_threads() // raw.shape[1], 1)
+    parts = []
+    for start in range(0, len(raw), count):
+        rows = slice(start, start + count)
+        parts.append(function(raw[rows], *(each[rows] if isinstance(each, Tensor) else each for each in others)))
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts)
+    return [torch.cat(outputs) for outputs in zip(*parts, strict=True)]
 
 
 def _some(values: Tensor | None, rows: slice) -> Tensor | None:

@@ -16,11 +16,18 @@ def clip_by_norm(
 
     `counted` are the shards that no other worker counts, and must not be empty. A limit of 0 does not clip.
     """
-    norms = torch.stack(torch._foreach_norm(list(counted), 2, torch.float64 if counted[0].is_cpu else None))
-    norm = all_reduce_sum(norms.square().sum()).sqrt().item()
+    norms = [_norm_on_cpu(each) for each in counted] if counted[0].is_cpu else torch._foreach_norm(list(counted))
+    norm = all_reduce_sum(torch.stack(norms).square().sum()).sqrt().item()
     if gradients and 0 < limit < norm < math.inf:
         torch._foreach_mul_(list(gradients), limit / norm)
     return norm
+
+
+def _norm_on_cpu(tensor: Tensor) -> Tensor:
+    """A CPU's long fp32 sums are inexact, and an fp64 copy is slow. So only the rows' norms are combined in fp64."""
+    if tensor.ndim > 1 and tensor.dtype == torch.float32:
+        tensor = torch.linalg.vector_norm(tensor, dim=-1)
+    return torch.linalg.vector_norm(tensor, dtype=torch.float64)
 
 
 def state_bytes(optimizer: Optimizer, weights: Iterable[Weight]) -> int:

@@ -12,7 +12,7 @@ from rlcore import testing
 from rlcore.cli import main
 from rlcore.config import OptimConfig
 from rlcore.contracts import Shard, Weight
-from rlcore.optimizers import AdamW, state_bytes
+from rlcore.optimizers import AdamW, clip_by_norm, state_bytes
 from rlcore.optimizers.adamw_8bit import AdamW8bit
 from rlcore.optimizers.muon import Muon
 
@@ -93,3 +93,11 @@ def test_check_refuses_an_engine_that_has_only_adamw(tmp_path, capsys):
     settings = scenarios.sft(tmp_path) | {"engine": "megatron", "optim": "muon"}
     assert main(["check", "sft", *as_arguments(settings)]) == 2
     assert "engine=megatron has only AdamW" in capsys.readouterr().err
+
+
+def test_the_norm_of_large_gradients_is_that_of_fp64():
+    torch.manual_seed(0)
+    gradients = [torch.rand(shape) for shape in ((4096, 1024), (2**22,), (8, 64, 32), (0, 16), ())]
+    expected = torch.cat([each.flatten() for each in gradients]).double().norm().item()
+    assert clip_by_norm(gradients, gradients, 1.0, lambda total: total) == pytest.approx(expected, rel=1e-7)
+    assert torch.cat([each.flatten() for each in gradients]).double().norm().item() == pytest.approx(1, rel=1e-6)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rlcore import testing
+from rlcore.logprobs import head
 from rlcore.runtime import products
 from rlcore.testing.base import ModelSuite
 from rlcore_fsdp import fused
@@ -40,6 +41,15 @@ def test_values_and_gradients_in_any_layout(rows, inner, columns):
         assert ("OneDnn" in found.grad_fn.name()) == (rows > 0 and is_dense)
         results = [(each, *torch.autograd.grad(each, factors, upstream)) for each in (found, expected)]
         torch.testing.assert_close(*results, atol=3e-5, rtol=1e-5)
+
+
+def test_a_product_is_added_in_parts(monkeypatch):
+    monkeypatch.setattr(head, "_CPU_PRODUCT", 100)
+    torch.manual_seed(0)
+    total, left, right = torch.randn(37, 19), torch.randn(70, 37).T, torch.randn(70, 19)
+    expected = (total.double() + left.double() @ right.double()).float()
+    head.add_product(total, left, right)
+    torch.testing.assert_close(total, expected, atol=3e-5, rtol=1e-5)
 
 
 class TestEngine(ModelSuite):
