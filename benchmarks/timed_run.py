@@ -39,7 +39,7 @@ def run_steps(arguments: list[Any], folder: Path, steps: int, timeout: float = m
     try:
         while True:
             exit_code = process.poll()  # before the file is read, so that a last line is not missed
-            logged = _read_steps(folder / "metrics.jsonl")
+            logged = read_steps(folder / "metrics.jsonl")
             elapsed = time.perf_counter() - began
             if logged and math.isnan(launch):
                 launch = elapsed
@@ -56,7 +56,7 @@ def run_steps(arguments: list[Any], folder: Path, steps: int, timeout: float = m
         _end(process)
 
 
-def _read_steps(file: Path) -> list[dict[str, Any]]:
+def read_steps(file: Path) -> list[dict[str, Any]]:
     text = file.read_text() if file.exists() else ""
     *whole_lines, _ = text.split("\n")
     return [json.loads(line) for line in whole_lines]

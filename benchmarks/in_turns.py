@@ -1,0 +1,75 @@
+"""Times the laptop workload on shared cores, whose speed drifts: python benchmarks/in_turns.py [TRL_SETTING]
+
+rlcore and TRL take short turns, so that both meet the same conditions. Each has half of a step's wall time.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from grpo_step import HERE, prepare
+from timed_run import read_steps
+
+TURN_S = 2
+WARM_UP_STEPS = 2  # The second step includes the other process's start.
+TRL_STEPS = 5
+MOST_STEPS = 100
+
+
+class Trainer:
+    """Runs a trainer in a process group of its own, which is paused between its turns."""
+
+    def __init__(self, arguments: list[Any], folder: Path) -> None:
+        self._file = folder / "metrics.jsonl"
+        self._process = subprocess.Popen([sys.executable, *arguments], process_group=0)
+
+    def step_times(self) -> list[float]:
+        return [step["time/step"] for step in read_steps(self._file)]
+
+    def take_turn(self) -> None:
+        if self._process.poll() is not None:
+            sys.exit("A trainer has ended early. Its error is above.")
+        os.killpg(self._process.pid, signal.SIGCONT)
+        time.sleep(TURN_S)
+        os.killpg(self._process.pid, signal.SIGSTOP)
+
+    def end(self) -> None:
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+
+def compare(setting: str, folder: Path) -> None:
+    settings = prepare("laptop", MOST_STEPS, folder)
+    keys = [f"{key}={value}" for key, value in (settings | {"trainer.output_dir": folder / "rlcore"}).items()]
+    files = [settings["model.path"], settings["data.train_files"], folder / "trl"]
+    commands = {
+        "trl": [HERE / "trl_grpo.py", "laptop", setting, *files],
+        "rlcore": ["-m", "rlcore", "run", "grpo", *keys],
+    }
+    trainers = {}
+    try:
+        for name, command in commands.items():
+            trainers[name] = Trainer(command, folder / name)
+            while not trainers[name].step_times():
+                trainers[name].take_turn()
+        while len(trainers["trl"].step_times()) < TRL_STEPS:
+            for trainer in trainers.values():
+                trainer.take_turn()
+    finally:
+        for trainer in trainers.values():
+            trainer.end()
+    theirs, ours = (fmean(trainer.step_times()[WARM_UP_STEPS:]) / 2 for trainer in trainers.values())
+    print(f"\nA step takes rlcore {ours:.1f} s, and TRL {theirs:.1f} s with {setting}: {theirs / ours:.2f}x.")
+
+
+if __name__ == "__main__":
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+    with tempfile.TemporaryDirectory() as scratch:
+        compare(sys.argv[1] if len(sys.argv) > 1 else "static-cache", Path(scratch))
