@@ -83,8 +83,7 @@ def compare(name: str, args: argparse.Namespace, folder: Path) -> Iterator[str]:
     settings = prepare(name, args.steps, folder)
 
     def run_rlcore(out: Path, steps: int) -> TimedRun:
-        keys = [f"{key}={value}" for key, value in (settings | {"trainer.output_dir": out}).items()]
-        run = run_steps(["-m", "rlcore", "run", "grpo", *keys, *args.set], out, steps)
+        run = run_steps([*rlcore_arguments(settings, out), *args.set], out, steps)
         if run.failure:
             sys.exit(f"{name}: rlcore {run.failure}")
         for step in run.steps:
@@ -94,8 +93,7 @@ def compare(name: str, args: argparse.Namespace, folder: Path) -> Iterator[str]:
 
     def run_trl(setting: str) -> TimedRun:
         out = folder / f"trl-{setting}"
-        command = [HERE / "trl_grpo.py", name, setting, settings["model.path"], settings["data.train_files"], out]
-        return run_steps(command, out, args.steps, args.trl_timeout)
+        return run_steps(trl_arguments(name, setting, settings, out), out, args.steps, args.trl_timeout)
 
     ours = run_rlcore(folder / "rlcore", args.steps)
     yield table_line(f"{name:<16}rlcore", ours)
@@ -113,6 +111,17 @@ def compare(name: str, args: argparse.Namespace, folder: Path) -> Iterator[str]:
         yield f"{name:<16}rlcore's speed-up is {speed_up:.2f}x, against TRL's fastest setting, {order[0]}."
     else:
         yield f"{name:<16}There is no speed-up to give, because none of TRL's settings finished."
+
+
+def rlcore_arguments(settings: dict[str, Any], out: Path) -> list[Any]:
+    """Return Python's arguments for an rlcore run with the settings from `prepare`."""
+    keys = [f"{key}={value}" for key, value in (settings | {"trainer.output_dir": out}).items()]
+    return ["-m", "rlcore", "run", "grpo", *keys]
+
+
+def trl_arguments(name: str, trl_setting: str, settings: dict[str, Any], out: Path) -> list[Any]:
+    """Return Python's arguments for a TRL run on the same model and rows."""
+    return [HERE / "trl_grpo.py", name, trl_setting, settings["model.path"], settings["data.train_files"], out]
 
 
 def table_line(label: str, run: TimedRun) -> str:

@@ -1,6 +1,7 @@
 """Times the laptop workload on shared cores, whose speed drifts: python benchmarks/in_turns.py [TRL_SETTING]
 
-rlcore and TRL take short turns, so that both meet the same conditions. Each has half of a step's wall time.
+rlcore and TRL take short turns, so that both meet the same conditions. Each is paused for half of the time, so
+its measured step times are halved.
 """
 
 import os
@@ -13,13 +14,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from grpo_step import HERE, prepare
+from grpo_step import prepare, rlcore_arguments, trl_arguments
 from timed_run import read_steps
 
 TURN_S = 2
-WARM_UP_STEPS = 2  # The second step includes the other process's start.
+WARM_UP_STEPS = 2  # TRL's second step includes its pause while rlcore starts.
 TRL_STEPS = 5
-MOST_STEPS = 100
+MOST_STEPS = 100  # The data has rows for this many steps, so rlcore outlasts TRL.
 
 
 class Trainer:
@@ -47,11 +48,9 @@ class Trainer:
 
 def compare(setting: str, folder: Path) -> None:
     settings = prepare("laptop", MOST_STEPS, folder)
-    keys = [f"{key}={value}" for key, value in (settings | {"trainer.output_dir": folder / "rlcore"}).items()]
-    files = [settings["model.path"], settings["data.train_files"], folder / "trl"]
     commands = {
-        "trl": [HERE / "trl_grpo.py", "laptop", setting, *files],
-        "rlcore": ["-m", "rlcore", "run", "grpo", *keys],
+        "trl": trl_arguments("laptop", setting, settings, folder / "trl"),
+        "rlcore": rlcore_arguments(settings, folder / "rlcore"),
     }
     trainers = {}
     try:
