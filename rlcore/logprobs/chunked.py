@@ -17,7 +17,7 @@ from rlcore.runtime.products import matmul
 # These are the numbers of logits in a chunk.
 _CPU_CHUNK = 2**23
 _ACCELERATOR_CHUNK = 2**29
-_CACHED_LOGITS = 2**17  # A CPU's core can keep this many logits in its cache, with what is computed from them.
+_LOGITS_PER_THREAD = 2**17  # This many logits and their temporaries fit into a CPU core's cache.
 _BLOCK = 128  # Compiled code holds this many logits in registers, so that it reads them only once.
 _OUTPUTS = ("logprobs", "entropy", "top_logprobs", "top_ids", "sum_squared_probs")
 
@@ -167,14 +167,15 @@ class _Chunked(torch.autograd.Function):
 
 
 def _over_rows(function: Callable[..., Any], compiled: bool, is_cpu: bool) -> Callable[..., Any]:
-    """Return the fastest form of a function of logits, all of whose tensors have a row for each token."""
+    """Wrap a row-wise function of logits: compile it if asked, and otherwise run it in small blocks on a CPU."""
     if compiled:
         return compile_over_rows(function)
     return functools.partial(_by_few_rows, function) if is_cpu else function
 
 
 def _by_few_rows(function: Callable[..., Any], raw: Tensor, *others: Any) -> Any:
-    count = max(_CACHED_LOGITS * torch.get_num_threads() // raw.shape[1], 1)
+    """Call the function on a few rows at a time, so that its temporaries stay small, and concatenate its outputs."""
+    count = max(_LOGITS_PER_THREAD * torch.get_num_threads() // raw.shape[1], 1)
     parts = []
     for start in range(0, len(raw), count):
         rows = slice(start, start + count)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlcore.runtime.products import matmul, uses_onednn
 
-_CPU_PRODUCT = 2**20  # A CPU adds this many values of a product at a time.
+_CPU_BLOCK = 2**20  # On a CPU, `add_product` computes this many output elements at a time.
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     elif left.dtype == total.dtype and not uses_onednn(left, right):
         total.addmm_(left, right)
-    else:  # The product needs memory of its own, and a CPU is slow to map that much for a whole output layer.
-        rows = max(_CPU_PRODUCT // total.shape[1], 1) if total.is_cpu else len(total)
+    else:  # This path needs a temporary. On a CPU, one as large as the output layer causes many page faults.
+        rows = max(_CPU_BLOCK // total.shape[1], 1) if total.is_cpu else len(total)
         for part, own in zip(total.split(rows), left.split(rows), strict=True):
             part += matmul(own, right)
 

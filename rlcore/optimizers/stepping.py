@@ -24,7 +24,10 @@ def clip_by_norm(
 
 
 def _norm_on_cpu(tensor: Tensor) -> Tensor:
-    """A CPU's long fp32 sums are inexact, and an fp64 copy is slow. So only the rows' norms are combined in fp64."""
+    """Return the norm in fp64, since a CPU's long fp32 sums are inexact.
+
+    An fp64 copy of a whole matrix is slow, so its rows' norms are first taken in fp32.
+    """
     if tensor.ndim > 1 and tensor.dtype == torch.float32:
         tensor = torch.linalg.vector_norm(tensor, dim=-1)
     return torch.linalg.vector_norm(tensor, dtype=torch.float64)

@@ -4,7 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_FEW_OBJECTS = 20_000  # Python 3.12 freezes some objects of its own. A program that has imported torch has far more.
+# Python 3.12 freezes a few hundred objects by itself. A count above this means that the program called gc.freeze().
+_MOST_FROZEN_BY_PYTHON = 20_000
 
 
 @contextmanager
@@ -22,7 +23,7 @@ def uncollected() -> Iterator[None]:
 @contextmanager
 def frozen() -> Iterator[None]:
     """Exempt all that is alive now from collection within the block. A full collection would stall a step for 0.4 s."""
-    if gc.get_freeze_count() > _FEW_OBJECTS:  # The program does so itself, and unfreezing would undo that.
+    if gc.get_freeze_count() > _MOST_FROZEN_BY_PYTHON:  # Unfreezing would undo the program's own freeze.
         yield
         return
     gc.collect()

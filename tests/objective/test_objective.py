@@ -74,7 +74,7 @@ def test_top_k_renormalises_over_the_kept_ids():
 @pytest.mark.parametrize("truncated", [False, True])
 def test_chunks_give_the_values_and_gradients_of_whole_logits(monkeypatch, truncated):
     monkeypatch.setattr("rlcore.logprobs.chunked._CPU_CHUNK", 1)
-    monkeypatch.setattr("rlcore.logprobs.chunked._CACHED_LOGITS", 7 * 50)
+    monkeypatch.setattr("rlcore.logprobs.chunked._LOGITS_PER_THREAD", 7 * 50)
     torch.manual_seed(0)
     inputs = hidden, weight, bias = [torch.randn(shape, requires_grad=True) for shape in ((300, 8), (50, 8), (50,))]
     ids, temperature = torch.randint(50, (300,)), torch.rand(300) + 0.5

@@ -44,7 +44,7 @@ def test_values_and_gradients_in_any_layout(rows, inner, columns):
 
 
 def test_a_product_is_added_in_parts(monkeypatch):
-    monkeypatch.setattr(head, "_CPU_PRODUCT", 100)
+    monkeypatch.setattr(head, "_CPU_BLOCK", 100)
     torch.manual_seed(0)
     total, left, right = torch.randn(37, 19), torch.randn(70, 37).T, torch.randn(70, 19)
     expected = (total.double() + left.double() @ right.double()).float()

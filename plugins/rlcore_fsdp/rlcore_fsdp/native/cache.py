@@ -28,7 +28,7 @@ class Span:
     users: int = 1  # The number of groups, samples and prefixes that hold it.
 
 
-Stretch = tuple[Span, int, int]  # A stretch is a span's tokens from a start up to a stop.
+TokenRange = tuple[Span, int, int]  # A span, and the start and stop of some of its tokens.
 
 
 class Branch(NamedTuple):
@@ -45,8 +45,8 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-def _ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Concatenate ranges of consecutive numbers."""
+def _joined_aranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return `arange(first, first + count)` for each pair, concatenated."""
     before = counts.cumsum() - counts
     return np.repeat(firsts - before, counts) + np.arange(counts.sum())
 
@@ -75,17 +75,17 @@ class Pool:
         """Return the number of pages that a span of this length holds in this pool."""
         return 1 if self.window is None else min(pages_for(tokens), self.ring)
 
-    def slots(self, stretches: Iterable[Stretch]) -> np.ndarray:
-        """Return the rows of the stretches' tokens, in tensors whose pages are flattened."""
+    def slots(self, token_ranges: Iterable[TokenRange]) -> np.ndarray:
+        """Return the rows of the tokens in these ranges, in tensors whose pages are flattened."""
         firsts = []
         counts = []
-        for span, start, stop in stretches:
+        for span, start, stop in token_ranges:
             while start < stop:
                 page, offset = divmod(start, PAGE)
                 firsts.append(span.pages[self][page % self.ring] * PAGE + offset)
                 counts.append(min(PAGE - offset, stop - start))
                 start += counts[-1]
-        return _ranges(np.array(firsts, np.int64), np.array(counts, np.int64))
+        return _joined_aranges(np.array(firsts, np.int64), np.array(counts, np.int64))
 
     def take(self) -> int:
         """Allocate a free page."""
@@ -235,8 +235,8 @@ class Cache:
             return
         self.start_states([b.span for b in branches], [b.sample or b.prompt for b in branches])
         for pool in self.token_pools:
-            sources: list[Stretch] = []
-            targets: list[Stretch] = []
+            sources: list[TokenRange] = []
+            targets: list[TokenRange] = []
             for span, length, prompt, sample in branches:
                 shared = min(length, prompt.length) // PAGE * pool.shares
                 span.pages[pool] = pool.share(prompt.pages[pool][:shared])

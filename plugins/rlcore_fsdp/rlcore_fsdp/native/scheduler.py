@@ -137,6 +137,7 @@ class Scheduler:
                 cancelled.append(self._waiting.popleft())
                 continue
             ids = sequence.request.token_ids
+            # A preempted sample recomputes its own tokens up to the latest, which is decoded next. A new one has none.
             own = np.array([ids[-1], *sequence.output.token_ids][:-1], np.int64)
             if not self._join_group(sequence, len(own) + 1, taken):
                 if self._running:
